@@ -1,0 +1,164 @@
+"""The one interface to a store. A store knows keys and bytes, never checkpoints.
+
+An adapter makes one attempt at each call and classifies what went wrong; its SDK's own retries are off.
+The caller resends after `Transient`, so any call may arrive twice, or late.
+"""
+
+import enum
+import hashlib
+import io
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import BinaryIO, Final, Literal, Protocol, Self
+
+import google_crc32c
+
+from ckptsync.errors import CkptsyncError
+
+MIN_PART_SIZE: Final = 8 << 20
+MAX_PARTS: Final = 10_000
+# Where an adapter keeps objects of its own, such as the parts of an upload. `list` never shows them.
+SCRATCH: Final = ".ckptsync/store/"
+
+Version = str
+"""Opaque. On S3 it names content, not a write: equal bytes may have equal versions."""
+
+Metadata = Mapping[str, str]
+"""Names are lower-case letters, digits and underscores; values are printable ASCII; under 1 KiB in all."""
+
+ChecksumKind = Literal["crc32c", "md5"]
+
+
+class Expect(enum.Enum):
+    ANYTHING = enum.auto()
+    ABSENT = enum.auto()
+
+
+Condition = Expect | Version
+"""What a write must find at its key, atomically, or else raise `Conflict`."""
+
+
+class StoreError(CkptsyncError):
+    """Raised as itself when the store refuses a request for a reason that resending will not mend."""
+
+
+class Transient(StoreError):
+    """May work if sent again; may also have taken effect, or take effect later."""
+
+
+class BadChecksum(Transient):
+    """The server refused a body that did not match its checksum."""
+
+
+class Denied(StoreError):
+    """Credentials are missing, wrong, expired or not enough. The next call looks for credentials afresh."""
+
+
+class NoBucket(StoreError):
+    """The bucket or container does not exist."""
+
+
+class NotFound(StoreError):
+    """The bucket exists and the key does not."""
+
+
+class Conflict(StoreError):
+    """A condition did not hold. The rival may be an earlier sending of the same request."""
+
+
+class UploadGone(StoreError):
+    """The upload or one of its parts no longer exists. It may have been completed by an earlier sending."""
+
+
+class KeyRefused(StoreError):
+    """The store cannot hold this key: it is too long, or another key is its directory or lies below it."""
+
+
+@dataclass(frozen=True)
+class Stat:
+    size: int
+    version: Version
+    metadata: Metadata = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Listed:
+    key: str
+    size: int
+
+
+class Checksum(Protocol):
+    def update(self, chunk: bytes, /) -> None: ...
+    def digest(self) -> bytes: ...
+
+
+def new_checksum(kind: ChecksumKind) -> Checksum:
+    checksum: Checksum = google_crc32c.Checksum() if kind == "crc32c" else hashlib.md5(usedforsecurity=False)
+    return checksum
+
+
+@dataclass(frozen=True)
+class Body:
+    """Bytes to send. They may be a gibibyte of a file, so an adapter streams them and never holds them whole."""
+
+    open: Callable[[], BinaryIO]
+    """Gives a seekable stream of just these bytes, at position 0. If the file has changed it may give others, which
+    the checksum catches, or raise an error of the caller's own, which the adapter lets through or calls `Transient`."""
+    size: int
+    checksum: bytes
+    """Of the store's `checksum_kind`; CRC32C is big-endian. The adapter has the server verify it."""
+
+    @classmethod
+    def of(cls, data: bytes, kind: ChecksumKind) -> Self:
+        checksum = new_checksum(kind)
+        checksum.update(data)
+        return cls(lambda: io.BytesIO(data), len(data), checksum.digest())
+
+
+class Store(Protocol):
+    """Keys are relative to the destination's prefix. All methods may be called from many threads at once.
+
+    A key is UTF-8 text in segments joined by `/`. No segment is empty or ends in a dot, and none holds a backslash
+    or a control character. An object appears whole or not at all, and is durable when the call returns.
+    """
+
+    @property
+    def checksum_kind(self) -> ChecksumKind: ...
+
+    def stat(self, key: str) -> Stat | None:
+        """None only if the key is absent. Where the reply cannot tell, a missing bucket may read so too."""
+
+    def get(self, key: str, offset: int, length: int) -> tuple[bytes, Stat]:
+        """Up to `length` (at least 1) bytes from `offset`, and the `Stat` of the whole object that they came from.
+
+        Fewer bytes, or none, only where the object ends. Raises `NotFound`.
+        """
+
+    def put(self, key: str, body: Body, condition: Condition, metadata: Metadata) -> Version: ...
+
+    def copy(self, source: str, seen: Stat, target: str, condition: Condition, metadata: Metadata) -> Version:
+        """Copy on the server, at any size, giving the copy `metadata`.
+
+        Raises `Conflict` if the source is no longer the version `seen`, or `NotFound` if it is gone (either, where the
+        server does not tell them apart). Only a copy of over `MIN_PART_SIZE` may leave anything for `discard`.
+        """
+
+    def delete(self, key: str) -> None:
+        """Deleting an absent key succeeds."""
+
+    def list(self, prefix: str) -> Sequence[Listed]:
+        """Every object below `prefix`, which is empty or ends in `/`, sorted by key. All pages, or an error."""
+
+    def begin(self, key: str, metadata: Metadata) -> str:
+        """Start an upload in parts. Its id works from any process, and after a restart."""
+
+    def put_part(self, key: str, upload: str, number: int, body: Body) -> str:
+        """Store part `number`, from 1, and return its receipt. All parts but the last have one size."""
+
+    def complete(
+        self, key: str, upload: str, receipts: Sequence[str], condition: Condition, metadata: Metadata
+    ) -> Version:
+        """Join the parts, in order, into the object. `metadata` is the same as was given to `begin`."""
+
+    def discard(self, key: str) -> None:
+        """Remove what every unfinished upload or copy to exactly this key has left. The object itself is untouched."""

@@ -1,0 +1,1 @@
+"""Events and scans: what is on disk."""

@@ -1,0 +1,44 @@
+"""What one look at the run directory found."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Kind = Literal["file", "symlink", "dir"]
+
+
+class Stamp(NamedTuple):
+    """Tells one state of a file from the next. No inode or ctime: a restore cannot set them, and a pin moves ctime."""
+
+    size: int
+    mtime_ns: int
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    kind: Kind
+    size: int
+    mtime_ns: int
+    mode: int
+    changed_at: float
+    """When, by our clock, it was first seen in this state. A file server's clock may disagree with ours."""
+    target: str | None = None
+    """A symlink's text. An absolute link into the run directory is given as the relative link to the same place."""
+
+    @property
+    def stamp(self) -> Stamp:
+        return Stamp(self.size, self.mtime_ns)
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Paths are relative to the run directory, joined by `/`. The run directory itself is not among the nodes."""
+
+    root: str
+    at: float
+    """When the walk began."""
+    nodes: Mapping[str, Node]
+    excluded: Mapping[str, Node] = field(default_factory=dict)
+    """Never synced, but evidence: a temporary file shows a save under way. Such a directory is not entered."""
+    unreadable: Mapping[str, str] = field(default_factory=dict)
+    """Directories that could not be listed, each with the cause."""
