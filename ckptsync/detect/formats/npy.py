@@ -1,0 +1,29 @@
+"""NumPy's `.npy`: a header that gives the element type and the shape, then the elements."""
+
+import math
+import re
+from typing import BinaryIO, Final
+
+from ckptsync.detect.formats.errors import PastLimit
+from ckptsync.detect.formats.reading import number, read_at
+from ckptsync.detect.formats.verdict import Verdict, by_length
+
+MAGIC: Final = b"\x93NUMPY"
+MAX_HEADER_BYTES: Final = 1 << 16
+
+_ELEMENT: Final = re.compile(rb"'descr': *'[<>|=]([biufcmMSVU])(\d{1,10})(?:\[\w+\])?'")
+_SHAPE: Final = re.compile(rb"'shape': *\(((?:\d{1,19}(?:, *|(?=\)))){0,64})\)")
+
+
+def check(file: BinaryIO, size: int) -> Verdict:
+    length_bytes = 2 if read_at(file, size, len(MAGIC), 1) == b"\x01" else 4
+    header_bytes = number(read_at(file, size, 8, length_bytes))
+    if header_bytes > MAX_HEADER_BYTES:
+        raise PastLimit(f"a header of {header_bytes} bytes")
+    header = read_at(file, size, 8 + length_bytes, header_bytes)
+    element, shape = _ELEMENT.search(header), _SHAPE.search(header)
+    if not element or not shape:
+        return Verdict("opaque", "npy of objects or records")
+    element_bytes = int(element[2]) * (4 if element[1] == b"U" else 1)
+    elements = math.prod(map(int, re.findall(rb"\d+", shape[1])))
+    return by_length("npy", size, 8 + length_bytes + header_bytes + elements * element_bytes)
