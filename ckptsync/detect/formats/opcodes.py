@@ -98,6 +98,6 @@ def _line_argument(kind: str, chunk: bytes, at: int) -> tuple[object, int]:
     line = chunk[at : end - 1]
     if kind == "stringnl_noescape_pair":
         return line.replace(b"\n", b".").decode(errors="surrogateescape"), end
-    if kind == "decimalnl_short" and line.isdigit() and len(line) < 19:
+    if kind == "decimalnl_short" and line.isdigit() and len(line) < 19 and line not in (b"00", b"01"):  # Booleans.
         return int(line), end
     return UNKNOWN, end
