@@ -102,7 +102,7 @@ class Bucket:
         """Also puts `env` into this process's environment, where the SDKs look, until the test ends."""
         os.environ.update(self.env)
         # Clients are built lazily: an endpoint left to the environment would follow the bucket opened last.
-        settings.setdefault("endpoint_url", self.env.get("CKPTSYNC_ENDPOINT_URL"))
+        settings.setdefault("endpoint_url", self.env.get("CKPTSYNC_ENDPOINT_URL", self.env.get("AWS_ENDPOINT_URL")))
         return StoreSpec(Location.parse(self.url), **settings)
 
     def open(self, **settings: Any) -> Store:

@@ -1,0 +1,137 @@
+"""Finds out by trying, before any checkpoint depends on it, whether a store enforces conditions and checksums."""
+
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import structlog
+import tenacity
+
+from ckptsync.stores import open_store
+from ckptsync.stores.base import (
+    SCRATCH,
+    BadChecksum,
+    Body,
+    ChecksumKind,
+    Condition,
+    Conflict,
+    Expect,
+    Store,
+    StoreError,
+    Transient,
+    Version,
+)
+from ckptsync.stores.spec import StoreSpec
+
+# GCS takes one write a second to a name.
+WRITE_INTERVAL = 1.1
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """A way of talking to the store, and the scratch object that was written in that way."""
+
+    spec: StoreSpec
+    store: Store
+    key: str
+    version: Version
+    verifies_checksums: bool
+
+
+def probe(spec: StoreSpec) -> StoreSpec:
+    """Returns `spec` with the store's quirks. After `Transient` the whole call may be made again."""
+    used: dict[str, Store] = {}
+    try:
+        trial = _find_checksum(spec, used)
+        found = trial.spec if spec.single_writer else _require_conditions(trial)
+    finally:
+        for key, store in used.items():
+            with suppress(StoreError):  # Only pruning needs the right to delete.
+                store.delete(key)
+    if not trial.verifies_checksums:
+        log.warning(
+            "the store does not verify checksums, so damage on the way up will show only when it is read back",
+            destination=str(spec.location),
+        )
+    return found
+
+
+def _find_checksum(spec: StoreSpec, used: dict[str, Store]) -> _Trial:
+    kinds: list[ChecksumKind] = ["crc32c", "md5"] if spec.location.scheme == "s3" else [spec.quirks.checksum_kind]
+    accepted, refusals = [], []
+    for kind in kinds:
+        candidate = replace(spec, quirks=replace(spec.quirks, checksum_kind=kind))
+        key = f"{SCRATCH}probe-{uuid.uuid4().hex}"
+        used[key] = open_store(candidate)
+        try:
+            accepted.append(_try_checksum(candidate, used[key], key))
+        except StoreError as error:
+            if type(error) not in (StoreError, BadChecksum):
+                raise
+            refusals.append(error)
+        else:
+            if accepted[-1].verifies_checksums:
+                break
+    if not accepted:
+        raise refusals[-1]
+    return accepted[-1]
+
+
+def _try_checksum(spec: StoreSpec, store: Store, key: str) -> _Trial:
+    body = Body.of(b"first", store.checksum_kind)
+    wrong = replace(body, checksum=Body.of(b"other", store.checksum_kind).checksum)
+    try:
+        return _Trial(spec, store, key, store.put(key, wrong, Expect.ANYTHING, {}), verifies_checksums=False)
+    except StoreError as error:
+        # Whatever a store calls the mismatch, it has verified the checksum if it then takes the right one.
+        if type(error) not in (StoreError, BadChecksum):
+            raise
+    return _Trial(spec, store, key, _put_patiently(store, key, body, Expect.ANYTHING), verifies_checksums=True)
+
+
+def _require_conditions(trial: _Trial) -> StoreSpec:
+    spec, store = trial.spec, trial.store
+    if _is_stored(trial, store, b"second create", Expect.ABSENT):
+        raise _unsafe(spec, "it let an object be created twice")
+    swapped = _is_stored(trial, store, b"swap", trial.version)
+    if not swapped and spec.location.scheme == "s3":
+        spec = replace(spec, quirks=replace(spec.quirks, unquoted_etags=not spec.quirks.unquoted_etags))
+        store = open_store(spec)
+        swapped = _is_stored(trial, store, b"swap", trial.version)
+    if not swapped:
+        raise _unsafe(spec, "it refused a write whose condition held")
+    if _is_stored(trial, store, b"stale swap", trial.version):
+        raise _unsafe(spec, "it took a write whose condition did not hold")
+    return spec
+
+
+def _is_stored(trial: _Trial, store: Store, content: bytes, condition: Condition) -> bool:
+    try:
+        _put_patiently(store, trial.key, Body.of(content, store.checksum_kind), condition)
+    except Conflict:
+        return store.get(trial.key, 0, 64)[0] == content  # The rival may be a sending whose reply was lost.
+    except StoreError as error:
+        if type(error) is not StoreError:
+            raise
+        raise _unsafe(trial.spec, str(error)) from error
+    return True
+
+
+def _put_patiently(store: Store, key: str, body: Body, condition: Condition) -> Version:
+    """Beginning the whole probe again would write twice in a second again, and meet the same 429 for ever."""
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(lambda error: type(error) is Transient),
+        wait=tenacity.wait_fixed(WRITE_INTERVAL),
+        stop=tenacity.stop_after_attempt(3),
+        reraise=True,
+    )
+    return retrying(store.put, key, body, condition, {})
+
+
+def _unsafe(spec: StoreSpec, evidence: str) -> StoreError:
+    return StoreError(
+        f"{spec.location} does not honour conditional writes ({evidence}), so two writers could spoil each other's "
+        "checkpoints: use another store, or pass --single-writer if only one ckptsync will ever write there at a time"
+    )

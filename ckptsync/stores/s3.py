@@ -1,0 +1,340 @@
+"""S3, and stores that speak its protocol, through boto3."""
+
+import base64
+import hashlib
+import io
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import boto3
+from botocore.awsrequest import AWSPreparedRequest, AWSRequest
+from botocore.config import Config
+
+from ckptsync.stores.base import (
+    MAX_PARTS,
+    MIN_PART_SIZE,
+    SCRATCH,
+    BadChecksum,
+    Body,
+    ChecksumKind,
+    Condition,
+    Conflict,
+    Denied,
+    Expect,
+    KeyRefused,
+    Listed,
+    Metadata,
+    NotFound,
+    Stat,
+    StoreError,
+    Transient,
+    UploadGone,
+    Version,
+)
+from ckptsync.stores.s3_errors import PastTheEnd, Unexplained, classified
+from ckptsync.stores.spec import StoreSpec
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+    from mypy_boto3_s3.type_defs import CompletedPartTypeDef
+
+# Small enough that the server copies one, in silence, well within the request timeout.
+COPY_PART_SIZE = 64 << 20
+_MAX_KEY_BYTES = 1024
+_SMALL_BODY = 64 << 10
+
+Arguments = dict[str, Any]
+
+
+class S3Store:
+    def __init__(self, spec: StoreSpec) -> None:
+        self._spec = spec
+        self._client: S3Client | None = None
+        self._client_lock = threading.Lock()
+
+    @property
+    def checksum_kind(self) -> ChecksumKind:
+        return self._spec.quirks.checksum_kind
+
+    def stat(self, key: str) -> Stat | None:
+        try:
+            try:
+                return self._head(key)
+            except Unexplained:
+                # An expired token and a name that is too long are both a bare 400. A GET's reply tells which.
+                return self.get(key, 0, 1)[1]
+        except (NotFound, KeyRefused):
+            return None
+
+    def get(self, key: str, offset: int, length: int) -> tuple[bytes, Stat]:
+        try:
+            return self._get_range(key, offset, length)
+        except KeyRefused as error:
+            raise NotFound(str(error)) from None
+        except PastTheEnd:
+            with suppress(Unexplained):
+                if (found := self._head(key)).size <= offset:
+                    return b"", found
+            raise Transient(f"{self._url(key)} changed while it was being read") from None
+
+    def put(self, key: str, body: Body, condition: Condition, metadata: Metadata) -> Version:
+        with _stream(body) as stream, self._conditional(key, condition) as expected, self._calling(key) as client:
+            arguments = self._object(key) | self._attributes(key, metadata) | self._content(body) | expected
+            return _quoted(client.put_object(Body=stream, **arguments)["ETag"])
+
+    def copy(self, source: str, seen: Stat, target: str, condition: Condition, metadata: Metadata) -> Version:
+        # Never CopyObject: it stops at 5 GB, and MinIO ignores its condition on the target.
+        if seen.size <= MIN_PART_SIZE:
+            return self.put(target, Body.of(self._read_intact(source, seen), self.checksum_kind), condition, metadata)
+        # With no checksum algorithm, as MinIO refuses to copy a part into an upload that has one.
+        upload = self._begin(target, self._attributes(target, metadata))
+        try:
+            receipts = self._copy_parts(source, seen, target, upload)
+            self._require_unchanged(source, seen, self.stat(source))  # Not every store reads the parts' condition.
+            return self.complete(target, upload, receipts, condition, metadata)
+        except StoreError as error:
+            with suppress(StoreError):
+                self._abort(target, upload)
+            if isinstance(error, UploadGone):
+                raise Transient(str(error)) from None  # The next attempt begins an upload of its own.
+            raise
+
+    def delete(self, key: str) -> None:
+        with suppress(NotFound, KeyRefused), self._calling(key) as client:
+            client.delete_object(**self._object(key))
+
+    def list(self, prefix: str) -> Sequence[Listed]:
+        root = self._spec.location.prefix
+        arguments: Arguments = {"Bucket": self._spec.location.bucket, "Prefix": root + prefix}
+        sizes: dict[str, int] = {}
+        with self._calling(prefix) as client:
+            # Not the SDK's paginator, which takes a reply that is no listing at all for the last page.
+            while True:
+                page = client.list_objects_v2(**arguments)
+                sizes |= {entry["Key"].removeprefix(root): entry["Size"] for entry in page.get("Contents", [])}
+                if not page["IsTruncated"]:
+                    break
+                arguments["ContinuationToken"] = page["NextContinuationToken"]
+        # Consoles make an empty object, named with a final slash, for each "folder".
+        return [
+            Listed(key, size)
+            for key, size in sorted(sizes.items())
+            if key and not key.endswith("/") and not key.startswith(SCRATCH)
+        ]
+
+    def begin(self, key: str, metadata: Metadata) -> str:
+        algorithm = {"ChecksumAlgorithm": "CRC32C"} if self.checksum_kind == "crc32c" else {}
+        return self._begin(key, self._attributes(key, metadata) | algorithm)
+
+    def put_part(self, key: str, upload: str, number: int, body: Body) -> str:
+        with _stream(body) as stream, self._calling(key) as client:
+            arguments = self._object(key) | self._content(body)
+            etag = client.upload_part(UploadId=upload, PartNumber=number, Body=stream, **arguments)["ETag"]
+        return f"{etag} {_base64(body.checksum)}" if self.checksum_kind == "crc32c" else etag
+
+    def complete(
+        self, key: str, upload: str, receipts: Sequence[str], condition: Condition, metadata: Metadata
+    ) -> Version:
+        parts = [_part(number, receipt) for number, receipt in enumerate(receipts, 1)]
+        with self._conditional(key, condition) as expected, self._calling(key) as client:
+            arguments = self._object(key) | expected
+            reply = client.complete_multipart_upload(UploadId=upload, MultipartUpload={"Parts": parts}, **arguments)
+            return _quoted(reply["ETag"])
+
+    def discard(self, key: str) -> None:
+        with suppress(KeyRefused), self._calling(key) as client:
+            name = self._object(key)["Key"]
+            pages = client.get_paginator("list_multipart_uploads").paginate(
+                Bucket=self._spec.location.bucket, Prefix=name
+            )
+            # The prefix also matches longer keys, whose uploads may be another node's.
+            for upload in [entry for page in pages for entry in page.get("Uploads", []) if entry["Key"] == name]:
+                self._abort(key, upload["UploadId"])
+
+    def _head(self, key: str) -> Stat:
+        with self._calling(key) as client:
+            reply = client.head_object(**self._object(key))
+            return _stat(reply["ContentLength"], reply["ETag"], reply["Metadata"])
+
+    def _get_range(self, key: str, offset: int, length: int) -> tuple[bytes, Stat]:
+        with self._calling(key) as client:
+            reply = client.get_object(Range=f"bytes={offset}-{offset + length - 1}", **self._object(key))
+            with closing(reply["Body"]) as stream:
+                # A reply with no range is the whole object, as some stores give for an empty one.
+                span = reply.get("ContentRange") or f"bytes 0-/{reply['ContentLength']}"
+                found = _stat(int(span.rpartition("/")[2]), reply["ETag"], reply["Metadata"])
+                wanted = max(0, min(length, found.size - offset))
+                if wanted and not span.startswith(f"bytes {offset}-"):
+                    raise StoreError(f"{self._url(key)}: the store, or a proxy before it, does not serve ranges")
+                data = stream.read(wanted)
+        if len(data) != wanted:
+            raise Transient(f"{self._url(key)}: the reply was cut short")
+        return data, found
+
+    def _read_intact(self, key: str, seen: Stat) -> bytes:
+        """A bit flipped on the way here would otherwise go back up under a checksum that vouches for it."""
+        data, found = self.get(key, 0, seen.size + 1)
+        self._require_unchanged(key, seen, found)
+        # Under KMS, or after an upload in parts, the ETag is not the MD5.
+        is_vouched_for = hashlib.md5(data, usedforsecurity=False).hexdigest() == found.version.strip('"')
+        if not is_vouched_for and self.get(key, 0, seen.size + 1)[0] != data:
+            raise Transient(f"{self._url(key)}: two reads gave different bytes")
+        return data
+
+    def _require_unchanged(self, key: str, seen: Stat, found: Stat | None) -> None:
+        if found is None or found.version != seen.version:
+            raise Conflict(f"{self._url(key)} has changed")
+
+    def _copy_parts(self, source: str, seen: Stat, target: str, upload: str) -> Sequence[str]:
+        part_size = max(COPY_PART_SIZE, -(-seen.size // MAX_PARTS))
+        arguments: Arguments = self._object(target) | {"UploadId": upload, "CopySource": self._object(source)}
+        if not self._spec.single_writer:
+            arguments["CopySourceIfMatch"] = self._etag(seen.version)
+
+        def copy_part(start: int) -> str:
+            span = f"bytes={start}-{min(start + part_size, seen.size) - 1}"
+            with self._calling(target) as client:
+                reply = client.upload_part_copy(PartNumber=start // part_size + 1, CopySourceRange=span, **arguments)
+                return reply["CopyPartResult"]["ETag"]
+
+        try:
+            with ThreadPoolExecutor(self._spec.connections) as pool:
+                return tuple(pool.map(copy_part, range(0, seen.size, part_size)))
+        except Transient:
+            raise
+        except StoreError:
+            # A source that has shrunk is refused for its range, before its version is looked at.
+            self._require_unchanged(source, seen, self.stat(source))
+            raise
+
+    def _begin(self, key: str, attributes: Arguments) -> str:
+        with self._calling(key) as client:
+            return client.create_multipart_upload(**self._object(key), **attributes)["UploadId"]
+
+    def _abort(self, key: str, upload: str) -> None:
+        with suppress(UploadGone), self._calling(key) as client:
+            client.abort_multipart_upload(UploadId=upload, **self._object(key))
+
+    def _url(self, key: str) -> str:
+        return self._spec.location.url(key)
+
+    def _object(self, key: str) -> Arguments:
+        name = self._spec.location.prefix + key
+        if len(name.encode()) > _MAX_KEY_BYTES:
+            raise KeyRefused(f"{self._url(key)}: the name is over S3's limit of {_MAX_KEY_BYTES} bytes")
+        return {"Bucket": self._spec.location.bucket, "Key": name}
+
+    def _attributes(self, key: str, metadata: Metadata) -> Arguments:
+        # Proxies such as nginx drop a header whose name has an underscore, which breaks the signature.
+        attributes: Arguments = {"Metadata": {name.replace("_", "-"): value for name, value in metadata.items()}}
+        if self._spec.storage_class and (not key.startswith(".ckptsync/") or key.startswith(".ckptsync/data/")):
+            attributes["StorageClass"] = self._spec.storage_class
+        if self._spec.kms_key:
+            attributes |= {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": self._spec.kms_key}
+        return attributes
+
+    def _content(self, body: Body) -> Arguments:
+        checksum = "ChecksumCRC32C" if self.checksum_kind == "crc32c" else "ContentMD5"
+        return {"ContentLength": body.size, checksum: _base64(body.checksum)}
+
+    def _etag(self, version: Version) -> str:
+        return version.strip('"') if self._spec.quirks.unquoted_etags else version
+
+    @contextmanager
+    def _conditional(self, key: str, condition: Condition) -> Iterator[Arguments]:
+        if isinstance(condition, Expect):
+            yield {"IfNoneMatch": "*"} if condition is Expect.ABSENT else {}
+            return
+        gone = Conflict(f"{self._url(key)} no longer exists")
+        # MinIO ignores If-Match on a missing key, and would bring a deleted object back.
+        if self.stat(key) is None:
+            raise gone
+        try:
+            yield {"IfMatch": self._etag(condition)}
+        except NotFound:
+            raise gone from None
+
+    @contextmanager
+    def _calling(self, key: str) -> Iterator["S3Client"]:
+        """Every request is made inside this, which classifies its errors."""
+        try:
+            with self._client_lock:
+                client = self._client = self._client or _new_client(self._spec)
+            yield client
+        except Exception as error:
+            meaning = classified(error, self._url(key))
+            if meaning is None:
+                raise
+            if isinstance(meaning, Denied):
+                self._client = None  # A session reads a credentials file only once.
+            raise meaning from None
+
+
+def _new_client(spec: StoreSpec) -> "S3Client":
+    if spec.ca_bundle and not Path(spec.ca_bundle).exists():
+        raise StoreError(f"{spec.ca_bundle} does not exist: check --ca-bundle")
+    config = Config(
+        retries={"mode": "standard", "total_max_attempts": 1},
+        connect_timeout=spec.request_timeout,
+        read_timeout=spec.request_timeout,
+        max_pool_connections=spec.connections,
+        # Each body comes with its checksum, in a signed header, so the SDK need not read it for another.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+        s3={"payload_signing_enabled": False},
+    )
+    try:
+        client = boto3.Session().client("s3", endpoint_url=spec.endpoint_url, verify=spec.ca_bundle, config=config)
+    except ValueError:
+        raise StoreError("the S3 endpoint is not like https://host:port: check --endpoint-url") from None
+    client.meta.events.register("before-sign.s3.CompleteMultipartUpload", _sign_payload)
+    client.meta.events.register("before-send.s3", _send_small_body_at_once)
+    return client
+
+
+def _sign_payload(request: AWSRequest, **_: object) -> None:
+    """The list of parts has no checksum, and damage to it would read as a refusal instead of being sent again."""
+    request.context["client_config"] = request.context["client_config"].merge(
+        Config(s3={"payload_signing_enabled": True})
+    )
+
+
+def _send_small_body_at_once(request: AWSPreparedRequest, **_: object) -> None:
+    """Asking leave to send costs a round trip, and with an empty body it confuses the connection's next reply."""
+    if "Expect" in request.headers and int(request.headers.get("Content-Length", 0)) <= _SMALL_BODY:
+        del request.headers["Expect"]
+
+
+@contextmanager
+def _stream(body: Body) -> Iterator[BinaryIO]:
+    with body.open() as stream:
+        # The server would wait for the missing bytes until the timeout, or take extra ones for the next request.
+        if stream.seek(0, io.SEEK_END) != body.size:
+            raise BadChecksum("the bytes to store were not as many as were announced")
+        stream.seek(0)
+        yield stream
+
+
+def _base64(checksum: bytes) -> str:
+    return base64.b64encode(checksum).decode()
+
+
+def _quoted(etag: str) -> Version:
+    """Some stores quote an ETag in a header and not in a body, and one object must have one version."""
+    return '"' + etag.strip('"') + '"'
+
+
+def _stat(size: int, etag: str, metadata: Metadata) -> Stat:
+    return Stat(size, _quoted(etag), {name.lower().replace("-", "_"): value for name, value in metadata.items()})
+
+
+def _part(number: int, receipt: str) -> "CompletedPartTypeDef":
+    etag, _, checksum = receipt.partition(" ")
+    part: CompletedPartTypeDef = {"PartNumber": number, "ETag": etag}
+    if checksum:
+        part["ChecksumCRC32C"] = checksum
+    return part

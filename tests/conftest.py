@@ -1,0 +1,63 @@
+"""Keeps the tests, and every process that they start, away from real accounts; and gives them buckets."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from unittest import mock
+
+import pytest
+
+from tests.support.servers import Bucket
+
+pytest_plugins = ["tests.support.minio"]
+
+STORES = [pytest.param("local", marks=pytest.mark.quick), "s3", "s3_https"]
+
+_FROM_OUTSIDE = re.compile(
+    r"(CKPTSYNC|AWS|BOTO|MINIO|AZURE|AZURITE|IDENTITY|MSI|GOOGLE|GCLOUD|CLOUDSDK|GCE|STORAGE_EMULATOR|SLURM)_.*"
+    r"|.*_PROXY|(REQUESTS|CURL)_CA_BUNDLE|HF_TOKEN|WANDB_API_KEY",
+    re.IGNORECASE,
+)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    """Not a fixture, as libraries read the environment when test modules import them."""
+    home = tempfile.mkdtemp(prefix="ckptsync-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
+    for name in list(filter(_FROM_OUTSIDE.fullmatch, os.environ)):
+        del os.environ[name]
+    os.environ.update(
+        {f"XDG_{kind}_HOME": f"{home}/{kind.lower()}" for kind in ("CONFIG", "STATE", "CACHE", "DATA")},
+        AWS_CONFIG_FILE=f"{home}/aws/config",
+        AWS_SHARED_CREDENTIALS_FILE=f"{home}/aws/credentials",
+        BOTO_CONFIG=f"{home}/aws/boto",
+        CLOUDSDK_CONFIG=f"{home}/gcloud",
+        AZURE_CONFIG_DIR=f"{home}/azure",
+        AWS_EC2_METADATA_DISABLED="true",
+        NO_GCE_CHECK="true",
+        AZURE_TOKEN_CREDENTIALS="EnvironmentCredential",  # The default chain asks the metadata address.
+        HF_HOME=f"{home}/huggingface",
+        HF_HUB_OFFLINE="1",
+        HF_HUB_DISABLE_TELEMETRY="1",
+        RAY_USAGE_STATS_ENABLED="0",
+        WANDB_MODE="disabled",
+        DO_NOT_TRACK="1",
+    )
+
+
+@pytest.fixture(autouse=True)
+def _restored_environment() -> Iterator[None]:
+    with mock.patch.dict(os.environ):
+        yield
+
+
+@pytest.fixture
+def local_bucket(tmp_path_factory: pytest.TempPathFactory) -> Bucket:
+    return Bucket(str(tmp_path_factory.mktemp("local") / "destination"), {}, "")
+
+
+@pytest.fixture(params=STORES)
+def bucket(request: pytest.FixtureRequest) -> Bucket:
+    return request.getfixturevalue(f"{request.param}_bucket")
