@@ -103,3 +103,6 @@ class Survey:
     """Every other file, symlink and empty directory."""
     recheck_at: float | None = None
     """When a verdict may change though the disk does not."""
+    remains: tuple[Save, ...] = ()
+    """What is left of finished saves that are being deleted: some files gone, none changed. Not saves, nor loose.
+    Their state is `unfinished`, since a trainer must not find them."""

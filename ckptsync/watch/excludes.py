@@ -1,5 +1,6 @@
 """Which paths are never synced."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Final
 
@@ -26,6 +27,9 @@ DEFAULT_EXCLUDES: Final = (
     "!pixi.lock",
     "*.__lock",
     "._signal_file_*",
+    "*-unfinished",  # Restored without its trainer, it would make NeMo delete a whole checkpoint.
+    "!*-unfinished/",
+    "checkpoint-is-incomplete.txt",
     # Editors, filesystems and caches.
     "*.swp",
     "*~",
@@ -41,6 +45,10 @@ DEFAULT_EXCLUDES: Final = (
 )
 # After the user's patterns, so that no `!` brings back ckptsync's own state, which a nested watcher may have left.
 _OWN_STATE: Final = (".*.ckptsync/",)
+_TEMPORARY: Final = re.compile(
+    r"\.tmp.*|(?:recovery_)?tmp\.pth\.tar|(.+?)\.(?:tmp(?:\.[0-9].*)?|temp|part|partial|orbax-checkpoint-tmp.*)",
+    re.DOTALL,
+)
 
 Excludes = Callable[[str], bool]
 """Takes a relative path, with a trailing `/` if it is a directory."""
@@ -52,3 +60,9 @@ def compile_excludes(patterns: Sequence[str] = ()) -> Excludes:
         return GitIgnoreSpec.from_lines([*DEFAULT_EXCLUDES, *patterns, *_OWN_STATE]).match_file
     except ValueError as error:
         raise UsageError(f"--exclude takes gitignore patterns: {error}") from error
+
+
+def final_name(name: str) -> str | None:
+    """The name that a temporary file is on its way to; empty if it does not say; None if it is not temporary."""
+    match = _TEMPORARY.fullmatch(name)
+    return (match[1] or "") if match else None

@@ -1,0 +1,6 @@
+"""What is on disk -> checkpoints, finished or not."""
+
+from ckptsync.detect.detector import Detector
+from ckptsync.detect.numbers import belongs_to_series
+
+__all__ = ["Detector", "belongs_to_series"]

@@ -1,0 +1,156 @@
+"""From a scan to a survey: the checkpoints, the trainer's pointers, and the loose files."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ckptsync.detect import flags, rewrite
+from ckptsync.detect.claim import Candidate, Claim
+from ckptsync.detect.describe import describe, with_pointers
+from ckptsync.detect.disk import Disk, Readings
+from ckptsync.detect.draft import Draft
+from ckptsync.detect.find import Finder
+from ckptsync.detect.judge import Judge, Memory
+from ckptsync.detect.model import Context, Known, Opener, Rules, Save, Survey, TrainerPointer
+from ckptsync.detect.names import base, is_payload
+from ckptsync.detect.numbers import guessed_step
+from ckptsync.detect.pointers import Places, read_pointer
+from ckptsync.watch.scan import Scan
+
+
+class Detector:
+    def __init__(self, rules: Rules, opener: Opener) -> None:
+        flags.validate(rules)
+        self._rules = rules
+        self._globs = flags.Globs(rules.checkpoint_globs)
+        self._opener = opener
+        self._readings: Readings = {}
+        self._memory = Memory()
+        self._newest: dict[str, Known] = {}
+        """The last finished save of each series, on disk or not."""
+        self._pointer_paths: set[str] = set()
+
+    def survey(self, scan: Scan, context: Context) -> Survey:
+        if self._memory.first_seen_at is None:
+            self._memory.first_seen_at = max([scan.at, *(node.changed_at for node in scan.nodes.values())])
+        disk = Disk(scan, self._opener, self._readings)
+        judge = Judge(disk, context, self._memory, self._rules.settle)
+        candidates, leftovers = self._candidates(disk, context, judge)
+
+        by_series: dict[str, list[Draft]] = defaultdict(list)
+        for candidate in candidates:
+            by_series[candidate.series].append(judge.draft(candidate))
+        saves = []
+        for series, drafts in by_series.items():
+            drafts.sort(key=_age)
+            judge.judge(series, drafts)
+            saves += self._saves(drafts, judge)
+        remains = [describe(draft) for draft in leftovers]
+        self._forget_all_but({save.path for save in (*saves, *remains)})
+
+        taken = {path for save in (*saves, *remains) for path in save.files}
+        taken.update(path for known in context.committed.values() for path in known.files)
+        free = [path for path in scan.nodes if path not in taken]
+        places = Places(_places(disk, saves), {*by_series, *context.series, *self._newest})
+        pointers = self._pointers(disk, free, places)
+        return Survey(
+            saves=tuple(
+                sorted(with_pointers(saves, pointers, places), key=lambda s: (s.finished_ns, s.step or 0, s.path))
+            ),
+            pointers=pointers,
+            loose=tuple(sorted(path for path in free if path not in self._pointer_paths and _is_leaf(disk, path))),
+            recheck_at=judge.recheck_at,
+            remains=tuple(remains),
+        )
+
+    def _candidates(self, disk: Disk, context: Context, judge: Judge) -> tuple[list[Candidate], list[Draft]]:
+        """What is to be judged, and what is left of finished saves that are being deleted."""
+        known = [*self._newest.values(), *context.series.values()]
+        found = {c.path: c for c in Finder(disk, self._rules.markers, self._globs, known).candidates()}
+        owners = {path: candidate.path for candidate in found.values() for path in candidate.files}
+        leftovers = []
+        for path in sorted({*context.committed, *self._memory.names}):
+            save = judge.previous(path)
+            if save is None:
+                continue
+            condition = rewrite.compare(disk, save)
+            present = tuple(file for file in save.files if file in disk.nodes and disk.nodes[file].kind != "dir")
+            directories = tuple(disk.tree("" if path == "." else path)) if _is_directory(disk, save) else ()
+            heirs = {owners[file] for file in present if file in owners} | ({path} & found.keys())
+            if not present and (not directories or path == "."):
+                continue
+            own = Candidate(path, save.series, present, Claim(save.layout, step=save.step, role=save.role), directories)
+            if condition == "reduced":
+                if not any(_has_new_data(disk, found[heir], save) for heir in heirs if heir in found):
+                    for heir in heirs:
+                        found.pop(heir, None)
+                    leftovers.append(Draft(disk, own, present, "unfinished", "it is being deleted", save))
+            elif path not in found and (path in context.committed or not heirs):
+                # What a manifest names stays a checkpoint, though other flags or new neighbours now hide it.
+                _adopt(own, found, heirs)
+        return list(found.values()), leftovers
+
+    def _saves(self, drafts: Sequence[Draft], judge: Judge) -> list[Save]:
+        saves = [describe(draft) for draft in drafts]
+        highest = max((save.step or 0 for save in saves), default=0)
+        for position, (draft, save) in enumerate(zip(drafts, saves, strict=True)):
+            if save.state != "finished" or draft.known:
+                continue
+            if (save.step or 0) < highest and _is_stripped(draft, judge.previous(save.path)):
+                save = saves[position] = replace(save, role="archive")
+            known = Known(save.path, save.series, save.step, save.layout, save.role, save.finished_ns, draft.stamps)
+            memory = self._memory.names[save.path]
+            memory.finished, memory.reason = known, save.reason
+            self._newest[save.series] = known
+        return saves
+
+    def _forget_all_but(self, paths: set[str]) -> None:
+        self._memory.names = {path: memory for path, memory in self._memory.names.items() if path in paths}
+
+    def _pointers(self, disk: Disk, free: Sequence[str], places: Places) -> tuple[TrainerPointer, ...]:
+        files = sorted(path for path in free if disk.nodes[path].kind != "dir")
+        found = (read_pointer(disk, path, places, was_one=path in self._pointer_paths) for path in files)
+        pointers = tuple(filter(None, found))
+        self._pointer_paths = {pointer.path for pointer in pointers}
+        return pointers
+
+
+def _age(draft: Draft) -> tuple[int, int, str]:
+    return draft.finished_ns, guessed_step(base(draft.candidate.path)) or 0, draft.candidate.path
+
+
+def _is_directory(disk: Disk, save: Known) -> bool:
+    return save.path == "." or (save.path in disk.nodes and disk.nodes[save.path].kind == "dir")
+
+
+def _has_new_data(disk: Disk, candidate: Candidate, save: Known) -> bool:
+    return any(
+        path not in save.files and is_payload(path) and disk.nodes[path].mtime_ns > save.finished_ns
+        for path in candidate.files
+    )
+
+
+def _adopt(own: Candidate, found: dict[str, Candidate], heirs: set[str]) -> None:
+    others = [found[heir] for heir in heirs if heir in found]
+    # A directory around it, or a fuller set of files beside it, is the save that it has become part of.
+    if all(set(other.files) <= set(own.files) or other.path.startswith(own.path + "/") for other in others):
+        for other in others:
+            del found[other.path]
+        found[own.path] = own
+
+
+def _is_stripped(draft: Draft, previous: Known | None) -> bool:
+    if not draft.claim.strips_old or previous is None:
+        return False
+    return sum(stamp.size for stamp in draft.stamps.values()) < 0.9 * sum(s.size for s in previous.files.values())
+
+
+def _places(disk: Disk, saves: Sequence[Save]) -> dict[str, str]:
+    places = {path: save.path for save in saves if disk.is_file(save.path) for path in save.files}
+    return places | {save.path: save.path for save in saves}
+
+
+def _is_leaf(disk: Disk, path: str) -> bool:
+    if disk.nodes[path].kind != "dir":
+        return True
+    return not (disk.files(path) or disk.directories(path) or path in disk.scan.unreadable)

@@ -1,0 +1,233 @@
+"""Which directories and files of a scan are checkpoints, finished or not."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Final
+
+from ckptsync.detect import layouts, names, side_by_side
+from ckptsync.detect.claim import Candidate, Claim
+from ckptsync.detect.disk import Disk
+from ckptsync.detect.flags import Globs
+from ckptsync.detect.layouts import accelerate, huggingface, keras, marked, nemo, tensorflow
+from ckptsync.detect.model import Known
+from ckptsync.detect.names import base, is_counted, is_helper, is_payload, join, kind_of, parent, words
+from ckptsync.detect.numbers import guessed_step, numbers_in, series_of, split_suffix
+from ckptsync.detect.shape import is_by_product
+from ckptsync.watch.excludes import final_name
+
+# Experiment trackers keep copies of checkpoints, and links to them.
+TRACKERS_DIRECTORIES: Final = ("wandb",)
+
+
+class Finder:
+    def __init__(self, disk: Disk, markers: Sequence[str], globs: Globs, known: Iterable[Known]) -> None:
+        self._disk = disk
+        self._markers = markers
+        self._globs = globs
+        self._directory_series: set[str] = set()
+        self._file_series: dict[str, str] = {}
+        """By the pattern of any file of a save: `optim_*.pt` belongs to `model_*.pt`."""
+        for save in known:
+            if save.path in save.files:
+                self._file_series |= {series_of(path): save.series for path in save.files}
+            else:
+                self._directory_series.add(save.series)
+
+    def candidates(self) -> Iterator[Candidate]:
+        if whole_run := self._as_checkpoint("", among_dumps=False):
+            yield whole_run
+            return
+        pending = [("", False)]
+        for directory, among_dumps in pending:
+            yield from self._files_in(directory, among_dumps)
+            rest = []
+            for name in self._disk.directories(directory):
+                path = join(directory, name)
+                if name in TRACKERS_DIRECTORIES and not self._globs:
+                    continue
+                if found := self._as_checkpoint(path, among_dumps):
+                    self._directory_series.add(found.series)
+                    yield found
+                else:
+                    rest.append(path)
+            for path in rest:
+                name = base(path)
+                if not self._globs and series_of(path) in self._directory_series and not self._holds_saves(path):
+                    yield self._directory(path, None)
+                else:
+                    is_dump = names.is_dump_directory(name) or (among_dumps and not names.is_container(name))
+                    pending.append((path, is_dump))
+
+    def _as_checkpoint(self, directory: str, among_dumps: bool) -> Candidate | None:
+        is_chosen = self._globs.match(directory)
+        if self._globs and not is_chosen:
+            return None
+        claim = next((found for layout in layouts.DIRECTORY_LAYOUTS if (found := layout(self._disk, directory))), None)
+        if is_chosen:
+            return self._directory(directory, claim)
+        if claim or marked.claim(self._disk, directory, self._markers):
+            # A run may end by writing a marker, or one more save, into its own directory.
+            is_run = not is_counted(base(directory)) and any(map(is_counted, self._subdirectories(directory, claim)))
+            return None if is_run else self._directory(directory, claim)
+        return self._directory(directory, None) if directory and self._looks_like_one(directory, among_dumps) else None
+
+    def _subdirectories(self, directory: str, claim: Claim | None) -> Iterable[str]:
+        return self._disk.directories(directory) if claim else map(base, self._disk.tree(directory)[1:])
+
+    def _looks_like_one(self, directory: str, among_dumps: bool) -> bool:
+        """For a directory of no known layout."""
+        name, disk = base(directory), self._disk
+        said = words(name)
+        if names.is_dump_directory(name) or (among_dumps and not said & names.CHECKPOINT_WORDS):
+            return False
+        is_numbered = bool(numbers_in(name).counters)
+        in_container = names.is_container(base(parent(directory)))
+        is_plain = is_counted(name) and not said & (names.RUN_WORDS - {"run"})
+        is_likely = is_plain or (is_numbered and in_container and not said & names.RUN_WORDS)
+        is_slot = bool(said & names.SLOT_WORDS) or name.endswith(".ckpt")
+        is_possible = is_slot or (is_numbered and not said & names.RUN_WORDS) or bool(self._markers)
+        if not (is_likely or is_possible or self._has_only_parts(directory)):
+            return False
+        skip = len(directory) + 1
+        files = disk.below(directory)
+        kinds = {"dump" if is_by_product(path[skip:]) else kind_of(base(path)) for path in files}
+        has_logs = any(kind_of(base(path)) == "log" for path in files)
+        if self._holds_saves(directory) or (has_logs and not is_plain and not is_slot):
+            return False
+        if "weights" in kinds or any(self._parts(directory)):
+            return True
+        if is_plain and said & names.CHECKPOINT_WORDS:
+            return kinds != {"dump"}
+        if is_likely:
+            return "binary" in kinds or kinds <= {"config"}
+        return is_slot and in_container and kinds <= {"config"}
+
+    def _has_only_parts(self, directory: str) -> bool:
+        """`model/` and `optimizer/`, each a checkpoint by its own layout, are one save."""
+        inner = self._disk.directories(directory)
+        is_named = bool(inner) and all(words(name) and words(name) <= names.PART_WORDS for name in inner)
+        return is_named and any(self._parts(directory))
+
+    def _holds_saves(self, directory: str) -> bool:
+        """Whether what is in it has steps or slots of its own, so that it is a run and not a save."""
+        disk, name = self._disk, base(directory)
+        step, is_plain = guessed_step(name), is_counted(name)
+        for inner in disk.tree(directory):
+            weights = [file for file in disk.files(inner) if kind_of(file) == "weights"]
+            subdirectories = [child for child in disk.directories(inner) if not names.is_dump_directory(child)]
+            for child in (*weights, *subdirectories):
+                said = words(child)
+                if is_counted(child) and not child.startswith("custom_checkpoint_"):
+                    if not is_plain or (guessed_step(child) != step and said & names.COUNTER_WORDS):
+                        return True
+                elif not is_plain and not words(name) & names.SLOT_WORDS:
+                    if said & names.SLOT_WORDS or (child in subdirectories and said & {"checkpoints", "ckpts"}):
+                        return True
+                    if child in weights and said & names.PART_WORDS and guessed_step(child) not in (None, step, 0, 1):
+                        return not any(guessed_step(file) == 0 for file in weights)
+            if inner != directory and base(inner).isdigit() and "_CHECKPOINT_METADATA" in disk.files(inner):
+                return True
+        return False
+
+    def _parts(self, directory: str) -> Iterator[tuple[str, Claim]]:
+        for inner in self._disk.tree(directory)[1:]:
+            for layout in layouts.PART_LAYOUTS:
+                if found := layout(self._disk, inner):
+                    yield inner, found
+                    break
+            if found := marked.claim(self._disk, inner, self._markers):
+                yield inner, found
+
+    def _directory(self, directory: str, claim: Claim | None) -> Candidate:
+        disk = self._disk
+        parts = list(self._parts(directory))
+        claim = claim or self._unknown(directory)
+        claims = [part for _, part in parts]
+        if self._markers:
+            if own := marked.claim(disk, directory, self._markers):
+                # The user's marker replaces the layout's, but a file list still has to add up.
+                claims += [claim] if claim.signal else []
+                claim = replace(claim, layout="marker", lacks="", unproven="", signal=own.signal, markers=own.markers)
+            elif not self._is_made_of(directory, [path for path, part in parts if part.layout == "marker"]):
+                claim = replace(claim, lacks=f"{' or '.join(self._markers)} is missing")
+        tree = disk.tree(directory)
+        temporaries = [
+            join(inner, name) for inner in tree for name in disk.excluded(inner) if final_name(name) is not None
+        ]
+        path = directory or "."
+        claim = nemo.amend(disk, path, claim)
+        return Candidate(
+            path, series_of(path), tuple(disk.below(directory)), claim, tuple(tree), tuple(claims), tuple(temporaries)
+        )
+
+    def _is_made_of(self, directory: str, parts: Sequence[str]) -> bool:
+        inside = {path for part in parts for path in self._disk.below(part)}
+        has_all = all(join(directory, name) in parts for name in self._disk.directories(directory))
+        return (
+            bool(parts) and has_all and all(path in inside for path in self._disk.below(directory) if is_payload(path))
+        )
+
+    def _unknown(self, directory: str) -> Claim:
+        disk, skip = self._disk, len(join(directory, ""))
+        files = [path for path in disk.below(directory) if not is_by_product(path[skip:])]
+        payload = files if self._globs else [path for path in files if is_payload(path)]
+        if not payload or (not self._globs and all(map(is_helper, payload))):
+            return Claim("directory", "has no weights yet")
+        if huggingface.may_be_begun(disk, directory):
+            return Claim("directory", unproven="trainer_state.json is missing")
+        if accelerate.may_be_begun(disk, directory):
+            return Claim("directory", unproven="lacks random_states_0.pkl")
+        exported = [join(directory, name) for name in huggingface.export_files(disk, directory)]
+        found = huggingface.claim_export(disk, exported) if exported else None
+        if found and (found.lacks or set(payload) <= set(exported)):
+            return found
+        return Claim("directory")
+
+    def _files_in(self, directory: str, among_dumps: bool) -> Iterator[Candidate]:
+        disk = self._disk
+        if not disk.files(directory):
+            return
+        groups = tensorflow.bundles(disk, directory)
+        groups += filter(None, (huggingface.export_files(disk, directory), keras.backup_files(disk, directory)))
+        taken = {name for members in groups for name in members}
+        free = [name for name in disk.files(directory) if name not in taken and disk.is_file(join(directory, name))]
+        weights = {name for name in free if self._is_weights(directory, name, among_dumps)}
+        groups += side_by_side.group(weights, (name for name in free if name not in weights))
+        temporaries: dict[side_by_side.Key, list[str]] = {}
+        for name in disk.excluded(directory):
+            if (final := final_name(name)) and kind_of(final) == "weights":
+                temporaries.setdefault(side_by_side.key_of(final), []).append(join(directory, name))
+        # The fullest first, so that a save under way joins the series of which it is a part.
+        for members in sorted(groups, key=lambda members: (-len(members), members)):
+            files = tuple(join(directory, name) for name in members)
+            if not self._globs or any(map(self._globs.match, files)):
+                yield self._side_by_side(files, tuple(temporaries.get(side_by_side.key_of(members[0]), ())))
+
+    def _is_weights(self, directory: str, name: str, among_dumps: bool) -> bool:
+        path, kind = join(directory, name), kind_of(name)
+        if self._globs.match(path):
+            return True
+        if kind == "weights":
+            said = words(name)
+            if among_dumps:
+                return bool(said & (names.CHECKPOINT_WORDS | {"model", "optimizer"} | names.SLOT_WORDS))
+            # `shard_0001.pt` on its own is a piece of a data set.
+            return not names.stem_words(name) <= {"shard", "chunk", "part", "of"} or not numbers_in(name).ranked
+        if kind != "binary" or among_dumps or name.startswith("."):
+            return False
+        is_named = bool(numbers_in(name).counters) or bool(split_suffix(name)[1] and words(name) & names.SLOT_WORDS)
+        return is_named and names.is_container(base(directory)) and self._disk.nodes[path].size > 256
+
+    def _side_by_side(self, files: tuple[str, ...], temporaries: tuple[str, ...]) -> Candidate:
+        main = files[0]
+        claim = next((found for layout in layouts.FILES_LAYOUTS if (found := layout(self._disk, files))), None)
+        if claim is None and all(map(is_helper, files)):
+            claim = Claim("files", "has no weights beside it")
+        elif claim is None:
+            is_alone = len(files) == 1 and not side_by_side.is_part(base(main))
+            claim = Claim("file" if len(files) == 1 else "files", alone=is_alone, listed=files)
+        patterns = [series_of(path) for path in files]
+        series = next((self._file_series[key] for key in patterns if key in self._file_series), patterns[0])
+        for key in patterns:
+            self._file_series.setdefault(key, series)
+        return Candidate(main, series, files, nemo.amend(self._disk, main, claim), temporaries=temporaries)

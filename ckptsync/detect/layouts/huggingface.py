@@ -1,0 +1,161 @@
+"""The Hugging Face Trainer's `checkpoint-N`, ended by `trainer_state.json`; and what `save_pretrained` writes."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import BinaryIO, Final, NamedTuple
+
+from ckptsync.detect.claim import Claim, Signal, some
+from ckptsync.detect.disk import Disk
+from ckptsync.detect.formats import Malformed, json_file
+from ckptsync.detect.layouts.world_size import world_size
+from ckptsync.detect.names import base, is_counted, is_helper, is_payload, join, kind_of, parent
+from ckptsync.detect.numbers import as_step, finite_metrics
+
+_MARKER: Final = "trainer_state.json"
+_ARGUMENTS: Final = "training_args.bin"
+_INCOMPLETE: Final = "checkpoint-is-incomplete.txt"
+_NAME: Final = re.compile(r"checkpoint-[0-9]+")
+_RANK_FILE: Final = re.compile(r"rng_state_[0-9]+\.pth")
+_WEIGHTS: Final = re.compile(
+    r"((?:adapter_|(?:diffusion_)?pytorch_)?model)(?:-[0-9]+-of-([0-9]+))?(\.safetensors|\.bin)"
+)
+_CONFIGS: Final = ("config.json", "adapter_config.json")
+_BESIDE_WEIGHTS: Final = re.compile(
+    r"(?:(?:adapter|generation|tokenizer|preprocessor|processor)_)?config\.json|.*model\.(?:safetensors|bin)\.index\.json"
+    r"|tokenizer\.(?:json|model)|vocab\.(?:json|txt)|merges\.txt|spiece\.model|(?:special_tokens_map|added_tokens)\.json"
+    r"|chat_template\.jinja|training_args\.bin"
+)
+_TRAINING_STATE: Final = (
+    "optimizer.pt",
+    "optimizer.bin",
+    "scheduler.pt",
+    "scaler.pt",
+    "rng_state.pth",
+    "rng_state_0.pth",
+)
+
+
+class _State(NamedTuple):
+    step: int | None
+    best: str | None
+    metrics: dict[str, float]
+
+
+def claim(disk: Disk, directory: str) -> Claim | None:
+    names = disk.files(directory)
+    if not _is_trainers(disk, directory, names):
+        return None
+    marker = join(directory, _MARKER)
+    if disk.is_present(join(directory, _INCOMPLETE)):
+        return Claim("huggingface", f"{_INCOMPLETE} is still there")
+    state = disk.read(marker, _state)
+    if state is None:
+        return Claim("huggingface", f"{_MARKER} is {'not whole' if marker in disk.nodes else 'missing'}")
+    rank_files = [name for name in names if _RANK_FILE.fullmatch(name)]
+    ranks = disk.read(join(directory, _ARGUMENTS), world_size) if rank_files else 1
+    # A single process writes `rng_state.pth`, so a numbered file means at least two.
+    expected = [f"rng_state_{rank}.pth" for rank in range(max(ranks or 0, len(rank_files), 2))] if rank_files else []
+    missing = [name for name in expected if not disk.is_present(join(directory, name))]
+    missing += _missing_weights(disk, directory, names)
+    inner = disk.directories(directory)
+    if not inner and not any(is_payload(name) and not is_helper(name) for name in (*names, *disk.excluded(directory))):
+        missing.append("the weights")
+    return Claim(
+        "huggingface",
+        lacks=f"lacks {some(missing)}" if missing else "",
+        signal=Signal(_MARKER, disk.nodes[marker].mtime_ns, _precedes_marker, conclusive=ranks is not None),
+        markers=(marker,),
+        listed={join(directory, name) for name in expected},
+        accounts_for=lambda name: ranks is not None and name.startswith("rng_state") and _has_rng(names),
+        step=state.step,
+        role=None if inner or any(map(is_helper, (*names, *disk.excluded(directory)))) else "export",
+        needs=(state.best,) if state.best else (),
+        metrics=state.metrics,
+    )
+
+
+def export_files(disk: Disk, directory: str) -> list[str]:
+    """The names that `save_pretrained` wrote among others, the weights first; or none."""
+    names = disk.files(directory)
+    if not any(name in names for name in _CONFIGS):
+        return []
+    weights = sorted(name for name in names if _WEIGHTS.fullmatch(name) and disk.is_file(join(directory, name)))
+    # With an optimizer beside them, they are a home-made checkpoint.
+    if not weights or any(kind_of(name) == "weights" and is_helper(name) for name in names):
+        return []
+    return weights + [name for name in names if _BESIDE_WEIGHTS.fullmatch(name)]
+
+
+def claim_export(disk: Disk, files: Sequence[str]) -> Claim | None:
+    names = [base(path) for path in files]
+    if not _WEIGHTS.fullmatch(names[0]) or not any(name in names for name in _CONFIGS):
+        return None
+    missing = _missing_weights(disk, parent(files[0]), names)
+    found = Claim("huggingface-export", f"lacks {some(missing)}" if missing else "", listed=files)
+    return found if any(map(is_helper, names)) else replace(found, role="export")
+
+
+def _is_trainers(disk: Disk, directory: str, names: Collection[str]) -> bool:
+    if _NAME.fullmatch(base(directory)):
+        if _MARKER in names or _ARGUMENTS in names or any(map(_RANK_FILE.fullmatch, names)):
+            return True
+        # A home-made loop may use the same names and never write the marker. Its second save shows that.
+        return disk.is_present(join(directory, _INCOMPLETE))
+    # `save_state` puts the marker into the run directory too, beside the checkpoints.
+    has_state = _MARKER in names and any(name in names for name in _TRAINING_STATE)
+    return has_state and not any(map(_NAME.fullmatch, disk.directories(directory)))
+
+
+def may_be_begun(disk: Disk, directory: str) -> bool:
+    """Whether it holds just what the Trainer writes before `training_args.bin` gives it away."""
+    names = disk.files(directory)
+    return (
+        is_counted(base(directory))
+        and bool(_NAME.fullmatch(base(directory)))
+        and any(name in names for name in _CONFIGS)
+        and all(_WEIGHTS.fullmatch(name) or _BESIDE_WEIGHTS.fullmatch(name) or name == "README.md" for name in names)
+    )
+
+
+def _has_rng(names: Collection[str]) -> bool:
+    return "rng_state.pth" in names or "rng_state_0.pth" in names
+
+
+def _precedes_marker(path: str) -> bool:
+    name = base(path)
+    return name in _TRAINING_STATE or bool(_WEIGHTS.fullmatch(name) or _BESIDE_WEIGHTS.fullmatch(name))
+
+
+def _missing_weights(disk: Disk, directory: str, names: Collection[str]) -> list[str]:
+    indexes = {f"{m[1]}{m[3]}.index.json" for name in names if (m := _WEIGHTS.fullmatch(name)) and m[2]}
+    indexes.update(name for name in names if name.endswith((".safetensors.index.json", ".bin.index.json")))
+    missing = []
+    for index in indexes:
+        shards = disk.read(join(directory, index), _shards)
+        missing += [index] if shards is None else [s for s in shards if not disk.is_present(join(directory, s))]
+    return missing
+
+
+def _shards(file: BinaryIO, size: int) -> frozenset[str]:
+    document = json_file.load(file, size)
+    weight_map = document.get("weight_map") if isinstance(document, dict) else None
+    return frozenset(map(str, weight_map.values())) if isinstance(weight_map, dict) else frozenset()
+
+
+def _state(file: BinaryIO, size: int) -> _State:
+    state = json_file.load(file, size)
+    if not isinstance(state, dict):
+        raise Malformed("not an object")
+    step, best, history = (
+        as_step(state.get("global_step")),
+        state.get("best_model_checkpoint"),
+        state.get("log_history"),
+    )
+    metrics: dict[str, float] = {}
+    for entry in history if isinstance(history, list) else ():
+        # An earlier step's evaluation says nothing of these weights.
+        if isinstance(entry, dict) and entry.get("step") == step:
+            metrics |= finite_metrics(entry)
+    metrics.pop("step", None)
+    return _State(step, best if isinstance(best, str) else None, metrics)

@@ -1,0 +1,163 @@
+"""What the words in a name say: weights, state, a config, a log, or a dump of results."""
+
+import re
+from functools import lru_cache
+from typing import Final, Literal
+
+from ckptsync.detect.numbers import EPOCH_LABELS, NAMES_CACHED, STEP_LABELS, numbers_in, split_suffix
+
+
+def _set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+CHECKPOINT_WORDS: Final = _set("checkpoint ckpt chkpt chkpnt ckp snapshot snap save backup recovery preempt")
+CONTAINER_WORDS: Final = _set("checkpoints ckpts chkpts snapshots saves models weights")
+LATEST_WORDS: Final = _set("last latest newest current resume")
+EXPORT_WORDS: Final = _set("best final export exported merged")
+SLOT_WORDS: Final = LATEST_WORDS | EXPORT_WORDS | _set("prev previous old")
+COUNTER_WORDS: Final = STEP_LABELS | EPOCH_LABELS
+RUN_WORDS: Final = _set("trial run version seed fold exp experiment job sweep lr task attempt node rank worker")
+HELPER_WORDS: Final = _set(
+    "optimizer optimizers optimiser optim opt scheduler sched scaler rng random dataloader sampler"
+)
+"""Training state that is of no use without the weights beside it."""
+PART_WORDS: Final = HELPER_WORDS | _set(
+    "model weights params net network ema generator discriminator gen disc g d netg netd actor critic policy "
+    "encoder decoder student state states dict extra"
+)
+"""What one file of several is called."""
+
+_STATE_WORDS: Final = HELPER_WORDS | _set("state states")
+_CONFIG_WORDS: Final = _set(
+    "config cfg configuration args arguments hparams hyperparameters options settings tokenizer vocab merges tokens"
+)
+_DUMP_WORDS: Final = _set(
+    "pred preds prediction predictions sample samples result results output outputs logits features feats embeddings "
+    "activations latents images imgs generations rollouts scores metrics stats losses history dataset datasets "
+    "labels targets plots figures videos vis traces profile report"
+)
+_SPLIT_WORDS: Final = _set("eval evals evaluation test val valid validation train data cache shard chunk")
+# These are common names for a whole run's output.
+_NEUTRAL_DIRECTORIES: Final = _set("result results output outputs train")
+
+_WEIGHTS_SUFFIXES: Final = _set(
+    ".pt .pth .pth.tar .pt.tar .ckpt .chkpt .safetensors .keras .distcp .pdparams .pdopt .nemo .eqx .onnx .gguf"
+)
+EXPORT_SUFFIXES: Final = _set(".onnx .gguf .nemo")
+_TEXT_SUFFIXES: Final = _set(".json .yaml .yml .toml .txt .md .ini .cfg .py .sh .jinja .xml .pbtxt .gin .ipynb")
+_LOG_SUFFIXES: Final = _set(".log .out .err .csv .tsv .jsonl .ndjson .wandb")
+_MEDIA_SUFFIXES: Final = _set(
+    ".png .jpg .jpeg .gif .webp .bmp .svg .tif .tiff .pdf .html .mp4 .webm .avi .wav .mp3 .flac .ply .obj "
+    ".parquet .arrow .tfrecord"
+)
+_ARCHIVE_SUFFIXES: Final = _set(".h5 .hdf5 .bin .pkl .pickle .npz .npy .msgpack .joblib .tar .zip .t7")
+
+_WORD: Final = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_METRIC: Final = re.compile(r"(?:(?:val|eval|test|train)[-_]?)?[A-Za-z]+[=_]?-?[0-9]+\.[0-9]+")
+
+Kind = Literal["weights", "binary", "config", "text", "dump", "log"]
+"""`binary` and `text` may be part of a checkpoint, but do not show that there is one."""
+
+
+@lru_cache(NAMES_CACHED)
+def words(name: str) -> frozenset[str]:
+    return frozenset(word.lower() for word in _WORD.findall(name))
+
+
+def stem_words(name: str) -> frozenset[str]:
+    return words(split_suffix(name)[0])
+
+
+@lru_cache(NAMES_CACHED)
+def kind_of(name: str) -> Kind:
+    stem, suffix = split_suffix(name)
+    said = words(_METRIC.sub("", stem))
+    if suffix in _LOG_SUFFIXES or "tfevents" in name or ".log." in name:
+        return "log"
+    if said & {"log", "logs", "stdout", "stderr"} and suffix in ("", ".txt", ".json"):
+        return "log"
+    if suffix in _MEDIA_SUFFIXES:
+        return "dump"
+    of_a_model = bool(said & (PART_WORDS - {"g", "d", "gen", "random", "extra", "dict"} | CHECKPOINT_WORDS))
+    if suffix in _WEIGHTS_SUFFIXES and (suffix == ".ckpt" or said & CHECKPOINT_WORDS):
+        return "weights"
+    if said & _DUMP_WORDS and not said & (_STATE_WORDS | _CONFIG_WORDS):
+        return "dump"
+    if said & _CONFIG_WORDS and suffix not in _WEIGHTS_SUFFIXES:
+        return "config"
+    if said & (_SPLIT_WORDS - {"shard", "chunk"}) and not of_a_model and not said & SLOT_WORDS:
+        return "dump"
+    if suffix in _TEXT_SUFFIXES:
+        return "text"
+    if suffix in _WEIGHTS_SUFFIXES or suffix.startswith(".data-"):
+        return "config" if said & _CONFIG_WORDS and not of_a_model else "weights"
+    if suffix in _ARCHIVE_SUFFIXES:
+        return "weights" if of_a_model or (said & SLOT_WORDS and suffix in (".h5", ".hdf5")) else "binary"
+    return "weights" if said & CHECKPOINT_WORDS and numbers_in(name).counters and suffix != ".meta" else "binary"
+
+
+def base(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def parent(path: str) -> str:
+    """Empty for the run directory."""
+    return path.rpartition("/")[0]
+
+
+def join(directory: str, name: str) -> str:
+    return f"{directory}/{name}" if directory else name
+
+
+def is_payload(path: str) -> bool:
+    return kind_of(base(path)) in ("weights", "binary")
+
+
+@lru_cache(NAMES_CACHED)
+def is_essential(name: str) -> bool:
+    """Whether the name is that of state which changes with every save."""
+    kind, said = kind_of(name), stem_words(name)
+    if kind in ("log", "dump", "config") or split_suffix(name)[1] in EXPORT_SUFFIXES:
+        return False
+    if said & _STATE_WORDS:
+        return True
+    return kind != "text" and (numbers_in(name).ranked or (bool(said & PART_WORDS) and said <= _PLAIN_WORDS))
+
+
+_PLAIN_WORDS: Final = PART_WORDS | SLOT_WORDS | COUNTER_WORDS | CHECKPOINT_WORDS
+
+
+def is_helper(path: str) -> bool:
+    said = stem_words(base(path))
+    return bool(said & HELPER_WORDS) and not said & (CHECKPOINT_WORDS | {"model"}) and not _is_opt_model(said)
+
+
+def _is_opt_model(said: frozenset[str]) -> bool:
+    """`opt-125m.pt` and `random_init.pt` are weights; `opt_100.pt` and `random_states_0.pkl` are not."""
+    return said & HELPER_WORDS <= {"opt", "random"} and not said <= _PLAIN_WORDS | {"rank"}
+
+
+def is_container(name: str) -> bool:
+    """Whether a directory of this name is where checkpoints are put."""
+    said = words(name)
+    return bool(said & CONTAINER_WORDS) or (bool(said & CHECKPOINT_WORDS) and not numbers_in(name).counters)
+
+
+def is_dump_directory(name: str) -> bool:
+    said = words(_METRIC.sub("", name)) - _NEUTRAL_DIRECTORIES
+    return bool(said & (_DUMP_WORDS | _SPLIT_WORDS - {"shard"})) and not said & (CHECKPOINT_WORDS | CONTAINER_WORDS)
+
+
+@lru_cache(NAMES_CACHED)
+def is_counted(name: str) -> bool:
+    """Whether the name says outright that it is one save of many: `checkpoint-200`, `step_200`."""
+    counters = numbers_in(name).counters
+    if not counters or words(name) & (CONTAINER_WORDS - {"weights"}):
+        return False
+    return bool(words(name) & CHECKPOINT_WORDS) or any(n.label in COUNTER_WORDS - {"batch"} for n in counters)
+
+
+def is_export(name: str) -> bool:
+    said = stem_words(name)
+    return split_suffix(name)[1] in EXPORT_SUFFIXES or (bool(said & EXPORT_WORDS) and not said & LATEST_WORDS)

@@ -1,0 +1,69 @@
+"""Which files of one directory make one save: `model_100.pt` and `optim_100.pt`, but not `last.pt` and `best.pt`."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Final
+
+from ckptsync.detect import names
+from ckptsync.detect.names import is_helper, kind_of, stem_words
+from ckptsync.detect.numbers import NAMES_CACHED, numbers_in, pattern, split_suffix
+
+Key = tuple[object, ...]
+
+_COMPANION_WORDS: Final = names.PART_WORDS | {"meta", "metadata", "config", "args", "trainer", "training", "info"}
+
+
+@lru_cache(NAMES_CACHED)
+def key_of(name: str) -> Key:
+    """Equal for the files of one save."""
+    counters = tuple(number.text.lstrip("0") for number in numbers_in(name).counters)
+    return counters, stem_words(name) & names.SLOT_WORDS, split_suffix(name)[1] in names.EXPORT_SUFFIXES
+
+
+def is_part(name: str) -> bool:
+    """Whether the name suggests that other files belong with it."""
+    said = stem_words(name)
+    return bool(said & names.PART_WORDS) or numbers_in(name).ranked
+
+
+def group(weights: Iterable[str], others: Iterable[str]) -> list[list[str]]:
+    """The saves among `weights`, each with its main file first, and with those of `others` that go with it."""
+    by_key: dict[Key, list[str]] = defaultdict(list)
+    for name in weights:
+        by_key[key_of(name)].append(name)
+    groups = {key: _split(sorted(members, key=_precedence)) for key, members in by_key.items()}
+    for name in others if groups else ():
+        if kind_of(name) not in ("log", "dump") and (found := groups.get(key_of(name))):
+            next((members for members in found if _accompanies(name, members[0])), []).append(name)
+    return [members for found in groups.values() for members in found]
+
+
+def _precedence(name: str) -> tuple[bool, bool, bool, str]:
+    said = stem_words(name)
+    return is_helper(name), "ema" in said, "model" not in said, name
+
+
+def _split(members: list[str]) -> list[list[str]]:
+    if len(members) == 1:
+        return [members]
+    if numbers_in(members[0]).counters:
+        # Two validations in one epoch differ only in their metric.
+        unranked = [name for name in members if not numbers_in(name).ranked]
+        is_repeated = len(set(map(pattern, unranked))) < len(unranked)
+        return [[name] for name in members] if is_repeated else [members]
+    # A fixed name that does not sound like a part, such as `pretrained.pt`, is a save of its own.
+    parts = [name for name in members if is_part(name)]
+    wholes = [name for name in members if not is_part(name)]
+    if parts and wholes and all(is_helper(name) or "ema" in stem_words(name) for name in parts):
+        owner = max(wholes, key=lambda name: bool(stem_words(name) & names.CHECKPOINT_WORDS))
+        wholes.remove(owner)
+        parts.insert(0, owner)
+    return [[name] for name in wholes] + ([parts] if parts else [])
+
+
+def _accompanies(name: str, main: str) -> bool:
+    said = stem_words(name)
+    if numbers_in(main).counters:
+        return split_suffix(name)[0] in (main, split_suffix(main)[0]) or bool(said & _COMPANION_WORDS)
+    return is_part(main) and names.is_essential(name)
