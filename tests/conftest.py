@@ -11,9 +11,10 @@ import pytest
 
 from tests.support.servers import Bucket
 
-pytest_plugins = ["tests.support.minio"]
+pytest_plugins = ["tests.support.minio", "tests.support.gcs", "tests.support.azurite", "tests.support.proxy"]
 
-STORES = [pytest.param("local", marks=pytest.mark.quick), "s3", "s3_https"]
+CLOUDS = ["s3", "gcs", "azure"]
+STORES = [pytest.param("local", marks=pytest.mark.quick), "s3_https", *CLOUDS]
 
 _FROM_OUTSIDE = re.compile(
     r"(CKPTSYNC|AWS|BOTO|MINIO|AZURE|AZURITE|IDENTITY|MSI|GOOGLE|GCLOUD|CLOUDSDK|GCE|STORAGE_EMULATOR|SLURM)_.*"
@@ -60,4 +61,10 @@ def local_bucket(tmp_path_factory: pytest.TempPathFactory) -> Bucket:
 
 @pytest.fixture(params=STORES)
 def bucket(request: pytest.FixtureRequest) -> Bucket:
+    return request.getfixturevalue(f"{request.param}_bucket")
+
+
+@pytest.fixture(params=CLOUDS)
+def cloud_bucket(request: pytest.FixtureRequest) -> Bucket:
+    """The ones that a proxy can stand before."""
     return request.getfixturevalue(f"{request.param}_bucket")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import boto3
-from botocore.awsrequest import AWSPreparedRequest, AWSRequest
+from botocore.awsrequest import AWSPreparedRequest
 from botocore.config import Config
 
 from ckptsync.stores.base import (
@@ -45,7 +45,6 @@ if TYPE_CHECKING:
 # Small enough that the server copies one, in silence, well within the request timeout.
 COPY_PART_SIZE = 64 << 20
 _MAX_KEY_BYTES = 1024
-_SMALL_BODY = 64 << 10
 
 Arguments = dict[str, Any]
 
@@ -291,21 +290,13 @@ def _new_client(spec: StoreSpec) -> "S3Client":
         client = boto3.Session().client("s3", endpoint_url=spec.endpoint_url, verify=spec.ca_bundle, config=config)
     except ValueError:
         raise StoreError("the S3 endpoint is not like https://host:port: check --endpoint-url") from None
-    client.meta.events.register("before-sign.s3.CompleteMultipartUpload", _sign_payload)
-    client.meta.events.register("before-send.s3", _send_small_body_at_once)
+    client.meta.events.register("before-send.s3", _drop_needless_expect)
     return client
 
 
-def _sign_payload(request: AWSRequest, **_: object) -> None:
-    """The list of parts has no checksum, and damage to it would read as a refusal instead of being sent again."""
-    request.context["client_config"] = request.context["client_config"].merge(
-        Config(s3={"payload_signing_enabled": True})
-    )
-
-
-def _send_small_body_at_once(request: AWSPreparedRequest, **_: object) -> None:
-    """Asking leave to send costs a round trip, and with an empty body it confuses the connection's next reply."""
-    if "Expect" in request.headers and int(request.headers.get("Content-Length", 0)) <= _SMALL_BODY:
+def _drop_needless_expect(request: AWSPreparedRequest, **_: object) -> None:
+    """A server may skip the 100 Continue for an empty body, and the SDK then misreads the connection's next reply."""
+    if "Expect" in request.headers and request.headers.get("Content-Length") == "0":
         del request.headers["Expect"]
 
 

@@ -44,6 +44,7 @@ _MEANINGS: Final[dict[tuple[str, ...], tuple[type[StoreError], str]]] = {
         BadChecksum,
         "the bytes that arrived did not match their checksum",
     ),
+    ("MalformedXML", "InvalidPartOrder"): (Transient, "the list of parts was damaged on its way"),
     ("KeyTooLongError", "XMinioInvalidObjectName", "XMinioObjectExistsAsDirectory", "XMinioParentIsObject"): (
         KeyRefused,
         "the store cannot hold this name",
