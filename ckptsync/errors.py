@@ -37,3 +37,8 @@ class Damaged(CkptsyncError):
     """Stored data is missing, malformed, or does not match its hash."""
 
     exit_code = 6
+
+
+def cause_of(error: Exception) -> str:
+    """For a message that already names the file."""
+    return (error.strerror if isinstance(error, OSError) else None) or str(error)

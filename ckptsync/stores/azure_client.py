@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ _FIND_CREDENTIALS: Final = (
     "AZURE_STORAGE_SAS_TOKEN or an identity (workload, managed, or `az login`)"
 )
 _SIGNATURE_LIFE: Final = timedelta(hours=1)
+_SECONDS_OF_TOKEN_NEEDED: Final = 120
 
 
 class PastTheEnd(StoreError):
@@ -80,6 +82,7 @@ class _Identity:
 
         self._has_worked = has_worked
         self._session = wire.TokenSession()
+        self._latest: AccessToken | None = None
         try:
             self._chain = DefaultAzureCredential(transport=_transport(self._session, spec), retry_total=0)
         except (ValueError, OSError) as error:
@@ -87,14 +90,21 @@ class _Identity:
 
     def get_token(self, *scopes: str, **options: Any) -> AccessToken:
         try:
-            token = self._chain.get_token(*scopes, **options)
+            token = self._latest = self._chain.get_token(*scopes, **options)
         except (AzureError, ValueError, OSError) as error:
-            if self._is_outage(self._session.take_outage()):
+            if self._is_outage(self._session.outage):
                 raise wire.unanswered("asking Azure for a token", error) from None
             cause = wire.without_secrets(error)
             raise Denied(f"Azure gave no token for this identity: {_FIND_CREDENTIALS} ({cause})") from None
         self._has_worked.set()
         return token
+
+    def bearer(self) -> str:
+        """Asked for at each block of a copy, and the chain may run `az` each time that it is asked."""
+        token = self._latest
+        if token is None or token.expires_on - time.time() < _SECONDS_OF_TOKEN_NEEDED:
+            token = self.get_token(_SCOPE)
+        return f"Bearer {token.token}"
 
     def _is_outage(self, silent_url: str | None) -> bool:
         if silent_url is None or "/metadata/identity/" not in silent_url:
@@ -112,7 +122,7 @@ class Connection:
         """The arguments that let the service read a blob in order to copy it: it does not use the request's own."""
         url, credential = self.container.get_blob_client(name).url, self.container.credential
         if isinstance(credential, _Identity):
-            return {"source_url": url, "source_authorization": f"Bearer {credential.get_token(_SCOPE).token}"}
+            return {"source_url": url, "source_authorization": credential.bearer()}
         if credential is None:  # The SAS token is in the URL.
             return {"source_url": url}
         signature = generate_blob_sas(

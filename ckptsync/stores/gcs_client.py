@@ -91,7 +91,7 @@ class GcsClient:
 
     def _without_token(self, error: GoogleAuthError, url: str) -> StoreError:
         cause = wire.without_secrets(error.args[0] if error.args else type(error).__name__)
-        outage = self._tokens.take_outage()
+        outage = self._tokens.outage
         if isinstance(error, DefaultCredentialsError):
             # Off Google Cloud the metadata address never answers, and waiting for it would hide the real cause.
             if not (outage and os.environ.keys() & {"GCE_METADATA_HOST", "GCE_METADATA_IP"}):
@@ -107,8 +107,9 @@ def _refusal(error: GoogleAPICallError, url: str) -> StoreError:
     # A 409 says that two writes collided, not that either was stored.
     if wire.is_passing(status) or status == 409:
         return Transient(f"{url}: GCS answered {answer}")
-    if status == 400 and "crc32c" in reason.lower():
-        return BadChecksum(f"{url}: the bytes that arrived did not match their checksum ({answer})")
+    # We send no malformed JSON, so what does not parse was damaged on its way.
+    if status == 400 and ("crc32c" in reason.lower() or "parse error" in reason.lower()):
+        return BadChecksum(f"{url}: the bytes that arrived were not the ones meant ({answer})")
     if status in (401, 403):
         return Denied(f"{url}: access was denied ({answer}): check the credentials, and grant roles/storage.objectUser")
     if status == 404 and "bucket does not exist" in reason:

@@ -1,7 +1,6 @@
 """What the GCS and Azure adapters share: both SDKs send through `requests`."""
 
 import re
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -105,20 +104,15 @@ def configured(session: S, spec: StoreSpec) -> S:
 class TokenSession(requests.Session):
     """Carries requests for tokens, and notes an outage: the credential libraries report one just like a refusal."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._thread = threading.local()
+    outage: str | None = None
+    """The URL of the last request, if its server was down. It stays, as MSAL repeats a failure without asking again."""
 
     def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
-        self._thread.outage = request.url
-        response = super().send(request, **options)
+        try:
+            response = super().send(request, **options)
+        except requests.RequestException:
+            self.outage = request.url
+            raise
         # Azure's metadata service answers 410 while it is being updated.
-        if not is_passing(response.status_code) and response.status_code != 410:
-            self._thread.outage = None
+        self.outage = request.url if is_passing(response.status_code) or response.status_code == 410 else None
         return response
-
-    def take_outage(self) -> str | None:
-        """The URL of this thread's last request, if its server was down. Each outage is told once."""
-        outage: str | None = getattr(self._thread, "outage", None)
-        self._thread.outage = None
-        return outage

@@ -1,0 +1,171 @@
+"""The writer's life from the moment that it holds an epoch: look, commit, mirror, tidy, and at the end drain."""
+
+import asyncio
+from contextlib import suppress
+from typing import Final, NoReturn
+
+from ckptsync.committer import Committer
+from ckptsync.detect.model import Save
+from ckptsync.intake import Intake
+from ckptsync.mirror import Mirror
+from ckptsync.protocol.catalog import signature
+from ckptsync.protocol.heartbeat import Verdict
+from ckptsync.protocol.housekeeper import Housekeeper
+from ckptsync.session import Look, Session
+from ckptsync.standing import Standing
+from ckptsync.state import EpochRecord
+from ckptsync.stores.base import Conflict, KeyRefused, NotFound
+from ckptsync.transfer.jobs import SourceChanged
+from ckptsync.world import Pulse, each, together, wait_at_most
+
+# However busy the trainer, scanning takes at most a fifth of a core.
+_REST_FACTOR: Final = 4
+_SHORTEST_REST: Final = 0.01
+_LONGEST_REST: Final = 1.0
+_POLL_WHILE_AWAITED: Final = 0.5
+_SECONDS_BETWEEN_CACHE_WRITES: Final = 60.0
+
+
+class Coordinator:
+    def __init__(self, session: Session, record: EpochRecord, rescan: asyncio.Event) -> None:
+        """Anyone may set `rescan` to say that the disk has probably changed."""
+        self._session = session
+        self._world = session.world
+        self._rescan = rescan
+        self._changed = changed = Pulse()
+        self._intake = Intake(session, record, changed, rescan)
+        self._mirror = Mirror(session, changed, rescan)
+        self._housekeeper = Housekeeper(session, changed)
+        self._committer = Committer(session, self._intake, self._housekeeper, changed)
+        self._standing = Standing(session, self._intake, self._mirror)
+        self._look: Look | None = None
+        self._looks_begun = self._looks_done = self._catching_up = 0
+        self._kept: set[str] = set()
+
+    async def work(self) -> None:
+        """Runs until it is cancelled, or fails."""
+        await self._world.offload(self._intake.pins.clear)
+        try:
+            await together(
+                self._keep_looking(),
+                self._keep_tallying(),
+                self._intake.keep_pinning(),
+                self._keep_writing(),
+                self._session.heart.keep_beating(),
+            )
+        finally:
+            self._intake.release_all()
+            self._mirror.remember()
+
+    async def flush(self) -> Verdict:
+        """Make safe all that is finished now, or that is being saved now and ends soon."""
+        await self._catch_up(self._session.settings.drain_timeout + self._session.settings.settle)
+        await self._tidy_up()
+        return self.verdict(everything=False)
+
+    async def sync(self) -> None:
+        await self._catch_up(self._session.settings.drain_timeout + self._session.settings.settle)
+        await self._keep_unfinished()
+        await self._tidy_up()
+
+    async def drain(self) -> None:
+        """The caller bounds the time, so the steps come in the order of what it would cost to lose them."""
+        self._committer.drain()
+        await self._catch_up(self._session.settings.drain_timeout / 2)
+        await self._keep_unfinished()
+        if any(save.state == "settling" for save in self._intake.unfinished.values()):
+            await self._catch_up(self._session.settings.drain_timeout)
+        while True:
+            await self._tidy_up()
+            await self._fresh_look()
+            if all(waiting.trouble for waiting in self._intake.backlog):
+                return
+            await self._catch_up(0)
+
+    def verdict(self, *, everything: bool) -> Verdict:
+        if self._look is None:
+            return Verdict(safe=False, lines=(f"NOT safe: stopped before {self._session.root} had been scanned",))
+        self._standing.tally()
+        return self._standing.verdict(everything=everything, kept=self._kept)
+
+    async def _keep_writing(self) -> None:
+        await self._changed.until(lambda: self._look)
+        assert self._look is not None
+        await self._committer.take_stock({signature(save, self._look.scan.nodes) for save in self._look.survey.saves})
+        await together(self._committer.keep_committing(), self._housekeeper.keep_house(), self._mirror.keep_mirroring())
+
+    async def _keep_looking(self) -> NoReturn:
+        remembered_at = self._world.now()
+        while True:
+            self._rescan.clear()
+            self._looks_begun += 1
+            look = await self._session.look()
+            await self._intake.update(look)
+            self._mirror.update(look.scan, look.survey.loose)
+            self._standing.saw(look)
+            self._look, self._looks_done = look, self._looks_begun
+            self._session.progress.ready = True
+            self._changed.fire()
+            now = self._world.now()
+            if now - remembered_at > _SECONDS_BETWEEN_CACHE_WRITES:
+                remembered_at = now
+                self._mirror.remember()
+            await asyncio.sleep(min(_LONGEST_REST, max(_SHORTEST_REST, _REST_FACTOR * (now - look.scan.at))))
+            poll = min(self._session.settings.poll, _POLL_WHILE_AWAITED if self._catching_up else float("inf"))
+            due = min(now + poll, look.survey.recheck_at or float("inf"))
+            await wait_at_most(due - self._world.now(), self._rescan.wait())
+
+    async def _keep_tallying(self) -> NoReturn:
+        while True:
+            await self._changed.wait()
+            if self._look:
+                self._standing.tally()
+
+    async def _fresh_look(self) -> None:
+        begun = self._looks_begun
+        self._rescan.set()
+        await self._changed.until(lambda: self._looks_done > begun)
+
+    async def _catch_up(self, patience: float) -> None:
+        """Wait for all that is finished now; and, for `patience` seconds at most, for the saves under way."""
+        deadline = self._world.now() + patience
+
+        def is_done() -> bool:
+            if self._world.now() >= deadline:
+                self._intake.stop_expecting()
+            return self._intake.is_caught_up and self._mirror.is_caught_up and not self._intake.is_expecting()
+
+        self._catching_up += 1
+        try:
+            await self._fresh_look()
+            self._intake.await_all(and_under_way=patience > 0)
+            self._mirror.hurry()
+            self._changed.fire()
+            await self._changed.until(is_done)
+            # What was written while we waited goes too, once: the end of a log, and files that turned out loose.
+            await self._fresh_look()
+            self._mirror.hurry()
+            await self._changed.until(lambda: self._mirror.is_caught_up)
+        finally:
+            self._catching_up -= 1
+
+    async def _tidy_up(self) -> None:
+        await self._changed.until(lambda: self._committer.is_idle and self._housekeeper.is_idle)
+
+    async def _keep_unfinished(self) -> None:
+        """If the verdict on a save was wrong, its bytes are still there to be had."""
+        assert self._look is not None
+        nodes, store = self._look.scan.nodes, self._mirror.store
+
+        async def keep(path: str) -> bool:
+            with suppress(SourceChanged, OSError, KeyRefused, Conflict, NotFound):
+                await store.put(path, nodes[path], store.aside(path, nodes[path]))
+                return True
+            return False
+
+        saves: list[Save] = [save for save in self._look.survey.saves if save.state != "finished"]
+        for save in reversed(saves):
+            files = [path for path in save.files if nodes[path].kind != "dir"]
+            self._housekeeper.kept_unfinished(save.path, [store.aside(path, nodes[path]) for path in files])
+            if files and all(await each(files, keep)):
+                self._kept.add(save.path)

@@ -1,0 +1,289 @@
+"""Turns each look at the disk into the backlog: admits finished saves, pins them, and accounts for every one lost."""
+
+import asyncio
+from functools import partial
+from typing import Final, Literal, NoReturn
+
+import structlog
+
+from ckptsync import paths
+from ckptsync.detect.model import Save, TrainerPointer
+from ckptsync.errors import cause_of
+from ckptsync.protocol.catalog import signature
+from ckptsync.protocol.pointer import Entry, Order
+from ckptsync.session import Look, Session
+from ckptsync.state import EpochRecord
+from ckptsync.transfer.backlog import Backlog, Waiting, is_ahead
+from ckptsync.transfer.jobs import SourceChanged
+from ckptsync.transfer.pins import Pin, Pins
+from ckptsync.watch.scan import Scan
+from ckptsync.world import Pulse, together
+
+log = structlog.get_logger()
+
+SkipReason = Literal["deleted", "overwritten", "pin_budget", "never_finished"]
+_EXPLANATIONS: Final[dict[SkipReason, str]] = {
+    "deleted": "it was deleted before it could be stored",
+    "overwritten": "it was overwritten before it could be stored",
+    "pin_budget": "it was deleted, and holding on to it would have taken more disk than the pin budget",
+    "never_finished": "it was deleted before it was judged finished",
+}
+_PINNING_LANES: Final = 3
+_PAUSE_AFTER_TROUBLE: Final = 10.0
+# A file can be rewritten without its mtime moving, for as long as one tick of the filesystem's clock.
+_TICK: Final = 0.02
+_COARSE_TICK: Final = 2.0
+_CLOCK_STEPPED_BACK_NS: Final = 60 * 10**9
+
+
+class Intake:
+    def __init__(self, session: Session, record: EpochRecord, changed: Pulse, rescan: asyncio.Event) -> None:
+        self._session = session
+        self._world = session.world
+        self._record = record
+        self._changed = changed
+        self._rescan = rescan
+        self._budget = 0
+        self._affordable: set[Waiting] = set()
+        self._unpinning: list[Pin] = []
+        self._committed: dict[str, str] = {}
+        self._scan: Scan | None = None
+        self._owed: set[str] = set()
+        self.pins = Pins(self._world.disk, session.root, session.state.pins, session.settings.pin_budget)
+        self.backlog = Backlog()
+        self.unfinished: dict[str, Save] = {}
+        self.late_pointers: dict[tuple[str, str], TrainerPointer] = {}
+        """By the id of the committed save that each has come to name, and its own path."""
+        self.dropped: list[Waiting] = []
+        """Gone from the backlog with no commit. What was stored of them is still to be cleared."""
+        self.lost: dict[str, tuple[Waiting, str]] = {}
+        """Each series' newest save that was skipped, and why."""
+
+    async def update(self, look: Look) -> None:
+        budget = await self._world.offload(self.pins.budget)
+        scan, on_disk = look.scan, set()
+        unfinished = {save.path: save for save in look.survey.saves if save.state != "finished"}
+        for save in look.survey.saves:
+            if save.state != "finished":
+                continue
+            if entry := self._session.catalog.entry_of(save, scan):
+                self._note_late_pointers(save, entry)
+            elif (name := signature(save, scan.nodes)) != self._committed.get(save.path):
+                waiting = self.backlog.get(name) or self._admit(save, scan, name)
+                waiting.pointers |= {pointer.path: pointer for pointer in save.pointers}
+                waiting.scan = scan
+                on_disk.add(waiting)
+        self._count_vanished(look, unfinished)
+        self._scan, self._budget, self.unfinished = scan, budget, unfinished
+        for waiting in self.backlog:
+            waiting.is_on_disk = waiting in on_disk or waiting.is_unchanged_in(scan)
+            if waiting.is_confirmed:
+                waiting.scan = scan
+            # Judged on a listing that was a moment out of date, and since then judged again.
+            if waiting not in on_disk and waiting.is_on_disk and not waiting.is_confirmed and not waiting.is_pinning:
+                self._remove(waiting)
+        self._ration()
+
+    def await_all(self, *, and_under_way: bool) -> None:
+        for waiting in self.backlog:
+            waiting.is_awaited, waiting.retry_at, waiting.trouble = True, 0.0, None
+        if and_under_way:
+            self._owed |= {save.series for save in self.unfinished.values()}
+
+    def stop_expecting(self) -> None:
+        self._owed.clear()
+
+    @property
+    def is_caught_up(self) -> bool:
+        return not any(waiting.is_awaited and not waiting.trouble for waiting in self.backlog)
+
+    def is_expecting(self) -> bool:
+        """Whether a save that somebody waits for is still being written, or lacks only its settle time."""
+        return any(save.series in self._owed and self._is_under_way(save) for save in self.unfinished.values())
+
+    def done(self, waiting: Waiting) -> None:
+        self._committed[waiting.save.path] = waiting.signature
+        self._remove(waiting, committed=True)
+        self._rescan.set()
+        self._ration()
+
+    def spoiled(self, waiting: Waiting) -> None:
+        """Its files changed under the pin. The next scan tells whether it is lost or only needs a new pin."""
+        self._unpin(waiting)
+        waiting.is_confirmed, waiting.needs_scan_after = False, self._world.now()
+        self._rescan.set()
+
+    def troubled(self, waiting: Waiting, error: Exception) -> None:
+        if waiting.trouble != cause_of(error):
+            log.error("a checkpoint is NOT safe", checkpoint=waiting.save.path, cause=cause_of(error))
+        waiting.trouble, waiting.retry_at = cause_of(error), self._world.now() + _PAUSE_AFTER_TROUBLE
+        self._changed.fire()
+
+    async def keep_pinning(self) -> None:
+        await together(self._keep_unpinning(), *(self._pin_in_turn() for _ in range(_PINNING_LANES)))
+
+    def release_all(self) -> None:
+        for waiting in self.backlog:
+            self._unpin(waiting)
+        while self._unpinning:
+            self._unpinning.pop().release()
+        self.pins.clear()
+
+    def _admit(self, save: Save, scan: Scan, name: str) -> Waiting:
+        nodes = {path: scan.nodes[path] for path in save.files}
+        waiting = Waiting(save, nodes, name, self._order_of(save, name), scan.at, scan)
+        waiting.is_awaited = save.series in self._owed and is_ahead(waiting, self._session.ledger.run)
+        if waiting.is_awaited:
+            self._owed.discard(save.series)
+        self.backlog.add(waiting)
+        return waiting
+
+    def _order_of(self, save: Save, name: str) -> Order:
+        if name in self._record.inherited:
+            return self._record.inherited[name]
+        run = self._session.ledger.run
+        earlier = [each.order for each in self.backlog if each.save.path == save.path]
+        # What is on disk under a name came after what was there before, whatever its mtime says.
+        if owner := run.owners.get(save.path):
+            earlier.append(owner.order)
+        # Or `latest` would stand still until a clock that was set back had caught up.
+        if self._scan and run.latest and run.latest.order[1] > self._world.now() * 1e9 + _CLOCK_STEPPED_BACK_NS:
+            earlier += [run.latest.order, *(each.order for each in self.backlog)]
+        return max([(run.pointer.epoch, save.finished_ns), *((epoch, ns + 1) for epoch, ns in earlier)])
+
+    def _note_late_pointers(self, save: Save, entry: Entry) -> None:
+        recorded = {ref.path: ref.mtime_ns for ref in entry.pointers}
+        for pointer in save.pointers:
+            if pointer.path not in recorded or pointer.mtime_ns > recorded[pointer.path]:
+                self.late_pointers[entry.id, pointer.path] = pointer
+
+    def _count_vanished(self, look: Look, unfinished: dict[str, Save]) -> None:
+        for path, save in self.unfinished.items():
+            if save.state == "settling" and path != "." and path not in look.scan.nodes:
+                self._count_skip(path, "never_finished")
+        for path, save in unfinished.items():
+            before = self.unfinished.get(path)
+            if save.state == "unreadable" and (before is None or before.state != "unreadable"):
+                log.error("a checkpoint is NOT safe", checkpoint=path, cause=save.reason)
+
+    def _is_under_way(self, save: Save) -> bool:
+        assert self._scan is not None
+        if save.state != "unfinished":
+            return save.state == "settling"
+        return self._scan.at - last_change(save, self._scan) < self._session.settings.settle
+
+    def _ration(self) -> None:
+        """Give the pin budget to the saves that go first. One with no pin lasts as long as the trainer leaves it."""
+        left, in_flight = self._budget, self.backlog.in_flight
+        self._affordable = set()
+        for waiting in sorted(self.backlog.by_priority(self._session.ledger.run), key=lambda each: each is not in_flight):
+            if waiting.size <= left:
+                left -= waiting.size
+                self._affordable.add(waiting)
+            else:
+                self._unpin(waiting)
+            if not (waiting.is_on_disk or waiting.pin or waiting.is_pinning or waiting is in_flight):
+                self._skip(waiting, self._why_gone(waiting))
+        self._session.progress.pinned_bytes = sum(waiting.size for waiting in self.backlog if waiting.pin)
+        self._changed.fire()
+
+    def _why_gone(self, waiting: Waiting) -> SkipReason:
+        assert self._scan is not None
+        files = ((self._scan.nodes.get(path), node) for path, node in waiting.nodes.items() if node.kind == "file")
+        if any(found and found.stamp != node.stamp for found, node in files):
+            self.pins.saw_overwritten(waiting.save.path)
+            return "overwritten"
+        return "deleted" if waiting in self._affordable else "pin_budget"
+
+    def _skip(self, waiting: Waiting, reason: SkipReason) -> None:
+        series = waiting.save.series
+        self._remove(waiting)
+        self._count_skip(waiting.save.path, reason)
+        if series not in self.lost or self.lost[series][0].rank < waiting.rank:
+            self.lost[series] = (waiting, _EXPLANATIONS[reason])
+        if waiting.is_awaited and is_ahead(waiting, self._session.ledger.run):
+            successor = self.backlog.newest_of(series)
+            if successor and successor.rank > waiting.rank:
+                successor.is_awaited = True
+            else:
+                self._owed.add(series)
+
+    def _count_skip(self, path: str, reason: SkipReason) -> None:
+        self._session.progress.skipped[reason] += 1
+        log.warning("skipped a checkpoint", checkpoint=path, reason=reason, cause=_EXPLANATIONS[reason])
+
+    def _remove(self, waiting: Waiting, *, committed: bool = False) -> None:
+        self.backlog.remove(waiting)
+        self._unpin(waiting)
+        if not committed:
+            self.dropped.append(waiting)
+
+    def _unpin(self, waiting: Waiting) -> None:
+        if waiting.pin is not None:
+            self._unpinning.append(waiting.pin)
+            waiting.pin = None
+            self._changed.fire()
+
+    async def _keep_unpinning(self) -> NoReturn:
+        """Off the loop, since freeing a large file can take seconds."""
+        while True:
+            await self._changed.until(lambda: self._unpinning)
+            await self._world.offload(self._unpinning.pop().release)
+
+    def _next_to_pin(self) -> Waiting | None:
+        def wants_it(waiting: Waiting) -> bool:
+            lacks_pin = waiting.pin is None and waiting in self._affordable
+            is_free = not waiting.is_pinning and waiting is not self.backlog.in_flight
+            is_known = self._scan is not None and self._scan.at >= waiting.needs_scan_after
+            is_resting = waiting.trouble is not None and waiting.retry_at > self._world.now()
+            return (lacks_pin or not waiting.is_confirmed) and is_free and is_known and not is_resting
+
+        return max(filter(wants_it, self.backlog), key=lambda waiting: waiting.rank, default=None)
+
+    async def _pin_in_turn(self) -> NoReturn:
+        while True:
+            while (waiting := self._next_to_pin()) is None:
+                await self._changed.wait()
+            waiting.is_pinning = True
+            try:
+                await self._pin(waiting)
+            except SourceChanged:
+                self.spoiled(waiting)
+            except OSError as error:
+                self.troubled(waiting, error)
+            waiting.is_pinning = False
+            self._ration()
+
+    async def _pin(self, waiting: Waiting) -> None:
+        save, scan = waiting.save, waiting.scan
+        await asyncio.sleep(self._rest_of_tick(waiting))
+        if waiting.pin is None and waiting in self._affordable:
+            is_reused = save.path in self._session.ledger.run.owners or not any(map(str.isdigit, paths.name(save.path)))
+            is_reused |= any(other.save.path == save.path for other in self.backlog if other is not waiting)
+            is_reused |= self.pins.was_overwritten(save.path)
+            waiting.pin = await self._world.offload(partial(self.pins.take, save.path, waiting.nodes, is_reused=is_reused))
+        if not self.backlog.holds(waiting):
+            return self._unpin(waiting)
+        if waiting.is_confirmed:
+            return None
+        # A walk is not a snapshot: it can list a marker and miss the file that was written just before it.
+        if await self._world.offload(partial(self._session.scanner.missed_files_of, save, scan)):
+            raise SourceChanged
+        waiting.is_confirmed = True
+        log.info("checkpoint finished", checkpoint=save.path, step=save.step, bytes=waiting.size, evidence=save.reason)
+        for other in self.backlog:
+            if other.save.path == save.path and other.rank < waiting.rank and other is not self.backlog.in_flight:
+                self._skip(other, "overwritten")
+        return None
+
+    def _rest_of_tick(self, waiting: Waiting) -> float:
+        now, finished_ns = self._world.now(), waiting.save.finished_ns
+        fine = max(node.changed_at for node in waiting.nodes.values()) + _TICK - now
+        coarse = finished_ns / 1e9 + _COARSE_TICK - now if finished_ns % 10**9 == 0 else 0.0
+        return max(0.0, min(fine, _TICK), min(coarse, _COARSE_TICK))
+
+
+def last_change(save: Save, scan: Scan) -> float:
+    """When the trainer last touched it. A temporary file inside it counts."""
+    inside = [node for path, node in scan.excluded.items() if path.startswith(f"{save.path}/")]
+    return max((node.changed_at for node in (*inside, *(scan.nodes[path] for path in save.files))), default=0.0)

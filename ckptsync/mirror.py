@@ -1,0 +1,174 @@
+"""Keeps the loose files in step: which have changed, and when each is sent."""
+
+import asyncio
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Final, NoReturn
+
+import structlog
+from pydantic import Field
+
+from ckptsync.errors import cause_of
+from ckptsync.protocol import keys
+from ckptsync.protocol.documents import Document
+from ckptsync.protocol.loose import LooseStore
+from ckptsync.session import Session
+from ckptsync.stores.base import Conflict, KeyRefused, NotFound
+from ckptsync.transfer.blocks import MAX_FILE_SIZE
+from ckptsync.transfer.jobs import SourceChanged
+from ckptsync.watch.scan import Node, Scan
+from ckptsync.world import Pulse, together, wait_at_most
+
+log = structlog.get_logger()
+
+_QUIET_BEFORE_SENDING: Final = 0.5
+_PAUSE_AFTER_TROUBLE: Final = 30.0
+_SPOILED_TRIES: Final = 8
+# A large log is sent whole each time, so it waits this many times as long as the last sending took.
+_REST_FACTOR: Final = 4
+
+Version = tuple[int, int, int, str | None]
+
+
+def _version(node: Node) -> Version:
+    return (node.size, 0 if node.kind == "dir" else node.mtime_ns, node.mode, node.target)
+
+
+class _Sent(Document):
+    """Spares a restart one request for every file."""
+
+    run: str
+    epoch: int
+    files: dict[str, Version] = Field(default_factory=dict)
+
+
+@dataclass
+class Change:
+    node: Node
+    since: float
+    not_before: float = 0.0
+    is_awaited: bool = False
+    is_sending: bool = False
+    spoiled_tries: int = 0
+    trouble: str | None = None
+
+
+class Mirror:
+    def __init__(self, session: Session, changed: Pulse, rescan: asyncio.Event) -> None:
+        self._session = session
+        self._world = session.world
+        self._changed = changed
+        self._rescan = rescan
+        self._due: asyncio.Queue[str] = asyncio.Queue()
+        self._reschedule = asyncio.Event()
+        self._rests_until: dict[str, float] = {}
+        self.store = LooseStore(session)
+        self.changes: dict[str, Change] = {}
+        pointer = session.ledger.run.pointer
+        self._tenure = _Sent(run=pointer.run, epoch=pointer.epoch)
+        cached = session.state.load("loose", _Sent)
+        self._sent = dict(cached.files) if cached and cached.but(files={}) == self._tenure else {}
+        self._awaited = 0
+
+    @property
+    def is_caught_up(self) -> bool:
+        return self._awaited == 0
+
+    def update(self, scan: Scan, loose: Collection[str]) -> None:
+        present = set(loose)
+        for path in [path for path, change in self.changes.items() if path not in present and not change.is_sending]:
+            self._release(self.changes.pop(path))
+        for path in self._sent.keys() - present:
+            del self._sent[path]
+            self._rests_until.pop(path, None)
+        for path in loose:
+            node = scan.nodes[path]
+            if change := self.changes.get(path):
+                if _version(change.node) != _version(node):
+                    change.node, change.not_before = node, 0.0
+            elif self._sent.get(path) != _version(node):
+                self.changes[path] = Change(node, scan.at)
+        self._reschedule.set()
+
+    def hurry(self) -> None:
+        """Send every change seen so far at once. Later ones are not waited for, or a busy log would never let go."""
+        for change in self.changes.values():
+            self._awaited += not change.is_awaited
+            change.is_awaited, change.not_before = True, 0.0
+        self._reschedule.set()
+
+    def remember(self) -> None:
+        self._session.state.cache("loose", self._tenure.but(files=self._sent))
+
+    async def keep_mirroring(self) -> None:
+        await together(self._schedule(), *(self._send_due() for _ in range(self._session.link.slots)))
+
+    async def _schedule(self) -> NoReturn:
+        while True:
+            self._reschedule.clear()
+            now, soonest = self._world.now(), None
+            for path, change in self.changes.items():
+                if change.is_sending:
+                    continue
+                wait = self._due_at(path, change) - now
+                if wait <= 0:
+                    change.is_sending = True
+                    self._due.put_nowait(path)
+                else:
+                    soonest = min(wait, soonest or wait)
+            await wait_at_most(soonest, self._reschedule.wait())
+
+    def _due_at(self, path: str, change: Change) -> float:
+        if change.is_awaited:
+            return change.not_before
+        settings = self._session.settings
+        # A directory is empty for a moment before most saves.
+        quiet = settings.settle if change.node.kind == "dir" else _QUIET_BEFORE_SENDING
+        due = min(change.node.changed_at + quiet, change.since + max(quiet, settings.loose_interval))
+        return max(due, change.not_before, self._rests_until.get(path, 0.0))
+
+    async def _send_due(self) -> NoReturn:
+        while True:
+            path = await self._due.get()
+            change = self.changes[path]
+            await self._send(path, change)
+            change.is_sending = False
+            if path in self.changes:
+                self._reschedule.set()
+            if self._due.empty() or self.is_caught_up:
+                self._changed.fire()
+
+    async def _send(self, path: str, change: Change) -> None:
+        node, began, was_awaited = change.node, self._world.now(), change.is_awaited
+        try:
+            if node.size > MAX_FILE_SIZE:
+                raise KeyRefused("a file may have at most 5 TiB")
+            await self.store.put(path, node, keys.plain(path, node.kind))
+        except (SourceChanged, Conflict, NotFound):
+            change.not_before = self._world.now() + _QUIET_BEFORE_SENDING
+            change.spoiled_tries += 1
+            self._rescan.set()
+            if change.spoiled_tries >= _SPOILED_TRIES:
+                self._give_up_for_now(path, change, "it is rewritten faster than it can be read")
+            return
+        except (OSError, KeyRefused) as error:
+            self._give_up_for_now(path, change, cause_of(error))
+            return
+        now = self._world.now()
+        self._sent[path] = _version(node)
+        self._rests_until[path] = now + max(self._session.settings.loose_interval, min(_REST_FACTOR * (now - began), 300))
+        change.trouble, change.since, change.spoiled_tries = None, began, 0
+        if _version(change.node) == _version(node):
+            self._release(self.changes.pop(path))
+        elif was_awaited:
+            self._release(change)
+
+    def _give_up_for_now(self, path: str, change: Change, trouble: str) -> None:
+        if trouble != change.trouble:
+            log.error("a file is NOT safe", path=path, cause=trouble)
+        change.trouble, change.not_before = trouble, self._world.now() + _PAUSE_AFTER_TROUBLE
+        self._release(change)
+
+    def _release(self, change: Change) -> None:
+        self._awaited -= change.is_awaited
+        change.is_awaited = False

@@ -1,0 +1,50 @@
+"""The numbers that the metrics, the heartbeat and the live view all show."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+def _unobserved(seconds: float) -> None:
+    """Stands in for a histogram when nobody asked for metrics."""
+
+
+@dataclass
+class Transfer:
+    """The checkpoint on its way up or down."""
+
+    verb: str
+    path: str
+    size: int
+    done: int = 0
+
+
+@dataclass
+class Progress:
+    ready: bool = False
+    unsafe_since: float | None = None
+    """A time, not an age, so that the lag keeps rising even if whatever updates it is stuck."""
+    lag_bytes: int = 0
+    pending_files: int = 0
+    waiting_checkpoints: int = 0
+    unfinished: dict[str, str] = field(default_factory=dict)
+    """The reason for each checkpoint not judged finished."""
+    missing_nodes: int = 0
+    local_step: int | None = None
+    committed_step: int | None = None
+    latest: str | None = None
+    last_commit_at: float | None = None
+    commits: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    uploaded_bytes: int = 0
+    reused_bytes: int = 0
+    pinned_bytes: int = 0
+    requests: Counter[tuple[str, str]] = field(default_factory=Counter)
+    store_trouble: str | None = None
+    """The last failure, until a request works again."""
+    transfer: Transfer | None = None
+    observe_commit: Callable[[float], None] = _unobserved
+    observe_restore: Callable[[float], None] = _unobserved
+
+    def lag(self, now: float) -> float:
+        return 0.0 if self.unsafe_since is None else max(0.0, now - self.unsafe_since)

@@ -1,0 +1,72 @@
+"""What ckptsync's JSON objects share. They come from the bucket, so nothing in them is trusted until validated."""
+
+import json
+from typing import Annotated, Any, ClassVar, Final, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from ckptsync import paths
+from ckptsync.errors import CkptsyncError, Damaged
+from ckptsync.stores.remote import Remote
+
+FORMAT: Final = 1
+
+
+def _inside(path: str) -> str:
+    if not paths.is_inside(path):
+        raise ValueError(f"the path {path[:200]!r} leaves the run directory")
+    return path
+
+
+RelativePath = Annotated[str, AfterValidator(_inside)]
+CheckpointPath = Annotated[str, AfterValidator(lambda path: path if path == "." else _inside(path))]
+Id = Annotated[str, Field(pattern=r"^[0-9a-z][0-9a-z-]{0,63}$")]
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Count = Annotated[int, Field(ge=0, le=2**63)]
+Mode = Annotated[int, Field(ge=0, le=0o777)]
+Nanoseconds = Annotated[int, Field(gt=-(2**63), lt=2**63)]
+Seconds = Annotated[float, Field(ge=0, lt=2**36)]
+
+
+class NewerFormat(CkptsyncError):
+    """A later release wrote this."""
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+class Document(Model):
+    """A model that is an object of its own."""
+
+    size_limit: ClassVar[int] = 16 << 20
+    format: Annotated[int, Field(ge=1)] = FORMAT
+
+    def encode(self) -> bytes:
+        # The standard library's JSON, because pydantic's refuses a file name that is not UTF-8.
+        return json.dumps(self.model_dump(), separators=(",", ":"), allow_nan=False).encode() + b"\n"
+
+    @classmethod
+    def decode(cls, data: bytes, where: str) -> Self:
+        try:
+            fields = json.loads(data)
+            found = fields.get("format") if isinstance(fields, dict) else None
+            if isinstance(found, int) and found > FORMAT:
+                raise NewerFormat(
+                    f"{where} has format {found}, and this ckptsync knows formats up to {FORMAT}: upgrade ckptsync"
+                )
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"]))[:200]
+            raise Damaged(f"{where} is not valid: {paths.shown(place)}: {first['msg']}") from error
+        except (ValueError, RecursionError) as error:
+            raise Damaged(f"{where} is not JSON: {error}") from error
+
+    @classmethod
+    async def load(cls, remote: Remote, key: str, sha256: str | None = None) -> Self | None:
+        fetched = await remote.read(key, cls.size_limit, sha256)
+        return None if fetched is None else cls.decode(fetched.data, remote.location.url(key))

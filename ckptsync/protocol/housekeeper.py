@@ -1,0 +1,133 @@
+"""What follows a commit, off its path: publishing, retention, and clearing up after uploads that never committed."""
+
+import asyncio
+from collections.abc import Collection
+from typing import Final, NoReturn
+
+import structlog
+from pydantic import Field
+
+from ckptsync.errors import Damaged
+from ckptsync.protocol import notes, retention
+from ckptsync.protocol.documents import Document
+from ckptsync.protocol.notes import Note
+from ckptsync.protocol.publish import Publisher
+from ckptsync.protocol.run import Run
+from ckptsync.session import Session
+from ckptsync.stores.base import Conflict, Denied, NotFound
+from ckptsync.world import Pulse, each
+
+log = structlog.get_logger()
+
+_PAUSE_AFTER_CONFLICT: Final = 0.2
+
+
+class _KeptFiles(Document):
+    """The keys under `_epochs/` that hold each unfinished checkpoint's files."""
+
+    epoch: int
+    keys: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+
+
+class Housekeeper:
+    def __init__(self, session: Session, changed: Pulse) -> None:
+        self._session = session
+        self._ledger = session.ledger
+        self._remote = session.remote
+        self._changed = changed
+        self._publisher = Publisher(session.ledger)
+        self._published: dict[str, str] = {}
+        self._to_close: list[Note] = []
+        self._to_purge: list[Note] = []
+        self._settled: Run | None = None
+        epoch = session.ledger.run.pointer.epoch
+        kept = session.state.load("unfinished", _KeptFiles)
+        self._kept = kept if kept and kept.epoch == epoch else _KeptFiles(epoch=epoch)
+
+    @property
+    def is_idle(self) -> bool:
+        return self._settled is self._ledger.run and not self._to_close and not self._to_purge
+
+    async def take_stock(self, resumable: Collection[str]) -> list[Note]:
+        """Read what earlier writers left undone. Gives the notes of the uploads that are ours to carry on."""
+        found = await notes.read_all(self._remote)
+        run = self._ledger.run
+        unsure = {entry.path for entry in run.heads.values()}
+        ours, doomed = [], []
+        for note in found:
+            unsure.update(note.publish)
+            if note.id in run.by_id or note.publish:
+                unsure.update([note.save.path] if note.save else [])
+                self._to_close.append(note)
+            else:
+                (ours if note.id in resumable else doomed).append(note)
+        self._published = {path: entry.id for path, entry in run.owners.items() if path not in unsure}
+        # If we are fenced already, the list may hold our successor's notes.
+        await self._ledger.refresh()
+        await self.abandon([note for note in doomed if note.save])
+        for note in doomed:
+            # Now, because later one of our own uploads may be open at the same key.
+            await each(note.uploads, self._remote.discard)
+            if not note.save:
+                await notes.close(self._remote, note)
+        return ours
+
+    def committed(self, note: Note) -> None:
+        self._to_close.append(note)
+        self._changed.fire()
+
+    async def abandon(self, doomed: Collection[Note]) -> None:
+        await retention.retire(self._ledger, doomed)
+        self._to_purge.extend(doomed)
+        self._changed.fire()
+
+    def kept_unfinished(self, path: str, keys: Collection[str]) -> None:
+        known = {*self._kept.keys.get(path, ()), *keys}
+        self._keep(self._kept.but(keys={**self._kept.keys, path: tuple(sorted(known))}))
+
+    def _keep(self, kept: _KeptFiles) -> None:
+        self._kept = kept
+        self._session.state.cache("unfinished", kept)
+
+    async def keep_house(self) -> NoReturn:
+        while True:
+            await self._changed.until(lambda: not self.is_idle)
+            try:
+                await self._round()
+            except (Conflict, NotFound):
+                await asyncio.sleep(_PAUSE_AFTER_CONFLICT)
+                await self._ledger.refresh()
+            self._changed.fire()
+
+    async def _round(self) -> None:
+        run, closing = self._ledger.run, list(self._to_close)
+        while self._to_purge:
+            await self._remote.world.outwait_cancelled()
+            await retention.purge(self._remote, self._to_purge[0])
+            self._to_purge.pop(0)
+        outdated = [entry for path, entry in run.owners.items() if self._published.get(path) != entry.id]
+        try:
+            for entry in sorted(outdated, key=lambda entry: entry.rank, reverse=True):
+                try:
+                    await self._publisher.checkpoint(run, entry)
+                except Damaged as error:
+                    log.error("a stored checkpoint is damaged", checkpoint=entry.path, cause=str(error))
+                self._published[entry.path] = entry.id
+            await self._publisher.trainer_pointers(run)
+        except Denied as error:
+            log.error("checkpoints are safe, but their plain names are out of date", cause=str(error))
+            del self._to_close[: len(closing)]
+        else:
+            for note in closing:
+                await self._close(note)
+        if expired := retention.expired(run):
+            await retention.drop(self._ledger, expired)
+        self._settled = run
+
+    async def _close(self, note: Note) -> None:
+        if note.save and note.save.path in self._kept.keys:
+            await each(self._kept.keys[note.save.path], self._remote.tidy)
+            rest = {path: keys for path, keys in self._kept.keys.items() if path != note.save.path}
+            self._keep(self._kept.but(keys=rest))
+        await notes.close(self._remote, note)
+        self._to_close.remove(note)

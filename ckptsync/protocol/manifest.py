@@ -1,0 +1,88 @@
+"""The manifest: every file of one checkpoint, with its hashes. It never changes."""
+
+from typing import Annotated, Final, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ckptsync import paths
+from ckptsync.protocol import keys
+from ckptsync.protocol.documents import CheckpointPath, Count, Document, Id, Mode, Model, Nanoseconds, RelativePath, Sha256
+from ckptsync.stores.base import MIN_PART_SIZE
+from ckptsync.transfer.blocks import MAX_FILE_SIZE, Block, cut
+from ckptsync.watch.scan import Kind, Stamp
+
+MAX_FILES: Final = 500_000
+
+
+class Member(Model):
+    """A file, symlink or directory of a checkpoint. Only a file has an object."""
+
+    path: RelativePath
+    kind: Kind
+    node: Count = 0
+    size: Annotated[int, Field(ge=0, le=MAX_FILE_SIZE)] = 0
+    mode: Mode
+    mtime_ns: Nanoseconds
+    target: str | None = None
+    key: str | None = None
+    """Where it was stored: its plain name or its home. For people with jq; ckptsync works both out for itself."""
+    block_size: Annotated[int, Field(ge=MIN_PART_SIZE, le=MAX_FILE_SIZE)] = MIN_PART_SIZE
+    sha256: tuple[Sha256, ...] = ()
+    """Of each block."""
+
+    @model_validator(mode="after")
+    def _is_coherent(self) -> Self:
+        if self.kind == "file" and len(self.sha256) != max(1, -(-self.size // self.block_size)):
+            raise ValueError(f"{self.path!r} has {self.size} bytes but {len(self.sha256)} hashes")
+        if self.kind == "symlink" and not paths.link_stays_inside(self.path, self.target or ""):
+            raise ValueError(f"the link {self.path!r} leaves the run directory")
+        return self
+
+    @property
+    def stamp(self) -> Stamp:
+        return Stamp(self.size, self.mtime_ns)
+
+    @property
+    def blocks(self) -> list[Block]:
+        return cut(self.size, self.block_size)
+
+    @property
+    def plain_key(self) -> str:
+        return keys.plain(self.path, self.kind)
+
+    @property
+    def took_plain_name(self) -> bool:
+        return self.key == self.plain_key
+
+    def places(self, save_id: str) -> list[str]:
+        """Where its bytes may be, likeliest first. Publish moves a file home before it reuses the plain name."""
+        home = keys.home(save_id, self.node, self.plain_key)
+        return [self.plain_key, home] if self.took_plain_name else [home, self.plain_key]
+
+
+class Manifest(Document):
+    size_limit = 256 << 20
+
+    id: Id
+    path: CheckpointPath
+    step: Count | None
+    layout: str
+    evidence: str
+    """Why the save was judged finished."""
+    markers: tuple[RelativePath, ...] = ()
+    files: Annotated[tuple[Member, ...], Field(min_length=1, max_length=MAX_FILES)]
+
+    @model_validator(mode="after")
+    def _is_a_tree(self) -> Self:
+        leaves = {member.path for member in self.files if member.kind != "dir"}
+        if len({(member.node, member.path) for member in self.files}) < len(self.files):
+            raise ValueError("a path is listed twice")
+        for member in self.files:
+            # A file below a link would be written wherever the link leads.
+            if not leaves.isdisjoint(paths.parents(member.path)):
+                raise ValueError(f"{member.path!r} lies below a file or a link")
+        return self
+
+    @property
+    def size(self) -> int:
+        return sum(member.size for member in self.files)

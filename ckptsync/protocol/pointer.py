@@ -1,0 +1,114 @@
+"""The pointer, the one object that decides. A checkpoint is committed exactly when the pointer lists it."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ckptsync import paths
+from ckptsync.detect.model import Role, TrainerPointer
+from ckptsync.protocol.documents import (
+    CheckpointPath,
+    Count,
+    Document,
+    Id,
+    Mode,
+    Model,
+    Nanoseconds,
+    RelativePath,
+    Seconds,
+    Sha256,
+)
+
+Order = tuple[int, int]
+"""A save's place in the run: its epoch, then when it finished, in nanoseconds. Never its step."""
+
+
+class PointerRef(Model):
+    """Names a `StoredTrainerPointer`."""
+
+    path: RelativePath
+    mtime_ns: Nanoseconds
+    sha256: Sha256
+
+
+class StoredTrainerPointer(Document):
+    """A trainer's own pointer, as it was when it named one checkpoint."""
+
+    path: RelativePath
+    kind: Literal["file", "symlink"]
+    text: str
+    mode: Mode
+    mtime_ns: Nanoseconds
+    names: Annotated[tuple[CheckpointPath, ...], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _stays_inside(self) -> Self:
+        if self.kind == "symlink" and not paths.link_stays_inside(self.path, self.text):
+            raise ValueError(f"the link {self.path!r} leaves the run directory")
+        return self
+
+    @classmethod
+    def of(cls, found: TrainerPointer) -> Self:
+        return cls(
+            path=found.path,
+            kind=found.kind,
+            text=found.text,
+            mode=found.mode,
+            mtime_ns=found.mtime_ns,
+            names=found.names,
+        )
+
+
+class Entry(Model):
+    """One committed checkpoint."""
+
+    id: Id
+    path: CheckpointPath
+    step: Count | None
+    series: str
+    role: Role
+    order: Order
+    size: Count
+    finished_ns: Nanoseconds
+    committed_at: Seconds
+    manifest: str
+    manifest_sha256: Sha256
+    pointers: tuple[PointerRef, ...] = ()
+    needs: tuple[CheckpointPath, ...] = ()
+    metrics: dict[str, float] = Field(default_factory=dict)
+    abandoned: bool = False
+    """Left behind by a rollback. It comes back only by name."""
+
+    @property
+    def rank(self) -> tuple[Order, int]:
+        """Saves that finished in one tick of a coarse clock are told apart by their steps."""
+        return self.order, self.step or 0
+
+
+class PageRef(Model):
+    id: Id
+    sha256: Sha256
+
+
+class Page(Document):
+    """An older part of the history. It never changes."""
+
+    history: tuple[Entry, ...]
+
+
+class Pointer(Document):
+    run: Id
+    """Tells this run from one that had the same destination before it was emptied."""
+    seq: Count = 0
+    """Raised by every swap, so that no body comes twice: on S3 a resent swap would match it again."""
+    swap: Id = "0"
+    """Drawn by whoever made the last swap, who may not have heard the reply."""
+    epoch: Count
+    base: Id | None = None
+    nonce: Id
+    members: tuple[Id, ...]
+    retired: dict[str, Count | None] = Field(default_factory=dict)
+    """For each series, the highest step whose objects were ever deleted; null stands for all of its names."""
+    checkpoint: Entry | None = None
+    history: tuple[Entry, ...] = ()
+    pages: Annotated[tuple[PageRef, ...], Field(max_length=10_000)] = ()

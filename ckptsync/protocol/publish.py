@@ -1,0 +1,155 @@
+"""Makes the plain names match the pointer. It can be cut short, and run again, at any point.
+
+Every change reads the object's version, then the pointer, and then writes on condition of that version. So a fenced
+writer cannot overwrite what its successor has stored.
+"""
+
+import hashlib
+import os
+import posixpath
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+import structlog
+
+from ckptsync.errors import Damaged
+from ckptsync.protocol import keys, notes
+from ckptsync.protocol.labels import Label
+from ckptsync.protocol.ledger import Ledger
+from ckptsync.protocol.manifest import Manifest, Member
+from ckptsync.protocol.pointer import Entry, StoredTrainerPointer
+from ckptsync.protocol.run import Run
+from ckptsync.protocol.trainer_pointers import TrainerPointers
+from ckptsync.stores.base import Condition, Conflict, Expect, KeyRefused, Stat
+from ckptsync.world import each
+
+log = structlog.get_logger()
+
+
+def _condition(seen: Stat | None) -> Condition:
+    return seen.version if seen else Expect.ABSENT
+
+
+class Publisher:
+    """Its methods raise `Conflict` or `NotFound` when an object moved under them, and are then to be run again."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._remote = ledger.remote
+        self._trainer_pointers = TrainerPointers(ledger.remote)
+        self._shown: dict[str, StoredTrainerPointer] = {}
+
+    async def checkpoint(self, run: Run, entry: Entry) -> None:
+        manifest = await self._ledger.manifest(entry)
+        earlier = await self._other_saves(run, entry)
+        members = {
+            member.plain_key: member
+            for member in manifest.files
+            if member.kind != "dir" and (earlier or not member.took_plain_name)
+        }
+        markers = [keys.plain(path) for path in manifest.markers if keys.plain(path) in members]
+        stale = sorted(
+            {member.plain_key for other in earlier for member in other.files if member.kind != "dir"} - members.keys()
+        )
+        seen = dict(zip([*members, *stale], await each([*members, *stale], self._remote.stat), strict=True))
+        outdated = [key for key, member in members.items() if not await self._shows(seen[key], member, entry)]
+        stale = [key for key in stale if (found := seen[key]) and Label.of(found.metadata).kind != "loose"]
+        if not outdated and not stale:
+            return
+        await self._ledger.refresh()
+
+        body = [key for key in outdated if key not in markers]
+        # What vouches for the old files goes before the first of them is replaced. One lone file changes atomically.
+        withdrawn = [key for key in markers if seen[key]] + stale if body or stale else []
+        for key in dict.fromkeys([*withdrawn, *outdated]):
+            await self._preserve(key, seen[key], earlier)
+        if len(members) + len(stale) > 1 and any(seen.values()):
+            await self._withdraw_pointers_to(entry.path)
+        for key in withdrawn:
+            await self._remote.delete(key)
+            seen[key] = None
+        if all(await each(body, lambda key: self._show(members[key], entry, seen[key]))):
+            for key in markers:
+                if key in outdated or key in withdrawn:
+                    await self._show(members[key], entry, seen[key])
+
+    async def trainer_pointers(self, run: Run) -> None:
+        """To be called once every checkpoint of `run` is published."""
+        present = {entry.path for entry in run.live}
+        for pointer in await self._trainer_pointers.choose(run.live, present):
+            key = keys.plain(pointer.path, pointer.kind)
+            if self._shown.get(key) == pointer:
+                continue
+            data = self._content(pointer)
+            seen = await self._remote.stat(key)
+            if seen is None or Label.of(seen.metadata).sha256 != hashlib.sha256(data).hexdigest():
+                await self._ledger.refresh()
+                await self._preserve(key, seen, ())
+                with suppress(KeyRefused):
+                    await self._remote.write(key, data, _condition(seen), Label("published").metadata())
+            self._shown[key] = pointer
+
+    def _content(self, pointer: StoredTrainerPointer) -> bytes:
+        if pointer.kind == "file":
+            return pointer.text.encode(errors="surrogateescape")
+        # The name within the bucket, prefix and all, is what Composer reads from a `.symlink` object.
+        target = posixpath.normpath(posixpath.join(posixpath.dirname(pointer.path), pointer.text))
+        return (self._remote.location.prefix + keys.plain(target)).encode()
+
+    async def _other_saves(self, run: Run, entry: Entry) -> list[Manifest]:
+        manifests = []
+        for other in run.saves_of[entry.path]:
+            if other.id != entry.id:
+                with suppress(Damaged):
+                    manifests.append(await self._ledger.manifest(other))
+        return manifests
+
+    async def _shows(self, seen: Stat | None, member: Member, entry: Entry) -> bool:
+        if seen is None:
+            return False
+        label = Label.of(seen.metadata)
+        if label.kind == "foreign" and member.took_plain_name:
+            # In a bucket that was copied without its metadata, this is the file itself unless that has gone home.
+            return await self._remote.stat(keys.home(entry.id, member.node, member.plain_key)) is None
+        return label.save == entry.id
+
+    async def _withdraw_pointers_to(self, path: str) -> None:
+        for key in [key for key, pointer in self._shown.items() if path in pointer.names]:
+            await self._remote.delete(key)
+            del self._shown[key]
+
+    async def _preserve(self, key: str, seen: Stat | None, earlier: Collection[Manifest]) -> None:
+        """Copy an object out of the way, if it is the only copy of something."""
+        if seen is None:
+            return
+        label = Label.of(seen.metadata)
+        homes: Sequence[str] = []
+        if label.kind == "checkpoint" and label.save:
+            homes = [keys.home(label.save, label.node or 0, key)]
+        elif label.kind == "foreign":
+            homes = [
+                keys.home(other.id, member.node, key) for other in earlier for member in other.files if member.key == key
+            ]
+        for home in homes:
+            if await self._remote.stat(home) is None:
+                await notes.copy(self._remote, key, seen, home, Expect.ABSENT, seen.metadata)
+        if not homes and label.kind in ("loose", "foreign") and label.epoch != self._ledger.run.pointer.epoch:
+            await notes.copy(self._remote, key, seen, keys.left_by(label.epoch, key), Expect.ANYTHING, seen.metadata)
+
+    async def _show(self, member: Member, entry: Entry, seen: Stat | None) -> bool:
+        key = member.plain_key
+        metadata = Label("published", save=entry.id, mode=member.mode, mtime_ns=member.mtime_ns).metadata()
+        home = keys.home(entry.id, member.node, key)
+        try:
+            if member.target is not None:
+                await self._remote.write(key, os.fsencode(member.target), _condition(seen), metadata)
+            elif source := await self._remote.stat(home):
+                await notes.copy(self._remote, home, source, key, _condition(seen), metadata)
+            elif entry.id in (await self._ledger.refresh() or self._ledger.run).by_id:
+                raise Damaged(f"{self._remote.location.url(home)} is missing")
+            else:
+                raise Conflict(f"{entry.path!r} was pruned")
+        except KeyRefused as error:
+            log.warning("a file is safe, but cannot have its plain name", path=member.path, cause=str(error))
+            return False
+        return True

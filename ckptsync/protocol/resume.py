@@ -1,0 +1,152 @@
+"""Makes a run directory ready for the trainer, and takes the run over. It assumes that no trainer is running."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import structlog
+
+from ckptsync import paths
+from ckptsync.detect.model import Save
+from ckptsync.errors import CkptsyncError, Damaged
+from ckptsync.protocol import notes
+from ckptsync.protocol.choose import Ask, Company, before, company_of, find
+from ckptsync.protocol.heartbeat import LONGEST_WAIT
+from ckptsync.protocol.notes import Note
+from ckptsync.protocol.pointer import Entry, Order, StoredTrainerPointer
+from ckptsync.protocol.restore import Restorer
+from ckptsync.protocol.restore_loose import LooseRestorer
+from ckptsync.protocol.resume_plan import Plan, plan_resume
+from ckptsync.protocol.run import Run
+from ckptsync.protocol.target import Target
+from ckptsync.session import Look, Session
+from ckptsync.world import race
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    path: str
+    step: int | None
+
+
+class _BaseDamaged(Damaged):
+    """The checkpoint that the epoch opened on cannot be restored."""
+
+
+async def resume(session: Session, ask: Ask) -> ResumePoint | None:
+    """None on a first start."""
+    ledger, where = session.ledger, session.remote.location
+    record = session.state.record()
+    if beat := await session.heart.predecessor(record.member if record else None, LONGEST_WAIT):
+        log.warning("the last writer is still running; taking the run over from it", host=beat.host, pid=beat.pid)
+    began = session.world.now()
+    damaged: list[str] = []
+    fallback: Ask | None = None
+    while True:
+        run = await ledger.refresh()
+        asked = find(run, fallback or ask, where) if fallback or ask else None
+        look = await session.look(recognise=True, trainer="stopped")
+        _require_readable(session, look)
+        plan = plan_resume(session, run, session.state.record(), look, asked, damaged)
+        session.state.keep_record(plan.record)
+        await _note_renamed(session, run, plan.opened)
+        if not await ledger.open(plan.opened):
+            continue
+        try:
+            await race(_carry_out(session, plan, look), session.heart.keep_beating())
+            break
+        except _BaseDamaged as error:
+            base = ledger.run.latest
+            assert base is not None
+            older = next(iter(before(ledger.run, base)), None)
+            if ask or older is None:
+                way_on = f"try --checkpoint {older.id} ({older.path!r})" if older else "there is none before it"
+                raise Damaged(f"the checkpoint {base.path!r} is damaged: {error}; {way_on}") from error
+            log.error("DAMAGED: resuming from an older checkpoint", damaged=base.path, older=older.path, cause=str(error))
+            damaged.append(base.id)
+            fallback = Ask(checkpoint=older.id)
+    # Last of all: a restore that was cut short must not pass for done, or the trainer would start from step 0.
+    session.state.keep_record(plan.record.but(resuming=None, run=ledger.run.pointer.run))
+    session.progress.observe_restore(session.world.now() - began)
+    point = plan.local_point or ledger.run.latest
+    return ResumePoint(point.path, point.step) if point else None
+
+
+def _require_readable(session: Session, look: Look) -> None:
+    for save in look.survey.saves:
+        if save.state == "unreadable":
+            raise CkptsyncError(
+                f"cannot judge {session.root}/{paths.shown(save.path)}: {save.reason}; run ckptsync as the trainer's user"
+            )
+
+
+async def _note_renamed(session: Session, run: Run | None, opened: Run) -> None:
+    """After a rollback some names stand for older saves again, and the next watcher must publish those."""
+    names = [path for path, entry in opened.owners.items() if run and run.owners[path].id != entry.id]
+    if names:
+        await notes.write(session.remote, Note(id=session.world.token(), publish=tuple(names)))
+
+
+async def _carry_out(session: Session, plan: Plan, look: Look) -> None:
+    run = session.ledger.run
+    session.world.disk.make_dirs(session.root)
+    target = Target(session.root, session.state, f"epoch-{run.pointer.epoch}")
+    company = await company_of(session.remote, run)
+    wanted = [entry for entry in company.entries if not _is_superseded(entry, run, plan)]
+    await session.world.offload(partial(_clear_the_way, target, plan))
+
+    restorer = Restorer(session.ledger, session.mover, target)
+    if run.latest and plan.local_point is None:
+        try:
+            await restorer.checkpoint(run.latest)
+        except Damaged as error:
+            raise _BaseDamaged(str(error)) from error
+    named = [run.owners[path] for path in (plan.local_point.needs if plan.local_point else ()) if path in run.owners]
+    await restorer.companions(run, [*wanted, *(entry for entry in named if entry.path not in plan.staying)])
+
+    present = {path: each.order for path, each in plan.staying.items()}
+    present |= {path: entry.order for path, entry in restorer.restored.items()}
+    loose = LooseRestorer(session.remote, session.mover, target, extends=False)
+    await loose.restore(run, present, restorer.files, None)
+    pointers, dangling = _settle_pointers(company, plan, look, present)
+    for path in dangling:
+        target.move_aside(path, "it names a checkpoint that is not here")
+    await restorer.finish(pointers)
+
+
+def _is_superseded(entry: Entry, run: Run, plan: Plan) -> bool:
+    """Whether a newer save on disk stands in for it."""
+    is_only_a_head = run.heads.get(entry.series) == entry
+    return any(
+        each.order > entry.order and (each.save.path == entry.path or (is_only_a_head and each.save.series == entry.series))
+        for each in plan.staying.values()
+    )
+
+
+def _clear_the_way(target: Target, plan: Plan) -> None:
+    above_staying = {parent for path in plan.staying for parent in paths.parents(path)}
+    for save, why in plan.leaving:
+        for path in _tops(save, above_staying):
+            target.move_aside(path, why)
+
+
+def _tops(save: Save, spared: set[str]) -> list[str]:
+    """A checkpoint's directory goes whole: left behind empty, it would still be what the trainer resumes from."""
+    files = set(save.files) - spared
+    return sorted((path for path in files if files.isdisjoint(paths.parents(path))), key=lambda path: path not in save.markers)
+
+
+def _settle_pointers(
+    company: Company, plan: Plan, look: Look, present: dict[str, Order]
+) -> tuple[list[StoredTrainerPointer], list[str]]:
+    """The trainer pointers to have, each naming the newest that it can; and those on disk that can name nothing."""
+    local = [*look.survey.pointers, *(plan.local_point.pointers if plan.local_point else ())]
+    chosen: dict[str, StoredTrainerPointer] = {}
+    for pointer in (*(StoredTrainerPointer.of(found) for found in local if found.names), *company.pointers):
+        rival = chosen.get(pointer.path)
+        if all(name in present for name in pointer.names) and (
+            rival is None or present[pointer.names[0]] > present[rival.names[0]]
+        ):
+            chosen[pointer.path] = pointer
+    return list(chosen.values()), [found.path for found in look.survey.pointers if found.path not in chosen]

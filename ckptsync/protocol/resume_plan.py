@@ -1,0 +1,105 @@
+"""Chooses the resume point, and what may stay on disk beside it, before anything is written."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from ckptsync.detect.model import Save
+from ckptsync.protocol.catalog import signature
+from ckptsync.protocol.epochs import comes_before, is_current, just_before, next_epoch, was_wiped
+from ckptsync.protocol.pointer import Entry, Order
+from ckptsync.protocol.run import Run
+from ckptsync.session import Look, Session
+from ckptsync.state import EpochRecord, Intent
+
+
+@dataclass(frozen=True)
+class Staying:
+    save: Save
+    order: Order
+
+
+@dataclass(frozen=True)
+class Plan:
+    opened: Run
+    """The run as the new epoch begins it."""
+    record: EpochRecord
+    staying: dict[str, Staying]
+    """By path, the saves on disk that the trainer may find."""
+    leaving: list[tuple[Save, str]]
+    """The others, each with the reason."""
+    local_point: Save | None
+    """A save on disk that is newer than all that is stored."""
+
+
+def plan_resume(
+    session: Session, run: Run | None, record: EpochRecord | None, look: Look, asked: Entry | None, damaged: Collection[str]
+) -> Plan:
+    finished = [save for save in look.survey.saves if save.state == "finished"]
+    stored = {save.path: entry for save in finished if (entry := session.catalog.entry_of(save, look.scan))}
+    unsent = {signature(save, look.scan.nodes): save for save in finished if save.path not in stored}
+    epoch = run.pointer.epoch if run else 0
+
+    if record and record.resuming and (record.resuming.from_epoch == epoch or (run and is_current(record, run))):
+        # What the cut-short try has restored in part must not pass for a newer save.
+        orders = {name: order for name, order in record.inherited.items() if name in unsent}
+        asked = asked or (run.by_id.get(record.resuming.rollback_to or "") if run else None)
+        member = record.member
+    else:
+        orders = _orders(session, run, record, look, unsent)
+        member = session.world.token()
+
+    if run and asked:
+        cutoff = run.cutoff(asked, (order for name, order in orders.items() if unsent[name].series == asked.series))
+        orders = {name: order for name, order in orders.items() if cutoff is None or order < cutoff}
+        run = run.rolled_back(asked, cutoff, damaged)
+    opened = next_epoch(session, run, member)
+
+    def is_outdated(name: str) -> bool:
+        owner = opened.owners.get(unsent[name].path)
+        return owner is not None and not owner.abandoned and owner.order > orders[name]
+
+    orders = {name: order for name, order in orders.items() if not is_outdated(name)}
+    local = [Staying(unsent[name], order) for name, order in orders.items()]
+    staying = {each.save.path: each for each in local}
+    for save in finished:
+        entry = stored.get(save.path)
+        if entry and opened.owners[save.path].id == entry.id and not opened.by_id[entry.id].abandoned:
+            staying[save.path] = Staying(save, entry.order)
+    leaving = [
+        (save, "it is not part of the run as it resumes" if save.state == "finished" else f"unfinished: {save.reason}")
+        for save in (*look.survey.saves, *look.survey.remains)
+        if save.path not in staying
+    ]
+    intent = Intent(from_epoch=epoch, rollback_to=asked.id if asked else None)
+    resuming = EpochRecord(member=member, run=record.run if record else None, resuming=intent, inherited=orders)
+    return Plan(opened, resuming, staying, leaving, None if asked else _newer_than(opened.latest, local))
+
+
+def _orders(
+    session: Session, run: Run | None, record: EpochRecord | None, look: Look, unsent: dict[str, Save]
+) -> dict[str, Order]:
+    """The place in the run of each uncommitted save that has one."""
+    if run is None or run.latest is None:
+        return {name: (0, save.finished_ns) for name, save in unsent.items()}
+    if record and is_current(record, run) and not was_wiped(session, run, look):
+        return {name: record.inherited.get(name, (run.pointer.epoch, save.finished_ns)) for name, save in unsent.items()}
+    # This directory fell behind, or belongs to a writer that was fenced: only what is plainly older may stay.
+    base = run.latest
+    return {
+        name: just_before(save, base)
+        for name, save in unsent.items()
+        if save.finished_ns < base.finished_ns and comes_before(save, base, base.finished_ns)
+    }
+
+
+def _newer_than(base: Entry | None, local: Collection[Staying]) -> Save | None:
+    def standing(role: str, order: Order, step: int | None) -> tuple[bool, Order, int]:
+        return role == "resume", order, step or 0
+
+    newest = max(local, key=lambda each: standing(each.save.role, each.order, each.save.step), default=None)
+    if newest is None:
+        return None
+    is_newer = base is None or (
+        standing(newest.save.role, newest.order, newest.save.step) > standing(base.role, base.order, base.step)
+    )
+    return newest.save if is_newer else None

@@ -1,0 +1,115 @@
+"""A run as one reading of the pointer shows it, and the changes that a swap can make to it. No I/O."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from ckptsync.protocol.pointer import Entry, Order, Pointer, PointerRef
+
+
+@dataclass(frozen=True)
+class Run:
+    pointer: Pointer
+    entries: tuple[Entry, ...]
+    """The whole history, pages included, in the order of commit."""
+
+    @property
+    def latest(self) -> Entry | None:
+        return self.pointer.checkpoint
+
+    @cached_property
+    def by_id(self) -> dict[str, Entry]:
+        return {entry.id: entry for entry in self.entries}
+
+    @cached_property
+    def oldest_first(self) -> list[Entry]:
+        return sorted(self.entries, key=lambda entry: entry.rank)
+
+    @cached_property
+    def live(self) -> list[Entry]:
+        return [entry for entry in self.oldest_first if not entry.abandoned]
+
+    @cached_property
+    def saves_of(self) -> dict[str, list[Entry]]:
+        """The saves of each name, oldest first."""
+        saves: dict[str, list[Entry]] = {}
+        for entry in self.oldest_first:
+            saves.setdefault(entry.path, []).append(entry)
+        return saves
+
+    @cached_property
+    def owners(self) -> dict[str, Entry]:
+        """The save that each name stands for: its newest, and an abandoned one only for want of another."""
+        return {entry.path: entry for entry in (*self.oldest_first, *self.live)}
+
+    @cached_property
+    def heads(self) -> dict[str, Entry]:
+        """The newest save of each series."""
+        return heads_of(self.live)
+
+    def is_retired(self, series: str, step: int | None) -> bool:
+        if series not in self.pointer.retired:
+            return False
+        highest = self.pointer.retired[series]
+        return highest is None or step is None or step <= highest
+
+    def is_fresh_name(self, path: str, series: str, step: int | None) -> bool:
+        """Whether its files may take their plain names. A delete sent for a name once listed may yet land."""
+        return path not in self.owners and not self.is_retired(series, step)
+
+    def cutoff(self, base: Entry, others: Iterable[Order] = ()) -> Order | None:
+        """Where the run moved on from `base`: the order of its successor in its series, among `others` too."""
+        series = (entry.order for entry in self.entries if entry.series == base.series and entry.role != "archive")
+        return min((order for order in (*series, *others) if order > base.order), default=None)
+
+    def but(self, entries: Iterable[Entry] | None = None, **changes: object) -> "Run":
+        return Run(self.pointer.but(**changes), self.entries if entries is None else tuple(entries))
+
+    def with_commit(self, entry: Entry) -> "Run":
+        if entry.id in self.by_id:
+            return self
+        return self.but((*self.entries, entry), checkpoint=entry if displaces(entry, self.latest) else self.latest)
+
+    def with_pointer(self, save_id: str, ref: PointerRef) -> "Run":
+        entry = self.by_id.get(save_id)
+        if entry is None or ref in entry.pointers:
+            return self
+        refs = (*(other for other in entry.pointers if other.path != ref.path), ref)
+        return self._replacing({entry.id: entry.but(pointers=refs)})
+
+    def rolled_back(self, base: Entry, cutoff: Order | None, damaged: Collection[str] = ()) -> "Run":
+        changed = {
+            entry.id: entry.but(abandoned=True)
+            for entry in self.live
+            if entry.id in damaged or (cutoff is not None and entry.order >= cutoff)
+        }
+        changed[base.id] = base.but(abandoned=False)
+        return self.but(checkpoint=base)._replacing(changed)
+
+    def retiring(self, series: str, step: int | None) -> "Run":
+        highest = self.pointer.retired.get(series, 0)
+        return self.but(retired={**self.pointer.retired, series: None if None in (highest, step) else max(highest or 0, step or 0)})
+
+    def without(self, dropped: Collection[Entry]) -> "Run":
+        ids = {entry.id for entry in dropped}
+        run = self.but(entry for entry in self.entries if entry.id not in ids)
+        for entry in dropped:
+            run = run.retiring(entry.series, entry.step)
+        return run
+
+    def _replacing(self, changed: dict[str, Entry]) -> "Run":
+        latest = self.latest and changed.get(self.latest.id, self.latest)
+        return self.but((changed.get(entry.id, entry) for entry in self.entries), checkpoint=latest)
+
+
+def heads_of(oldest_first: Iterable[Entry]) -> dict[str, Entry]:
+    return {entry.series: entry for entry in oldest_first if entry.role != "archive"}
+
+
+def displaces(entry: Entry, latest: Entry | None) -> bool:
+    if latest is None:
+        return True
+    # A trainer resumes from its own checkpoints, however recent an export is.
+    if (entry.role == "resume") != (latest.role == "resume"):
+        return entry.role == "resume"
+    return entry.rank >= latest.rank

@@ -1,0 +1,94 @@
+"""The real world: this machine's clock and disk, threads for small requests, and processes for bytes."""
+
+import asyncio
+import queue
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from ckptsync.disk import Disk
+from ckptsync.stores import open_store
+from ckptsync.stores.base import Store
+from ckptsync.stores.spec import StoreSpec
+from ckptsync.transfer.pool import Pool
+from ckptsync.world import Job
+
+T = TypeVar("T")
+
+
+class _Threads:
+    """Daemon threads, as many as are busy. The standard executor joins its threads at exit, so one hung request
+    would hold the process past its drain timeout."""
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._idle = threading.Semaphore(0)
+        self._started = 0
+
+    async def run(self, call: Callable[[], T]) -> T:
+        future: Future[T] = Future()
+        self._calls.put((future, call))
+        if not self._idle.acquire(blocking=False):
+            self._started += 1
+            threading.Thread(target=self._serve, daemon=True).start()
+        return await asyncio.wrap_future(future)
+
+    def _serve(self) -> None:
+        while (order := self._calls.get()) is not None:
+            future, call = order
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(call())
+                except BaseException as error:
+                    future.set_exception(error)
+            del order, future, call
+            self._idle.release()
+
+    def close(self) -> None:
+        for _ in range(self._started):
+            self._calls.put(None)
+
+
+class RealWorld:
+    def __init__(self, spec: StoreSpec, workers: int, disk: Disk) -> None:
+        self.spec = spec
+        self.disk = disk
+        self.host = socket.gethostname()
+        self._store = open_store(spec)
+        self._threads = _Threads()
+        self._pool = Pool(workers, disk)
+
+    def adopt(self, spec: StoreSpec) -> None:
+        """Take up what the probe found. It must come before the first job."""
+        if spec != self.spec:
+            self.spec = spec
+            self._store = open_store(spec)
+
+    def warm(self) -> None:
+        self._pool.warm(self.spec)
+
+    def now(self) -> float:
+        return time.time()
+
+    def token(self) -> str:
+        return secrets.token_hex(8)
+
+    async def offload(self, call: Callable[[], T]) -> T:
+        return await self._threads.run(call)
+
+    async def request(self, call: Callable[[Store], T]) -> T:
+        return await self._threads.run(lambda: call(self._store))
+
+    async def work(self, job: Job[T]) -> T:
+        return await self._pool.run(self.spec, job)
+
+    async def outwait_cancelled(self) -> None:
+        await self._pool.outwait_cancelled()
+
+    def close(self) -> None:
+        self._pool.close()
+        self._threads.close()

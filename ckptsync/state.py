@@ -1,0 +1,129 @@
+"""What ckptsync keeps on this machine, beside the run directory. Only the epoch record is more than a cache."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, TypeVar
+
+import filelock
+import platformdirs
+from pydantic import Field
+
+from ckptsync.disk import Disk
+from ckptsync.errors import CkptsyncError, Damaged, NotOurs, UsageError
+from ckptsync.protocol.documents import Document, Id, Model
+from ckptsync.protocol.pointer import Order
+from ckptsync.stores.spec import Location
+
+Kept = TypeVar("Kept", bound=Document)
+
+
+class Intent(Model):
+    """A resume that has chosen and not yet finished. Its retry must choose the same."""
+
+    from_epoch: int
+    rollback_to: Id | None
+
+
+class EpochRecord(Document):
+    member: Id
+    """This directory is the current epoch's exactly when the pointer lists this id."""
+    run: Id | None = None
+    """Set once an epoch has listed the member."""
+    resuming: Intent | None = None
+    inherited: dict[str, Order] = Field(default_factory=dict)
+    """Saves that were here, uncommitted, before this epoch. They keep their place, and so displace nothing newer."""
+
+
+def _hashed(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:12]
+
+
+def _labelled(run_dir: Path) -> str:
+    return f"{run_dir.name[:48]}-{_hashed(str(run_dir))}"
+
+
+def default_destination(run_dir: Path) -> Location:
+    return Location.parse(str(platformdirs.user_data_path("ckptsync") / _labelled(run_dir)))
+
+
+def state_root(run_dir: Path, state_dir: Path | None) -> str:
+    """Never inside the run directory, where it would break a trainer that lists that."""
+    if state_dir is not None:
+        root = state_dir.expanduser().resolve() / _labelled(run_dir)
+    else:
+        root = run_dir.parent / f".{run_dir.name[:60]}.ckptsync"
+        if not os.access(next(place for place in (root, *root.parents) if os.path.exists(place)), os.W_OK):
+            root = platformdirs.user_state_path("ckptsync") / _labelled(run_dir)
+    if root.is_relative_to(run_dir):
+        raise UsageError(f"the state directory {root} is inside the run directory; give a --state-dir outside it")
+    return str(root)
+
+
+@contextmanager
+def locked(root: str, run_dir: Path) -> Iterator[None]:
+    """Keeps a second ckptsync on this machine off the run directory."""
+    lock = filelock.FileLock(f"{root}/lock", blocking=False, thread_local=False)
+    try:
+        os.makedirs(root, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise NotOurs(
+            f"another ckptsync is already at work on {run_dir}; "
+            f"to wait until it has made everything safe, run `ckptsync flush {run_dir}`"
+        ) from None
+    except OSError as error:
+        raise CkptsyncError(f"cannot keep state in {root}: {error.strerror}; give a writable --state-dir") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@dataclass(frozen=True)
+class State:
+    disk: Disk
+    root: str
+    """For the run directory."""
+    own: str
+    """For the run directory and one destination."""
+
+    @classmethod
+    def of(cls, disk: Disk, root: str, location: Location) -> Self:
+        return cls(disk, root, f"{root}/{_hashed(location.url())}")
+
+    @property
+    def pins(self) -> str:
+        return f"{self.root}/pins"
+
+    @property
+    def aside(self) -> str:
+        return f"{self.root}/moved-aside"
+
+    @property
+    def staging(self) -> str:
+        return f"{self.root}/staging"
+
+    @property
+    def attempts(self) -> str:
+        return f"{self.own}/attempts"
+
+    def record(self) -> EpochRecord | None:
+        """A record that cannot be read vouches for nothing, which is the safe way to be wrong."""
+        return self.load("epoch", EpochRecord)
+
+    def keep_record(self, record: EpochRecord) -> None:
+        self.disk.write(f"{self.own}/epoch.json", record.encode())
+
+    def load(self, name: str, kind: type[Kept]) -> Kept | None:
+        path = f"{self.own}/{name}.json"
+        with suppress(Damaged):
+            return kind.decode(self.disk.read(path) or b"", path)
+        return None
+
+    def cache(self, name: str, document: Document) -> None:
+        with suppress(OSError):  # A full disk must not stop the uploads.
+            self.disk.write(f"{self.own}/{name}.json", document.encode())

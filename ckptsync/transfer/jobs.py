@@ -1,0 +1,142 @@
+"""What a worker does: hash, send or fetch one block. Memory is a few chunks a job, whatever the block's size."""
+
+import hashlib
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, BinaryIO, Final, cast
+
+from ckptsync.disk import GONE, Disk
+from ckptsync.stores.base import MIN_PART_SIZE, Body, Checksum, Condition, Metadata, Store, new_checksum
+from ckptsync.stores.remote import DIGEST, Garbled
+from ckptsync.transfer.blocks import Block
+from ckptsync.watch.scan import Stamp
+
+_CHUNK: Final = 1 << 20
+
+
+class SourceChanged(Exception):
+    """The file is gone, or is no longer the one that was judged."""
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str
+    stamp: Stamp
+    may_grow: bool = False
+    """Only its first `stamp.size` bytes are wanted, and the caller compares their hashes."""
+
+
+class _Window(io.RawIOBase):
+    """One block of an open file, as a stream of its own."""
+
+    def __init__(self, file: BinaryIO, block: Block) -> None:
+        self._file = file
+        self._block = block
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        self._position = offset + (0, self._position, self._block.length)[whence]
+        return self._position
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        left = max(0, self._block.length - self._position)
+        wanted = left if size is None or size < 0 else min(size, left)
+        self._file.seek(self._block.offset + self._position)
+        chunk = self._file.read(wanted)
+        # A short body would leave the server waiting for the rest until it times out.
+        if len(chunk) < wanted:
+            raise SourceChanged
+        self._position += wanted
+        return chunk
+
+    def readinto(self, buffer: Any, /) -> int:
+        chunk = self.read(len(buffer))
+        buffer[: len(chunk)] = chunk
+        return len(chunk)
+
+
+@contextmanager
+def opened(disk: Disk, source: Source) -> Iterator[BinaryIO]:
+    """The source's file, with proof that it was unchanged before and after the reading."""
+    try:
+        with disk.open(source.path) as file:
+            _check(disk, file, source)
+            yield file
+            _check(disk, file, source)
+    except (*GONE, IsADirectoryError) as error:
+        raise SourceChanged from error
+
+
+def _check(disk: Disk, file: BinaryIO, source: Source) -> None:
+    if not source.may_grow and disk.stamp(file) != source.stamp:
+        raise SourceChanged
+
+
+def _hash(file: BinaryIO, block: Block, also: Checksum | None = None) -> str:
+    sha256 = hashlib.sha256()
+    window = _Window(file, block)
+    while chunk := window.read(_CHUNK):
+        sha256.update(chunk)
+        if also is not None:
+            also.update(chunk)
+    return sha256.hexdigest()
+
+
+@contextmanager
+def _body(store: Store, disk: Disk, source: Source, block: Block, expected: str | None) -> Iterator[tuple[Body, str]]:
+    """One reading feeds our hash and the server's checksum, so bytes that the server accepts match the hash."""
+    with opened(disk, source) as file:
+        checksum = new_checksum(store.checksum_kind)
+        sha256 = _hash(file, block, checksum)
+        _check(disk, file, source)
+        if expected not in (None, sha256):
+            raise SourceChanged
+        yield Body(lambda: cast(BinaryIO, _Window(file, block)), block.length, checksum.digest()), sha256
+
+
+def hash_block(source: Source, block: Block, store: Store, disk: Disk) -> str:
+    with opened(disk, source) as file:
+        return _hash(file, block)
+
+
+def put_whole(
+    source: Source, expected: str | None, key: str, condition: Condition, metadata: Metadata, store: Store, disk: Disk
+) -> str:
+    with _body(store, disk, source, Block(1, 0, source.stamp.size), expected) as (body, sha256):
+        store.put(key, body, condition, {**metadata, DIGEST: sha256})
+    return sha256
+
+
+def put_part(
+    source: Source, block: Block, expected: str | None, key: str, upload: str, store: Store, disk: Disk
+) -> tuple[str, str]:
+    """Gives the block's hash and the store's receipt."""
+    with _body(store, disk, source, block, expected) as (body, sha256):
+        receipt = store.put_part(key, upload, block.number, body)
+    return sha256, receipt
+
+
+def fetch_block(key: str, block: Block, expected: str | None, path: str | None, store: Store, disk: Disk) -> str:
+    """Read a block into its place in the file `path`, or only to hash it."""
+    sha256 = hashlib.sha256()
+    end = block.offset + block.length
+    for offset in range(block.offset, end or 1, MIN_PART_SIZE):
+        length = min(MIN_PART_SIZE, end - offset)
+        data = store.get(key, offset, max(length, 1))[0]
+        sha256.update(data)
+        if path is not None:
+            disk.write_at(path, offset, data[:length])
+        if len(data) < length:
+            break
+    if expected not in (None, sha256.hexdigest()):
+        raise Garbled(f"block {block.number} of {key!r} does not match its hash")
+    return sha256.hexdigest()

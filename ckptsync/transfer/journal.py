@@ -1,0 +1,48 @@
+"""A local record of the parts already sent, so that an upload carries on after a restart. Only a cache."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from ckptsync.disk import Disk
+
+
+@dataclass
+class Parts:
+    upload: str
+    sent: dict[int, tuple[str, str]] = field(default_factory=dict)
+    """Each part's hash and receipt, by its number."""
+
+
+class Journal:
+    def __init__(self, disk: Disk, path: str | None = None) -> None:
+        """With no `path` it is kept in memory alone."""
+        self._disk = disk
+        self._path = path
+        self._uploads: dict[str, Parts] = {}
+        for line in ((disk.read(path) if path else None) or b"").splitlines():
+            with suppress(ValueError, TypeError):  # A kill can tear the last line.
+                self._apply(*json.loads(line))
+
+    def parts(self, key: str) -> Parts | None:
+        return self._uploads.get(key)
+
+    def began(self, key: str, upload: str) -> Parts:
+        self._record(key, upload)
+        return self._uploads[key]
+
+    def sent(self, key: str, upload: str, number: int, sha256: str, receipt: str) -> None:
+        self._record(key, upload, number, sha256, receipt)
+
+    def _record(self, *fields: str | int) -> None:
+        line = json.dumps(fields)
+        self._apply(*json.loads(line))
+        if self._path:
+            with suppress(OSError):  # A full disk must not stop the upload that would make it safe to empty.
+                self._disk.append(self._path, f"\n{line}".encode())
+
+    def _apply(self, key: str, upload: str, number: int = 0, sha256: str = "", receipt: str = "") -> None:
+        if key not in self._uploads or self._uploads[key].upload != upload:
+            self._uploads[key] = Parts(upload)
+        if number:
+            self._uploads[key].sent[number] = (sha256, receipt)

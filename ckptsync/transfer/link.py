@@ -1,0 +1,53 @@
+"""Shares the connections, and the bandwidth limit, between checkpoints and loose files so that neither starves."""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Literal
+
+Lane = Literal["checkpoint", "loose"]
+
+
+class Link:
+    def __init__(self, slots: int, bytes_per_second: int | None = None) -> None:
+        self.slots = slots
+        self._rate = bytes_per_second
+        self._busy: Counter[Lane] = Counter()
+        self._queues: dict[Lane, deque[asyncio.Future[None]]] = {"checkpoint": deque(), "loose": deque()}
+        self._last: Lane = "loose"
+        self._turn = asyncio.Lock()
+
+    @asynccontextmanager
+    async def slot(self, lane: Lane, size: int = 0) -> AsyncIterator[None]:
+        """A connection for sending or fetching `size` bytes."""
+        granted = asyncio.get_running_loop().create_future()
+        self._queues[lane].append(granted)
+        self._grant()
+        try:
+            await granted
+            if self._rate and size:
+                async with self._turn:
+                    await asyncio.sleep(size / self._rate)
+            yield
+        finally:
+            if not granted.cancelled():
+                self._busy[lane] -= 1
+                self._grant()
+
+    def _grant(self) -> None:
+        while self._busy.total() < self.slots and (lane := self._next_lane()):
+            granted = self._queues[lane].popleft()
+            if not granted.cancelled():
+                self._busy[lane] += 1
+                self._last = lane
+                granted.set_result(None)
+
+    def _next_lane(self) -> Lane | None:
+        if not self._queues["loose"]:
+            return "checkpoint" if self._queues["checkpoint"] else None
+        if not self._queues["checkpoint"]:
+            return "loose"
+        # Loose files get an eighth of a busy link; with one connection the two kinds take turns.
+        owed = self._busy["loose"] < max(1, self.slots // 8) and (self.slots > 1 or self._last != "loose")
+        return "loose" if owed else "checkpoint"

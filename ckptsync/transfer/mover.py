@@ -1,0 +1,187 @@
+"""The one path by which a file is hashed, sent or fetched: cut into blocks, which the workers take in parallel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Final
+
+from ckptsync.errors import Damaged
+from ckptsync.stores.base import Condition, Conflict, Metadata, NotFound, Stat, StoreError, UploadGone
+from ckptsync.stores.remote import DIGEST, Remote
+from ckptsync.transfer import jobs
+from ckptsync.transfer.blocks import Block, cut
+from ckptsync.transfer.jobs import Source, SourceChanged
+from ckptsync.transfer.journal import Journal, Parts
+from ckptsync.transfer.link import Lane, Link
+from ckptsync.world import each
+
+_FRESH_STARTS: Final = 5
+
+
+@dataclass(frozen=True)
+class Upload:
+    source: Source
+    key: str
+    condition: Condition
+    metadata: Metadata
+    """Must name the bytes: an object found at the key with this metadata is taken for this upload's own."""
+    hashes: Sequence[str] | None = None
+    """Where known beforehand, the bytes are sent only if they still match."""
+
+    def made(self, found: Stat | None) -> bool:
+        return (
+            found is not None
+            and found.size == self.source.stamp.size
+            and all(found.metadata.get(name) == value for name, value in self.metadata.items())
+        )
+
+    def expected(self, block: Block) -> str | None:
+        return self.hashes[block.number - 1] if self.hashes else None
+
+
+class Mover:
+    def __init__(self, remote: Remote, link: Link, lane: Lane) -> None:
+        self._remote = remote
+        self._link = link
+        self._lane = lane
+        self.width = link.slots
+
+    async def hashes(self, source: Source) -> list[str]:
+        return await each(cut(source.stamp.size), partial(self._hash, source), self.width)
+
+    async def matches(self, source: Source, block_size: int, hashes: Sequence[str]) -> bool:
+        """Whether a local file has these hashes. Stops at the first block that does not."""
+
+        async def check(block: Block) -> None:
+            if await self._hash(source, block) != hashes[block.number - 1]:
+                raise SourceChanged
+
+        try:
+            await each(cut(source.stamp.size, block_size), check, self.width)
+        except (SourceChanged, PermissionError):
+            return False
+        return True
+
+    async def _hash(self, source: Source, block: Block) -> str:
+        async with self._link.slot(self._lane):
+            return await self._remote.retrying(
+                "hash", lambda: self._remote.world.work(partial(jobs.hash_block, source, block))
+            )
+
+    async def send(self, upload: Upload, journal: Journal) -> list[str]:
+        """Store a file and give its blocks' hashes. Raises `Conflict` only if another's object is in the way."""
+        if len(cut(upload.source.stamp.size)) > 1:
+            return await self._send_in_parts(upload, journal)
+        whole = Block(1, 0, upload.source.stamp.size)
+        job = partial(
+            jobs.put_whole, upload.source, upload.expected(whole), upload.key, upload.condition, upload.metadata
+        )
+        try:
+            async with self._link.slot(self._lane, whole.length):
+                sha256 = await self._remote.work("put", job)
+        except Conflict:
+            found = await self._remote.stat(upload.key)
+            if found is None or not upload.made(found):
+                raise
+            sha256 = found.metadata[DIGEST]
+        self._count(whole.length, sent=True)
+        return [sha256]
+
+    async def recall(self, upload: Upload, found: Stat, journal: Journal) -> list[str]:
+        """The hashes of a file that an earlier try stored."""
+        self._count(found.size, sent=False)
+        blocks = cut(found.size)
+        if len(blocks) == 1:
+            return [found.metadata[DIGEST]]
+        parts = journal.parts(upload.key)
+        if parts and len(parts.sent) == len(blocks):
+            return [parts.sent[block.number][0] for block in blocks]
+        return await self.hashes(upload.source)
+
+    async def _send_in_parts(self, upload: Upload, journal: Journal) -> list[str]:
+        parts = journal.parts(upload.key)
+        for _ in range(_FRESH_STARTS):
+            if parts is None:
+                begun = await self._remote.request("begin", lambda store: store.begin(upload.key, upload.metadata))
+                parts = journal.began(upload.key, begun)
+            try:
+                await self._finish(upload, parts, journal)
+            except (Conflict, UploadGone) as error:
+                # After a lost reply, the resent `complete` fails though the object is there.
+                if not upload.made(await self._remote.stat(upload.key)):
+                    await self._remote.discard(upload.key)
+                    if isinstance(error, Conflict):
+                        raise
+                    parts = None
+                    continue
+            # A `begin` whose reply was lost has left an upload open that we never heard of.
+            await self._remote.discard(upload.key)
+            blocks = cut(upload.source.stamp.size)
+            if len(parts.sent) < len(blocks):
+                return await self.hashes(upload.source)
+            return [parts.sent[block.number][0] for block in blocks]
+        raise StoreError(f"something keeps aborting the upload of {upload.key!r}; check the bucket's lifecycle rules")
+
+    async def _finish(self, upload: Upload, parts: Parts, journal: Journal) -> None:
+        async def send_part(block: Block) -> str:
+            is_new = block.number not in parts.sent
+            if is_new:
+                job = partial(jobs.put_part, upload.source, block, upload.expected(block), upload.key, parts.upload)
+                async with self._link.slot(self._lane, block.length):
+                    journal.sent(upload.key, parts.upload, block.number, *await self._remote.work("put_part", job))
+            self._count(block.length, sent=is_new)
+            return parts.sent[block.number][1]
+
+        receipts = await each(cut(upload.source.stamp.size), send_part, self.width)
+        await self._remote.request(
+            "complete", lambda store: store.complete(upload.key, parts.upload, receipts, upload.condition, upload.metadata)
+        )
+
+    async def fetch(
+        self, keys: Sequence[str], blocks: Sequence[Block], hashes: Sequence[str] | None, path: str | None
+    ) -> list[str]:
+        """Read a file into `path`, taking each block from the first key at which it has the right hash.
+
+        Blocks that an earlier try left in `path` are kept. Raises `Damaged` if no key has a block.
+        """
+        left = self._remote.world.disk.node(path) if path and hashes else None
+        places = list(keys)
+
+        async def fetch_block(block: Block) -> str:
+            expected = hashes[block.number - 1] if hashes else None
+            if path and left and block.offset + block.length <= left.size:
+                kept = await self._hash(Source(path, left.stamp, may_grow=True), block)
+                if kept == expected:
+                    return kept
+            cause = "it is missing"
+            # The first key is tried once more at the end: a writer may move the object between our two looks.
+            for key in (*places, places[0]):
+                try:
+                    async with self._link.slot(self._lane, block.length):
+                        sha256 = await self._remote.work("get", partial(jobs.fetch_block, key, block, expected, path))
+                except NotFound:
+                    continue
+                except Damaged:
+                    cause = f"block {block.number} does not match its hash"
+                    continue
+                places.sort(key=lambda place: place != key)
+                return sha256
+            raise Damaged(f"{self._remote.location.url(keys[0])}: {cause}")
+
+        async def counted(block: Block) -> str:
+            sha256 = await fetch_block(block)
+            self._advance(block.length)
+            return sha256
+
+        return await each(blocks, counted, self.width)
+
+    def _count(self, size: int, *, sent: bool) -> None:
+        if sent:
+            self._remote.progress.uploaded_bytes += size
+        else:
+            self._remote.progress.reused_bytes += size
+        self._advance(size)
+
+    def _advance(self, size: int) -> None:
+        if self._lane == "checkpoint" and (transfer := self._remote.progress.transfer):
+            transfer.done = min(transfer.size, transfer.done + size)

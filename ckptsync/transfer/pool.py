@@ -1,0 +1,120 @@
+"""The worker processes. They are started when first needed, and again when one dies."""
+
+import asyncio
+import itertools
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from multiprocessing import Pipe
+from typing import Any, TypeVar
+
+import structlog
+
+from ckptsync.disk import Disk
+from ckptsync.stores.base import Transient
+from ckptsync.stores.spec import StoreSpec
+from ckptsync.transfer import worker
+from ckptsync.world import Job
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+
+class _Worker:
+    def __init__(self, spec: StoreSpec, disk: Disk) -> None:
+        self.jobs: dict[int, asyncio.Future[Any]] = {}
+        self.alive = True
+        self._connection, theirs = Pipe()
+        # The child inherits the mask, so no signal can kill it in the moment before it has set itself to ignore them.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, worker.IGNORED_SIGNALS)
+        try:
+            # A fresh interpreter: a forked child would share our SDK's connections, and read another's replies.
+            # `-P` keeps a `random.py` in the user's directory from standing in for the standard library's.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", worker.__name__, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            theirs.close()
+        self._send((spec, disk))
+        threading.Thread(target=self._listen, args=[asyncio.get_running_loop()], daemon=True).start()
+
+    def submit(self, number: int, job: Job[T]) -> "asyncio.Future[T]":
+        future = self.jobs[number] = asyncio.get_running_loop().create_future()
+        # Nobody looks at the outcome of a job whose caller was cancelled, and asyncio would complain of that.
+        future.add_done_callback(lambda done: done.exception())
+        self._send((number, job))
+        return future
+
+    def _send(self, message: object) -> None:
+        with suppress(OSError):  # It has died, and `_listen` is about to say so.
+            self._connection.send(message)
+
+    def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            try:
+                while True:
+                    loop.call_soon_threadsafe(self._answered, *self._connection.recv())
+            except (EOFError, OSError):
+                self._process.wait()
+                loop.call_soon_threadsafe(self._died)
+
+    def _answered(self, number: int, result: object, error: BaseException | None) -> None:
+        future = self.jobs.pop(number)
+        if error is None:
+            future.set_result(result)
+        else:
+            future.set_exception(error)
+
+    def _died(self) -> None:
+        if self.alive:
+            log.warning("a worker died; its jobs are done again", pid=self._process.pid, exit=self._process.returncode)
+        self.alive = False
+        self._connection.close()
+        for number in list(self.jobs):
+            self._answered(number, None, Transient(f"a worker process died (exit code {self._process.returncode})"))
+
+    def kill(self) -> None:
+        self.alive = False
+        self._process.kill()
+        self._process.wait()
+
+
+class Pool:
+    def __init__(self, size: int, disk: Disk) -> None:
+        self._size = size
+        self._disk = disk
+        self._workers: list[_Worker] = []
+        self._numbers = itertools.count()
+        self._cancelled: set[asyncio.Future[Any]] = set()
+
+    def warm(self, spec: StoreSpec) -> None:
+        """Start one worker ahead of its first job."""
+        if not self._workers:
+            self._workers.append(_Worker(spec, self._disk))
+
+    async def run(self, spec: StoreSpec, job: Job[T]) -> T:
+        self._workers = [each for each in self._workers if each.alive]
+        if len(self._workers) < self._size and all(len(each.jobs) > 1 for each in self._workers):
+            self._workers.append(_Worker(spec, self._disk))
+        future = min(self._workers, key=lambda each: len(each.jobs)).submit(next(self._numbers), job)
+        try:
+            return await asyncio.shield(future)
+        except asyncio.CancelledError:
+            self._cancelled.add(future)
+            future.add_done_callback(self._cancelled.discard)
+            raise
+
+    async def outwait_cancelled(self) -> None:
+        if self._cancelled:
+            await asyncio.wait(self._cancelled)
+
+    def close(self) -> None:
+        for each in self._workers:
+            each.kill()

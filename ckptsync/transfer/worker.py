@@ -1,0 +1,49 @@
+"""A worker process: runs the jobs that come down its socket, a thread each, until the socket closes."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import Any, Final
+
+from ckptsync.errors import CkptsyncError
+from ckptsync.stores import open_store
+from ckptsync.transfer.jobs import SourceChanged
+from ckptsync.world import Job
+
+# A scheduler signals every process of a job at once, and that is just when the drain needs its workers.
+IGNORED_SIGNALS: Final = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def serve(parent: Connection) -> None:
+    spec, disk = parent.recv()
+    store = open_store(spec)
+    threads = ThreadPoolExecutor(spec.connections)
+    one_reply_at_a_time = threading.Lock()
+
+    def run(number: int, job: Job[Any]) -> None:
+        try:
+            reply = pickle.dumps((number, job(store, disk), None))
+        except (CkptsyncError, SourceChanged, OSError) as error:
+            reply = pickle.dumps((number, None, error))
+        except Exception:
+            reply = pickle.dumps((number, None, RuntimeError(f"a worker failed:\n{traceback.format_exc()}")))
+        with one_reply_at_a_time:
+            parent.send_bytes(reply)
+
+    while True:
+        threads.submit(run, *parent.recv())
+
+
+if __name__ == "__main__":
+    for ignored in IGNORED_SIGNALS:
+        signal.signal(ignored, signal.SIG_IGN)
+    try:
+        serve(Connection(int(sys.argv[1])))
+    except (EOFError, OSError):
+        # The parent is gone, however it died. Waiting for the threads would let a dead writer go on writing.
+        os._exit(0)

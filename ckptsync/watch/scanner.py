@@ -1,0 +1,84 @@
+"""Walks the run directory. Scans are the truth; events only say when to take one."""
+
+import posixpath
+from dataclasses import replace
+from typing import Final
+
+from ckptsync.detect.model import Save
+from ckptsync.disk import Disk
+from ckptsync.watch.excludes import Excludes
+from ckptsync.watch.scan import Node, Scan
+
+# A restore stages here when the state directory is on another mount.
+STAGING_NAME: Final = ".ckptsync-restore"
+
+
+class Scanner:
+    def __init__(self, disk: Disk, root: str, excludes: Excludes) -> None:
+        self._disk = disk
+        self._root = root
+        self._excludes = excludes
+        self._last: Scan | None = None
+
+    def scan(self, now: float) -> Scan:
+        self._last = self._walk("", now)
+        return self._last
+
+    def missed_files_of(self, save: Save, scan: Scan) -> bool:
+        """Whether the save's directory holds a file as old as the save that `scan` did not see."""
+        if save.path not in scan.nodes or scan.nodes[save.path].kind != "dir":
+            return False
+        below = self._walk(save.path, scan.at).nodes
+        return any(path not in scan.nodes and node.mtime_ns <= save.finished_ns for path, node in below.items())
+
+    def _walk(self, start: str, now: float) -> Scan:
+        nodes: dict[str, Node] = {}
+        excluded: dict[str, Node] = {}
+        unreadable: dict[str, str] = {}
+        pending = [start]
+        while pending:
+            directory = pending.pop()
+            try:
+                for name in self._disk.names(posixpath.join(self._root, directory)):
+                    path = posixpath.join(directory, name)
+                    node = self._disk.node(f"{self._root}/{path}")
+                    if node is None or path == STAGING_NAME:
+                        continue
+                    if self._is_excluded(path, node):
+                        excluded[path] = self._dated(path, node, now)
+                        continue
+                    nodes[path] = self._dated(path, self._portable(path, node), now)
+                    if node.kind == "dir":
+                        pending.append(path)
+            except OSError as error:
+                unreadable[directory or "."] = error.strerror or str(error)
+        return Scan(self._root, now, nodes, excluded, unreadable)
+
+    def _is_excluded(self, path: str, node: Node) -> bool:
+        # Matching costs more than the `stat`, so a path that the last scan took is not matched again.
+        taken = self._last.nodes.get(path) if self._last else None
+        if taken and taken.kind == node.kind:
+            return False
+        return self._excludes(f"{path}/" if node.kind == "dir" else path)
+
+    def _portable(self, path: str, node: Node) -> Node:
+        """An absolute link into the run directory would dangle after a restore to another place."""
+        if node.target is None or not node.target.startswith("/"):
+            return node
+        directory, name = posixpath.split(node.target.rstrip("/"))
+        target = posixpath.normpath(posixpath.join(self._disk.real_path(directory or "/"), name))
+        if not f"{target}/".startswith(f"{self._root}/"):
+            return node
+        return replace(node, target=posixpath.relpath(target, posixpath.dirname(f"{self._root}/{path}")))
+
+    def _dated(self, path: str, node: Node, now: float) -> Node:
+        if self._last is None:
+            return replace(node, changed_at=min(now, node.changed_at))
+        before = self._last.nodes.get(path) or self._last.excluded.get(path)
+        if before and _state(before) == _state(node):
+            return before
+        return replace(node, changed_at=now)
+
+
+def _state(node: Node) -> tuple[object, ...]:
+    return node.kind, node.size, node.mtime_ns, node.mode, node.target

@@ -1,0 +1,109 @@
+"""All that the coordinator and the protocol may touch: a clock, chance, the disk, the store and the workers.
+
+They wait only through asyncio, so a simulation needs no more than its own `World` and its own event loop.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from typing import Any, Protocol, TypeVar
+
+from ckptsync.disk import Disk
+from ckptsync.stores.base import Store
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+Job = Callable[[Store, Disk], T]
+"""Hashes or moves bytes. It is pickled to reach a worker, and may be run more than once."""
+
+
+class World(Protocol):
+    @property
+    def disk(self) -> Disk: ...
+
+    @property
+    def host(self) -> str: ...
+
+    def now(self) -> float:
+        """Seconds since 1970."""
+
+    def token(self) -> str:
+        """Hex digits that nobody has drawn before."""
+
+    async def offload(self, call: Callable[[], T]) -> T:
+        """Run work on the disk without stalling the loop."""
+
+    async def request(self, call: Callable[[Store], T]) -> T:
+        """Make one attempt at a small request."""
+
+    async def work(self, job: Job[T]) -> T:
+        """Make one attempt at a job. A worker's death is `Transient`."""
+
+    async def outwait_cancelled(self) -> None:
+        """Return once no job is still running whose caller was cancelled."""
+
+
+class Pulse:
+    """Wakes every task that waits for something to change."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def fire(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def wait(self) -> None:
+        await self._event.wait()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self.wait()
+
+
+async def wait_at_most(seconds: float | None, call: Awaitable[object]) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await call
+
+
+async def together(*calls: Awaitable[Any]) -> list[Any]:
+    """Await all. The first failure cancels the rest and is raised as itself, not in a group."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await _cancel(tasks)
+
+
+async def race(*calls: Awaitable[Any]) -> Any:
+    """The outcome of whichever ends first, the earliest listed on a tie. The rest are cancelled."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        await _cancel(tasks)
+
+
+async def _cancel(tasks: "list[asyncio.Future[Any]]") -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def each(items: Iterable[Item], call: Callable[[Item], Awaitable[T]], width: int = 16) -> list[T]:
+    """`call` on each item, `width` at a time, so that a million items are not a million tasks. Keeps the order."""
+    queue = list(items)
+    if len(queue) == 1:
+        return [await call(queue[0])]
+    results: dict[int, T] = {}
+    turns = iter(enumerate(queue))
+
+    async def lane() -> None:
+        for index, item in turns:
+            results[index] = await call(item)
+
+    await together(*(lane() for _ in range(min(width, len(queue)))))
+    return [results[index] for index in range(len(queue))]
