@@ -1,8 +1,11 @@
 """The writer's life from the moment that it holds an epoch: look, commit, mirror, tidy, and at the end drain."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Final, NoReturn
+
+import structlog
 
 from ckptsync.committer import Committer
 from ckptsync.detect.model import Save
@@ -11,12 +14,14 @@ from ckptsync.mirror import Mirror
 from ckptsync.protocol.catalog import signature
 from ckptsync.protocol.heartbeat import Verdict
 from ckptsync.protocol.housekeeper import Housekeeper
-from ckptsync.session import Look, Session
+from ckptsync.session import Look, Session, Trainer
 from ckptsync.standing import Standing
 from ckptsync.state import EpochRecord
 from ckptsync.stores.base import Conflict, KeyRefused, NotFound
 from ckptsync.transfer.jobs import SourceChanged
 from ckptsync.world import Pulse, each, together, wait_at_most
+
+log = structlog.get_logger()
 
 # However busy the trainer, scanning takes at most a fifth of a core.
 _REST_FACTOR: Final = 4
@@ -27,11 +32,14 @@ _SECONDS_BETWEEN_CACHE_WRITES: Final = 60.0
 
 
 class Coordinator:
-    def __init__(self, session: Session, record: EpochRecord, rescan: asyncio.Event) -> None:
+    def __init__(
+        self, session: Session, record: EpochRecord, rescan: asyncio.Event, trainer: Callable[[], Trainer]
+    ) -> None:
         """Anyone may set `rescan` to say that the disk has probably changed."""
         self._session = session
         self._world = session.world
         self._rescan = rescan
+        self._trainer = trainer
         self._changed = changed = Pulse()
         self._intake = Intake(session, record, changed, rescan)
         self._mirror = Mirror(session, changed, rescan)
@@ -99,12 +107,14 @@ class Coordinator:
         while True:
             self._rescan.clear()
             self._looks_begun += 1
-            look = await self._session.look()
+            look = await self._session.look(trainer=self._trainer())
             await self._intake.update(look)
             self._mirror.update(look.scan, look.survey.loose)
             self._standing.saw(look)
             self._look, self._looks_done = look, self._looks_begun
-            self._session.progress.ready = True
+            if not self._session.progress.ready:
+                self._session.progress.ready = True
+                log.info("watching", writer_epoch=self._session.ledger.run.pointer.epoch)
             self._changed.fire()
             now = self._world.now()
             if now - remembered_at > _SECONDS_BETWEEN_CACHE_WRITES:

@@ -2,13 +2,14 @@
 
 import asyncio
 from functools import partial
-from typing import Final, Literal, NoReturn
+from typing import Final, NoReturn
 
 import structlog
 
 from ckptsync import paths
 from ckptsync.detect.model import Save, TrainerPointer
 from ckptsync.errors import cause_of
+from ckptsync.progress import SkipReason
 from ckptsync.protocol.catalog import signature
 from ckptsync.protocol.pointer import Entry, Order
 from ckptsync.session import Look, Session
@@ -21,12 +22,12 @@ from ckptsync.world import Pulse, together
 
 log = structlog.get_logger()
 
-SkipReason = Literal["deleted", "overwritten", "pin_budget", "never_finished"]
 _EXPLANATIONS: Final[dict[SkipReason, str]] = {
     "deleted": "it was deleted before it could be stored",
     "overwritten": "it was overwritten before it could be stored",
     "pin_budget": "it was deleted, and holding on to it would have taken more disk than the pin budget",
     "never_finished": "it was deleted before it was judged finished",
+    "missing_node": "another node did not store its part",
 }
 _PINNING_LANES: Final = 3
 _PAUSE_AFTER_TROUBLE: Final = 10.0
@@ -176,7 +177,9 @@ class Intake:
         """Give the pin budget to the saves that go first. One with no pin lasts as long as the trainer leaves it."""
         left, in_flight = self._budget, self.backlog.in_flight
         self._affordable = set()
-        for waiting in sorted(self.backlog.by_priority(self._session.ledger.run), key=lambda each: each is not in_flight):
+        for waiting in sorted(
+            self.backlog.by_priority(self._session.ledger.run), key=lambda each: each is not in_flight
+        ):
             if waiting.size <= left:
                 left -= waiting.size
                 self._affordable.add(waiting)
@@ -261,7 +264,9 @@ class Intake:
             is_reused = save.path in self._session.ledger.run.owners or not any(map(str.isdigit, paths.name(save.path)))
             is_reused |= any(other.save.path == save.path for other in self.backlog if other is not waiting)
             is_reused |= self.pins.was_overwritten(save.path)
-            waiting.pin = await self._world.offload(partial(self.pins.take, save.path, waiting.nodes, is_reused=is_reused))
+            waiting.pin = await self._world.offload(
+                partial(self.pins.take, save.path, waiting.nodes, is_reused=is_reused)
+            )
         if not self.backlog.holds(waiting):
             return self._unpin(waiting)
         if waiting.is_confirmed:

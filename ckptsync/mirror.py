@@ -156,7 +156,9 @@ class Mirror:
             return
         now = self._world.now()
         self._sent[path] = _version(node)
-        self._rests_until[path] = now + max(self._session.settings.loose_interval, min(_REST_FACTOR * (now - began), 300))
+        self._rests_until[path] = now + max(
+            self._session.settings.loose_interval, min(_REST_FACTOR * (now - began), 300)
+        )
         change.trouble, change.since, change.spoiled_tries = None, began, 0
         if _version(change.node) == _version(node):
             self._release(self.changes.pop(path))

@@ -3,6 +3,9 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
+
+SkipReason = Literal["deleted", "overwritten", "pin_budget", "never_finished", "missing_node"]
 
 
 def _unobserved(seconds: float) -> None:
@@ -21,6 +24,9 @@ class Transfer:
 
 @dataclass
 class Progress:
+    started_at: float = 0.0
+    alive_at: float = 0.0
+    """By the monotonic clock."""
     ready: bool = False
     unsafe_since: float | None = None
     """A time, not an age, so that the lag keeps rising even if whatever updates it is stuck."""
@@ -29,7 +35,7 @@ class Progress:
     waiting_checkpoints: int = 0
     unfinished: dict[str, str] = field(default_factory=dict)
     """The reason for each checkpoint not judged finished."""
-    missing_nodes: int = 0
+    missing_nodes: tuple[int, ...] = ()
     local_step: int | None = None
     committed_step: int | None = None
     latest: str | None = None

@@ -6,14 +6,19 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
+from ckptsync.config import Settings
 from ckptsync.disk import Disk
+from ckptsync.progress import Progress
 from ckptsync.stores import open_store
 from ckptsync.stores.base import Store
-from ckptsync.stores.spec import StoreSpec
+from ckptsync.stores.probe import probe
+from ckptsync.stores.remote import Remote
+from ckptsync.stores.spec import Location, StoreSpec
 from ckptsync.transfer.pool import Pool
 from ckptsync.world import Job
 
@@ -61,15 +66,17 @@ class RealWorld:
         self._store = open_store(spec)
         self._threads = _Threads()
         self._pool = Pool(workers, disk)
+        self._is_probed = False
 
-    def adopt(self, spec: StoreSpec) -> None:
-        """Take up what the probe found. It must come before the first job."""
+    async def probe(self) -> None:
+        if self._is_probed:
+            return
+        spec = await self.offload(lambda: probe(self.spec))
+        self._is_probed = True
         if spec != self.spec:
             self.spec = spec
             self._store = open_store(spec)
-
-    def warm(self) -> None:
-        self._pool.warm(self.spec)
+        self._pool.warm(spec)
 
     def now(self) -> float:
         return time.time()
@@ -92,3 +99,12 @@ class RealWorld:
     def close(self) -> None:
         self._pool.close()
         self._threads.close()
+
+
+@contextmanager
+def connected(
+    location: Location, settings: Settings, progress: Progress, disk: Disk, *, for_ever: bool = False
+) -> Iterator[Remote]:
+    """With `for_ever`, an outage of any length is waited out."""
+    with closing(RealWorld(settings.store_spec(location), settings.workers, disk)) as world:
+        yield Remote(world, location, progress, None if for_ever else settings.retry_for)

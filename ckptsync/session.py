@@ -17,6 +17,8 @@ from ckptsync.watch.excludes import compile_excludes
 from ckptsync.watch.scan import Scan
 from ckptsync.watch.scanner import Scanner
 
+Trainer = Literal["unknown", "stopped", "succeeded"]
+
 
 @dataclass(frozen=True)
 class Look:
@@ -41,9 +43,7 @@ class Session:
         self._detector = Detector(settings.rules, lambda path: self.world.disk.open(f"{root}/{path}"))
         self._first_sync: bool | None = None
 
-    async def look(
-        self, *, recognise: bool = False, trainer: Literal["unknown", "stopped", "succeeded"] = "unknown"
-    ) -> Look:
+    async def look(self, *, recognise: bool = False, trainer: Trainer = "unknown") -> Look:
         """Scan the directory and judge what is in it."""
         run = self.ledger.found
         if self._first_sync is None:

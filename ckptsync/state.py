@@ -46,8 +46,27 @@ def _labelled(run_dir: Path) -> str:
     return f"{run_dir.name[:48]}-{_hashed(str(run_dir))}"
 
 
+def run_directory(given: str | os.PathLike[str]) -> Path:
+    """It need not exist yet."""
+    if not os.fspath(given).strip() or "://" in os.fspath(given):
+        raise UsageError("RUN_DIR must be a local directory, and comes before the destination")
+    run_dir = Path(os.path.realpath(os.path.expanduser(given)))
+    if os.path.lexists(run_dir) and not run_dir.is_dir():
+        raise UsageError(f"{run_dir} is not a directory; give the directory that the trainer writes into")
+    return run_dir
+
+
 def default_destination(run_dir: Path) -> Location:
     return Location.parse(str(platformdirs.user_data_path("ckptsync") / _labelled(run_dir)))
+
+
+def require_apart(run_dir: Path, location: Location) -> None:
+    place = Path(location.bucket)
+    if location.scheme == "file" and (place.is_relative_to(run_dir) or run_dir.is_relative_to(place)):
+        raise UsageError(
+            f"the destination {place} and the run directory {run_dir} lie one inside the other, "
+            "so ckptsync would copy its own copies; give a destination elsewhere"
+        )
 
 
 def state_root(run_dir: Path, state_dir: Path | None) -> str:
@@ -66,7 +85,7 @@ def state_root(run_dir: Path, state_dir: Path | None) -> str:
 @contextmanager
 def locked(root: str, run_dir: Path) -> Iterator[None]:
     """Keeps a second ckptsync on this machine off the run directory."""
-    lock = filelock.FileLock(f"{root}/lock", blocking=False, thread_local=False)
+    lock = filelock.FileLock(f"{root}/lock", timeout=0.3, thread_local=False)  # `is_locked` holds it for a moment.
     try:
         os.makedirs(root, exist_ok=True)
         lock.acquire()
@@ -81,6 +100,16 @@ def locked(root: str, run_dir: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def is_locked(root: str) -> bool:
+    if not os.path.isdir(root):
+        return False
+    try:
+        with filelock.FileLock(f"{root}/lock", blocking=False):
+            return False
+    except filelock.Timeout:
+        return True
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ They wait only through asyncio, so a simulation needs no more than its own `Worl
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
@@ -30,6 +30,9 @@ class World(Protocol):
 
     def token(self) -> str:
         """Hex digits that nobody has drawn before."""
+
+    async def probe(self) -> None:
+        """Make one attempt at finding out that the store is fit to write to. It comes before the first job."""
 
     async def offload(self, call: Callable[[], T]) -> T:
         """Run work on the disk without stalling the loop."""
@@ -87,7 +90,7 @@ async def race(*calls: Awaitable[Any]) -> Any:
         await _cancel(tasks)
 
 
-async def _cancel(tasks: "list[asyncio.Future[Any]]") -> None:
+async def _cancel(tasks: "Sequence[asyncio.Future[Any]]") -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)

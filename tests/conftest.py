@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.servers import Bucket
 
-pytest_plugins = ["tests.support.minio", "tests.support.gcs", "tests.support.azurite", "tests.support.proxy"]
+pytest_plugins = [f"tests.support.{name}" for name in ("minio", "gcs", "azurite", "proxy", "cli")]
 
 CLOUDS = ["s3", "gcs", "azure"]
 STORES = [pytest.param("local", marks=pytest.mark.quick), "s3_https", *CLOUDS]

@@ -98,7 +98,11 @@ class Catalog:
 
     def _is_on_disk(self, entry: Entry, scan: Scan) -> bool:
         known = self._known.get(entry.id)
-        return entry.path == "." or entry.path in scan.nodes or bool(known and not scan.nodes.keys().isdisjoint(known.files))
+        return (
+            entry.path == "."
+            or entry.path in scan.nodes
+            or bool(known and not scan.nodes.keys().isdisjoint(known.files))
+        )
 
     def _loaded(self, entries: Iterable[Entry]) -> list[Known]:
         return [known for entry in entries if (known := self._known.get(entry.id))]

@@ -40,7 +40,9 @@ async def download(
     return chosen
 
 
-async def _restore_chosen(ledger: Ledger, mover: Mover, restorer: Restorer, ask: Ask) -> tuple[Run | None, Entry | None]:
+async def _restore_chosen(
+    ledger: Ledger, mover: Mover, restorer: Restorer, ask: Ask
+) -> tuple[Run | None, Entry | None]:
     run = await ledger.refresh()
     while True:
         try:

@@ -94,7 +94,9 @@ def was_wiped(session: Session, run: Run, look: Look) -> bool:
     saves = look.survey.saves
     if run.latest is None or look.survey.remains or any(session.catalog.entry_of(save, look.scan) for save in saves):
         return False
-    heads = ((save, run.heads.get(save.series, run.latest)) for save in saves if save.role in ("resume", run.latest.role))
+    heads = (
+        (save, run.heads.get(save.series, run.latest)) for save in saves if save.role in ("resume", run.latest.role)
+    )
     return all(comes_before(save, head, head.finished_ns) for save, head in heads)
 
 

@@ -20,6 +20,7 @@ log = structlog.get_logger()
 
 LONGEST_WAIT: Final = 120.0
 _MISSED_BEATS: Final = 3
+_SLOW_REQUEST: Final = 2.0
 _CLOCK_SKEW: Final = 60.0
 _MOST_LISTED: Final = 50
 
@@ -43,8 +44,12 @@ class Heartbeat(Document):
     unfinished: dict[str, str] = Field(default_factory=dict)
     verdict: Verdict | None = None
 
+    def is_overdue(self, now: float) -> bool:
+        return now - self.at > _MISSED_BEATS * self.interval + _SLOW_REQUEST
+
     def is_stale(self, now: float) -> bool:
-        return now - self.at > _MISSED_BEATS * self.interval + _CLOCK_SKEW
+        """Overdue, whatever the two clocks may differ by."""
+        return self.is_overdue(now - _CLOCK_SKEW)
 
 
 async def last_of(remote: Remote, pointer: Pointer) -> Heartbeat | None:

@@ -53,7 +53,8 @@ class Housekeeper:
         found = await notes.read_all(self._remote)
         run = self._ledger.run
         unsure = {entry.path for entry in run.heads.values()}
-        ours, doomed = [], []
+        ours: list[Note] = []
+        doomed: list[Note] = []
         for note in found:
             unsure.update(note.publish)
             if note.id in run.by_id or note.publish:

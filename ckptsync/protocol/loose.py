@@ -60,7 +60,9 @@ class LooseStore:
             if old.kind != "published" and not await self._extends(source, node, seen, old):
                 await notes.copy(self._remote, key, seen, keys.left_by(old.epoch, key), Expect.ANYTHING, seen.metadata)
         condition: Condition = seen.version if seen else Expect.ABSENT
-        metadata = Label("loose", self._epoch, mode=node.mode, mtime_ns=node.mtime_ns, sha256=digest_of(hashes)).metadata()
+        metadata = Label(
+            "loose", self._epoch, mode=node.mode, mtime_ns=node.mtime_ns, sha256=digest_of(hashes)
+        ).metadata()
         if node.kind != "file":
             await self._remote.write(key, text, condition, metadata)
             return None

@@ -1,12 +1,22 @@
 """The manifest: every file of one checkpoint, with its hashes. It never changes."""
 
-from typing import Annotated, Final, Literal, Self
+from typing import Annotated, Final, Self
 
 from pydantic import Field, model_validator
 
 from ckptsync import paths
 from ckptsync.protocol import keys
-from ckptsync.protocol.documents import CheckpointPath, Count, Document, Id, Mode, Model, Nanoseconds, RelativePath, Sha256
+from ckptsync.protocol.documents import (
+    CheckpointPath,
+    Count,
+    Document,
+    Id,
+    Mode,
+    Model,
+    Nanoseconds,
+    RelativePath,
+    Sha256,
+)
 from ckptsync.stores.base import MIN_PART_SIZE
 from ckptsync.transfer.blocks import MAX_FILE_SIZE, Block, cut
 from ckptsync.watch.scan import Kind, Stamp

@@ -128,7 +128,10 @@ class Publisher:
             homes = [keys.home(label.save, label.node or 0, key)]
         elif label.kind == "foreign":
             homes = [
-                keys.home(other.id, member.node, key) for other in earlier for member in other.files if member.key == key
+                keys.home(other.id, member.node, key)
+                for other in earlier
+                for member in other.files
+                if member.key == key
             ]
         for home in homes:
             if await self._remote.stat(home) is None:

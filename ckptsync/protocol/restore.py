@@ -89,7 +89,9 @@ class Restorer:
     def _is_wanted(self, member: Member, entry: Entry) -> bool:
         if self._only is None:
             return True
-        return member.kind != "dir" and (self._only(member.path) or self._only(member.path.removeprefix(f"{entry.path}/")))
+        return member.kind != "dir" and (
+            self._only(member.path) or self._only(member.path.removeprefix(f"{entry.path}/"))
+        )
 
     async def _is_in_place(self, member: Member) -> bool:
         """By its bytes: after a power cut a file can have the right size and mtime and hold only zeros."""

@@ -49,7 +49,9 @@ class LooseRestorer:
         self.found = 0
         self.damaged: list[str] = []
 
-    async def restore(self, run: Run | None, present: Collection[str], taken: Collection[str], only: Filter | None) -> None:
+    async def restore(
+        self, run: Run | None, present: Collection[str], taken: Collection[str], only: Filter | None
+    ) -> None:
         """`present` are the checkpoints that are here, and `taken` their files."""
         is_loose = partial(_is_loose, run, {entry.series for entry in run.entries} if run else set(), present)
         pointers = {ref.path for entry in run.entries for ref in entry.pointers} if run else set()
@@ -64,7 +66,9 @@ class LooseRestorer:
                 wanted.append(item.key)
         found = [stored for stored in await each(wanted, self._look_up) if stored]
         # A name that was a file and then a link has an object for each.
-        newest = {each.path: each for each in sorted(found, key=lambda each: (each.label.epoch, each.label.mtime_ns or 0))}
+        newest = {
+            each.path: each for each in sorted(found, key=lambda each: (each.label.epoch, each.label.mtime_ns or 0))
+        }
         self.found = len(newest)
         # Links last, and one at a time, so that nothing is on its way below one.
         for kind in ("file", "dir", "symlink"):

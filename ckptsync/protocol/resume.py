@@ -63,7 +63,9 @@ async def resume(session: Session, ask: Ask) -> ResumePoint | None:
             if ask or older is None:
                 way_on = f"try --checkpoint {older.id} ({older.path!r})" if older else "there is none before it"
                 raise Damaged(f"the checkpoint {base.path!r} is damaged: {error}; {way_on}") from error
-            log.error("DAMAGED: resuming from an older checkpoint", damaged=base.path, older=older.path, cause=str(error))
+            log.error(
+                "DAMAGED: resuming from an older checkpoint", damaged=base.path, older=older.path, cause=str(error)
+            )
             damaged.append(base.id)
             fallback = Ask(checkpoint=older.id)
     # Last of all: a restore that was cut short must not pass for done, or the trainer would start from step 0.
@@ -77,7 +79,8 @@ def _require_readable(session: Session, look: Look) -> None:
     for save in look.survey.saves:
         if save.state == "unreadable":
             raise CkptsyncError(
-                f"cannot judge {session.root}/{paths.shown(save.path)}: {save.reason}; run ckptsync as the trainer's user"
+                f"cannot judge {session.root}/{paths.shown(save.path)}: {save.reason}; "
+                "run ckptsync as the trainer's user"
             )
 
 
@@ -119,7 +122,8 @@ def _is_superseded(entry: Entry, run: Run, plan: Plan) -> bool:
     """Whether a newer save on disk stands in for it."""
     is_only_a_head = run.heads.get(entry.series) == entry
     return any(
-        each.order > entry.order and (each.save.path == entry.path or (is_only_a_head and each.save.series == entry.series))
+        each.order > entry.order
+        and (each.save.path == entry.path or (is_only_a_head and each.save.series == entry.series))
         for each in plan.staying.values()
     )
 
@@ -134,7 +138,9 @@ def _clear_the_way(target: Target, plan: Plan) -> None:
 def _tops(save: Save, spared: set[str]) -> list[str]:
     """A checkpoint's directory goes whole: left behind empty, it would still be what the trainer resumes from."""
     files = set(save.files) - spared
-    return sorted((path for path in files if files.isdisjoint(paths.parents(path))), key=lambda path: path not in save.markers)
+    return sorted(
+        (path for path in files if files.isdisjoint(paths.parents(path))), key=lambda path: path not in save.markers
+    )
 
 
 def _settle_pointers(

@@ -32,7 +32,12 @@ class Plan:
 
 
 def plan_resume(
-    session: Session, run: Run | None, record: EpochRecord | None, look: Look, asked: Entry | None, damaged: Collection[str]
+    session: Session,
+    run: Run | None,
+    record: EpochRecord | None,
+    look: Look,
+    asked: Entry | None,
+    damaged: Collection[str],
 ) -> Plan:
     finished = [save for save in look.survey.saves if save.state == "finished"]
     stored = {save.path: entry for save in finished if (entry := session.catalog.entry_of(save, look.scan))}
@@ -82,7 +87,9 @@ def _orders(
     if run is None or run.latest is None:
         return {name: (0, save.finished_ns) for name, save in unsent.items()}
     if record and is_current(record, run) and not was_wiped(session, run, look):
-        return {name: record.inherited.get(name, (run.pointer.epoch, save.finished_ns)) for name, save in unsent.items()}
+        return {
+            name: record.inherited.get(name, (run.pointer.epoch, save.finished_ns)) for name, save in unsent.items()
+        }
     # This directory fell behind, or belongs to a writer that was fenced: only what is plainly older may stay.
     base = run.latest
     return {

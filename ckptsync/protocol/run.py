@@ -88,7 +88,9 @@ class Run:
 
     def retiring(self, series: str, step: int | None) -> "Run":
         highest = self.pointer.retired.get(series, 0)
-        return self.but(retired={**self.pointer.retired, series: None if None in (highest, step) else max(highest or 0, step or 0)})
+        return self.but(
+            retired={**self.pointer.retired, series: None if None in (highest, step) else max(highest or 0, step or 0)}
+        )
 
     def without(self, dropped: Collection[Entry]) -> "Run":
         ids = {entry.id for entry in dropped}

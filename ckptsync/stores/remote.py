@@ -112,10 +112,11 @@ class Remote:
     async def request(self, op: str, call: Callable[[Store], T], *, essential: bool = True) -> T:
         return await self.retrying(op, lambda: self.world.request(call), essential=essential)
 
-    async def work(self, op: str, job: Job[T]) -> T:
+    async def work(self, op: str | None, job: Job[T]) -> T:
+        """`op` is None for a job that does not touch the store."""
         return await self.retrying(op, lambda: self.world.work(job))
 
-    async def retrying(self, op: str, attempt: Callable[[], Awaitable[T]], *, essential: bool = True) -> T:
+    async def retrying(self, op: str | None, attempt: Callable[[], Awaitable[T]], *, essential: bool = True) -> T:
         first_failure: float | None = None
         garbled = 0
 
@@ -141,7 +142,7 @@ class Remote:
 
         retry = AsyncRetrying(retry=retry_if_exception_type(StoreError), stop=gives_up, wait=_BACKOFF, reraise=True)
         try:
-            return await retry(self._counted, op, attempt)
+            return await retry(self._counted, op, attempt) if op else await retry(_awaited, attempt)
         except Garbled as error:
             raise Damaged(str(error)) from error
 
@@ -155,7 +156,12 @@ class Remote:
         self.progress.store_trouble = None
         return result
 
-    def _warn(self, message: str, op: str, error: BaseException | None) -> None:
+    def _warn(self, message: str, op: str | None, error: BaseException | None) -> None:
         if self.world.now() - self._warned_at.get(message, float("-inf")) >= _SECONDS_BETWEEN_WARNINGS:
             self._warned_at[message] = self.world.now()
             log.warning(message, op=op, cause=str(error))
+
+
+async def _awaited(attempt: Callable[[], Awaitable[T]]) -> T:
+    """tenacity awaits only what is declared `async`."""
+    return await attempt()

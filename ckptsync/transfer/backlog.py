@@ -92,7 +92,10 @@ class Backlog:
         needed = {path for entry in run.heads.values() for path in entry.needs}
         for head in heads.values():
             needed.update(head.save.needs, *(pointer.names for pointer in head.pointers.values()))
-        return {*heads.values(), *(each for each in self if each.save.path in needed and each.save.path not in run.owners)}
+        return {
+            *heads.values(),
+            *(each for each in self if each.save.path in needed and each.save.path not in run.owners),
+        }
 
     def by_priority(self, run: Run) -> list[Waiting]:
         """Each series' newest first, the series taking turns so that none starves; then the rest, newest first."""

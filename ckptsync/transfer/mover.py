@@ -64,9 +64,7 @@ class Mover:
 
     async def _hash(self, source: Source, block: Block) -> str:
         async with self._link.slot(self._lane):
-            return await self._remote.retrying(
-                "hash", lambda: self._remote.world.work(partial(jobs.hash_block, source, block))
-            )
+            return await self._remote.work(None, partial(jobs.hash_block, source, block))
 
     async def send(self, upload: Upload, journal: Journal) -> list[str]:
         """Store a file and give its blocks' hashes. Raises `Conflict` only if another's object is in the way."""
@@ -134,7 +132,8 @@ class Mover:
 
         receipts = await each(cut(upload.source.stamp.size), send_part, self.width)
         await self._remote.request(
-            "complete", lambda store: store.complete(upload.key, parts.upload, receipts, upload.condition, upload.metadata)
+            "complete",
+            lambda store: store.complete(upload.key, parts.upload, receipts, upload.condition, upload.metadata),
         )
 
     async def fetch(

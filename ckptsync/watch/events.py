@@ -31,6 +31,10 @@ class Events(events.FileSystemEventHandler):
         self._observer: BaseObserver | None = None
         self._watched: tuple[int, int] | None = None
 
+    @property
+    def is_watching(self) -> bool:
+        return self._watched is not None
+
     def on_any_event(self, event: events.FileSystemEvent) -> None:
         self._wake()
 

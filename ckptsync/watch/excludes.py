@@ -56,10 +56,14 @@ Excludes = Callable[[str], bool]
 
 def compile_excludes(patterns: Sequence[str] = ()) -> Excludes:
     """The defaults, then `patterns`, by gitignore rules: `!pattern` takes a default back."""
+    return compile_patterns("--exclude", [*DEFAULT_EXCLUDES, *patterns, *_OWN_STATE])
+
+
+def compile_patterns(flag: str, patterns: Sequence[str]) -> Callable[[str], bool]:
     try:
-        return GitIgnoreSpec.from_lines([*DEFAULT_EXCLUDES, *patterns, *_OWN_STATE]).match_file
-    except ValueError as error:
-        raise UsageError(f"--exclude takes gitignore patterns: {error}") from error
+        return GitIgnoreSpec.from_lines(patterns).match_file
+    except (ValueError, re.error) as error:
+        raise UsageError(f"{flag} takes gitignore patterns: {error}") from error
 
 
 def final_name(name: str) -> str | None:

@@ -1,0 +1,18 @@
+from typing import TYPE_CHECKING
+
+from ckptsync.cli.frame import command, conclude
+from ckptsync.cli.options import STATE, RunDir, Timeout, duration
+
+if TYPE_CHECKING:
+    from ckptsync.config import Settings
+
+
+@command(*STATE)
+def flush(settings: "Settings", run_dir: RunDir, timeout: Timeout = None) -> None:
+    """Wait until the running watcher has made safe all that is finished now."""
+    from ckptsync import flushes
+    from ckptsync.state import run_directory, state_root
+
+    directory = run_directory(run_dir)
+    verdict = flushes.ask(state_root(directory, settings.state_dir), directory, duration("--timeout", timeout))
+    conclude(settings.model_copy(update={"verdict_file": None}), verdict)

@@ -1,0 +1,168 @@
+"""What is around every command: its settings, its log, its signals, and how an error becomes an exit code."""
+
+import inspect
+import os
+import signal
+import sys
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Annotated, Any, Final, TypeVar
+
+import typer
+
+from ckptsync import signals
+from ckptsync.cli.options import GENERAL, Flag
+from ckptsync.errors import CkptsyncError, NotSafe, cause_of
+from ckptsync.paths import shown
+
+if TYPE_CHECKING:
+    from ckptsync.config import Settings
+    from ckptsync.progress import Progress
+    from ckptsync.protocol.heartbeat import Verdict
+
+T = TypeVar("T")
+
+_LARGEST_TERMINATION_MESSAGE: Final = 4096
+
+
+def command(*flags: Flag, drains: bool = False) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Adds `flags` to a command whose first parameter is its `Settings`. A `dest` argument is among those too.
+
+    A command that `drains` finds its signals still held, and must call `signals.handle` itself.
+    """
+
+    def decorate(body: Callable[..., None]) -> Callable[..., None]:
+        added = [_parameter(flag) for flag in (*flags, *GENERAL)]
+
+        def run(**arguments: Any) -> None:
+            if not drains:
+                signals.handle(_exit_if_stopping)
+            given = {parameter.name: arguments.pop(parameter.name) for parameter in added}
+            _run(body, given | {"dest": arguments.get("dest")}, arguments)
+
+        own = list(inspect.signature(body).parameters.values())[1:]
+        run.__dict__["__signature__"] = inspect.Signature([*own, *added])
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+        run.__doc__ = body.__doc__
+        return run
+
+    return decorate
+
+
+def _exit_if_stopping(number: int) -> None:
+    if number in signals.STOPPING:
+        raise SystemExit(128 + number)
+
+
+def _parameter(flag: Flag) -> inspect.Parameter:
+    kind: Any = bool if flag.takes is None else list[str] if flag.repeats else str
+    option = typer.Option(f"--{flag.name}", metavar=flag.takes, help=flag.help, show_default=False)
+    return inspect.Parameter(
+        flag.name.replace("-", "_"),
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[kind | None, option],
+    )
+
+
+def _run(body: Callable[..., None], flags: dict[str, Any], arguments: dict[str, Any]) -> None:
+    import structlog
+
+    from ckptsync import logs
+    from ckptsync.config import Settings, load_settings
+
+    settings = Settings(verdict_file=flags.get("verdict_file") or os.environ.get("CKPTSYNC_VERDICT_FILE") or None)
+    logs.configure("text")
+    try:
+        settings = load_settings(flags)
+        logs.configure(settings.log_format)
+        body(settings, **arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os._exit(128 + signal.SIGPIPE)
+    except (CkptsyncError, OSError) as error:
+        message = str(error) if isinstance(error, CkptsyncError) else _described(error)
+        structlog.get_logger().error(message)
+        _write_verdict(settings, [message])
+        raise typer.Exit(error.exit_code if isinstance(error, CkptsyncError) else 1) from None
+    finally:
+        signals.ignore()
+
+
+def _described(error: OSError) -> str:
+    return f"{error.filename}: {cause_of(error)}" if error.filename else cause_of(error)
+
+
+def report(settings: "Settings", verdict: "Verdict") -> None:
+    """Say what is safe and what is not, as the last lines."""
+    import structlog
+
+    log = structlog.get_logger()
+    for line in verdict.lines:
+        (log.error if line.startswith("NOT safe") else log.info)(line)
+    _write_verdict(settings, sorted(verdict.lines, key=lambda line: not line.startswith("NOT safe")))
+
+
+def conclude(settings: "Settings", verdict: "Verdict") -> None:
+    report(settings, verdict)
+    if not verdict.safe:
+        raise typer.Exit(NotSafe.exit_code)
+
+
+def _write_verdict(settings: "Settings", lines: Sequence[str]) -> None:
+    if settings.verdict_file:
+        text = "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")
+        with suppress(OSError):  # The log has said the same, and the exit code must stay true.
+            settings.verdict_file.write_bytes(text[:_LARGEST_TERMINATION_MESSAGE])
+
+
+@contextmanager
+def shown_progress(settings: "Settings", *, live: bool = True) -> Iterator["Progress"]:
+    from ckptsync.progress import Progress
+
+    progress = Progress()
+    if live and sys.stderr.isatty() and settings.log_format == "text":
+        from ckptsync.live_view import live_view
+
+        view = live_view(progress)
+        view.start()
+        try:
+            yield progress
+        finally:
+            with suppress(OSError):  # The terminal was closed.
+                view.stop()
+    else:
+        yield progress
+
+
+def complete(work: Coroutine[Any, Any, T]) -> T:
+    """Run work that has nothing to drain. A signal cancels it, so that it lets go of what it holds."""
+    import asyncio
+
+    received: list[int] = []
+
+    async def main() -> T:
+        task, loop = asyncio.ensure_future(work), asyncio.get_running_loop()
+
+        def cancel(number: int) -> None:
+            if number in signals.STOPPING and not received:
+                received.append(number)
+                loop.call_soon_threadsafe(task.cancel)
+
+        signals.handle(cancel)
+        try:
+            return await task
+        finally:
+            signals.handle(_exit_if_stopping)
+
+    try:
+        return asyncio.run(main())
+    except asyncio.CancelledError:
+        raise SystemExit(128 + received[0]) from None
+
+
+def print_path(path: str | os.PathLike[str]) -> None:
+    """For `$(...)`, so its bytes are exactly the name's. A terminal gets no escape code out of a bucket."""
+    name = os.fspath(path)
+    sys.stdout.buffer.write(os.fsencode(shown(name) if sys.stdout.isatty() else name) + b"\n")
+    sys.stdout.flush()

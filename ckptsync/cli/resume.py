@@ -1,0 +1,30 @@
+from typing import TYPE_CHECKING
+
+from ckptsync.cli.frame import command, print_path
+from ckptsync.cli.options import WRITER, Named, OptionalDest, RunDir, Step
+
+if TYPE_CHECKING:
+    from ckptsync.config import Settings
+
+
+@command(*WRITER, drains=True)
+def resume(
+    settings: "Settings", run_dir: RunDir, dest: OptionalDest = None, step: Step = None, checkpoint: Named = None
+) -> None:
+    """Make a run directory ready for the trainer, and take the run over.
+
+    Prints the checkpoint's local path, or nothing on a first start. --step and --checkpoint roll the run back.
+    """
+    from pathlib import Path
+
+    from ckptsync.cli.writer import live
+    from ckptsync.life import Life
+    from ckptsync.protocol.choose import Ask
+
+    async def task(life: Life) -> Path | None:
+        point = await life.resume(Ask(step, checkpoint))
+        await life.hand_over()
+        return Path(life.session.root, point.path) if point else None
+
+    if path := live(run_dir, settings.model_copy(update={"metrics": None}), task):
+        print_path(path)

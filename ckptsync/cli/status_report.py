@@ -1,0 +1,84 @@
+"""What `status` prints."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import humanize
+
+from ckptsync.cli import listing
+from ckptsync.errors import NoCheckpoint
+from ckptsync.paths import shown
+from ckptsync.protocol.heartbeat import Heartbeat, last_of
+from ckptsync.protocol.ledger import Ledger
+from ckptsync.protocol.run import Run
+from ckptsync.stores.spec import Location
+
+
+@dataclass(frozen=True)
+class Report:
+    location: Location
+    run: Run
+    beat: Heartbeat | None
+    now: float
+
+    @classmethod
+    async def of(cls, ledger: Ledger) -> Self:
+        remote, run = ledger.remote, await ledger.refresh()
+        if run is None:
+            raise NoCheckpoint(f"nothing has been synced to {remote.location} yet")
+        return cls(remote.location, run, await last_of(remote, run.pointer), remote.world.now())
+
+    @property
+    def state(self) -> Literal["running", "stopped", "silent"]:
+        if self.beat and self.beat.verdict:
+            return "stopped"
+        return "running" if self.beat and not self.beat.is_overdue(self.now) else "silent"
+
+    def as_json(self) -> dict[str, object]:
+        latest, beat = self.run.latest, self.beat
+        said = beat.model_dump(exclude={"format", "nonce", "member", "interval", "at"}) if beat else {}
+        return {
+            "destination": str(self.location),
+            "latest": latest and listing.as_json(latest, self.location),
+            "age_seconds": latest and max(0.0, self.now - latest.committed_at),
+            "checkpoints": len(self.run.entries),
+            "size": sum(entry.size for entry in self.run.entries),
+            "epoch": self.run.pointer.epoch,
+            "writer": {"state": self.state, "seen_at": beat and listing.iso(beat.at), **said},
+        }
+
+    def lines(self) -> Iterator[str]:
+        for label, text in self._rows():
+            yield f"{label:<12} {shown(text)}"
+
+    def _rows(self) -> Iterator[tuple[str, str]]:
+        run, beat = self.run, self.beat
+        yield "destination", str(self.location)
+        if latest := run.latest:
+            step = "" if latest.step is None else f"step {latest.step}, "
+            yield "latest", f"{latest.path} ({step}{_size(latest.size)}), committed {self._ago(latest.committed_at)}"
+            yield "stored", f"{len(run.entries)} checkpoints, {_size(sum(entry.size for entry in run.entries))}"
+        else:
+            yield "latest", "no checkpoint yet"
+        tenure = f"writer epoch {run.pointer.epoch}"
+        if beat is None:
+            yield "writer", f"never heard from ({tenure})"
+            return
+        state = "SILENT: killed or cut off" if self.state == "silent" else self.state
+        yield "writer", f"{state}; last heard from {self._ago(beat.at)} ({beat.host}, pid {beat.pid}, {tenure})"
+        if beat.verdict:
+            yield from (("verdict", line) for line in beat.verdict.lines)
+            return
+        waiting = f"{beat.lag_seconds:.0f} s; {beat.pending_files} files, {_size(beat.lag_bytes)} not yet safe"
+        yield "lag", waiting if beat.pending_files or beat.lag_seconds else "none"
+        if beat.local_step is not None:
+            yield "on disk", f"step {beat.local_step}"
+        yield from (("unfinished", f"{path} ({reason})") for path, reason in beat.unfinished.items())
+
+    def _ago(self, then: float) -> str:
+        return humanize.naturaltime(max(0.0, self.now - then))
+
+
+def _size(size: int) -> str:
+    return humanize.naturalsize(size, binary=True)

@@ -1,0 +1,24 @@
+from typing import TYPE_CHECKING
+
+from ckptsync.cli.frame import command, conclude
+from ckptsync.cli.options import RESUME, RETENTION, SYNCING, WRITER, OptionalDest, RunDir
+
+if TYPE_CHECKING:
+    from ckptsync.config import Settings
+
+
+@command(RESUME, *SYNCING, *RETENTION, *WRITER, drains=True)
+def watch(settings: "Settings", run_dir: RunDir, dest: OptionalDest = None) -> None:
+    """Sync a run directory until SIGTERM or SIGINT, then drain and exit."""
+    from ckptsync import daemon
+    from ckptsync.cli.writer import live
+    from ckptsync.life import Life
+    from ckptsync.protocol.choose import Ask
+    from ckptsync.protocol.heartbeat import Verdict
+
+    async def task(life: Life) -> Verdict:
+        if settings.resume:
+            await life.resume(Ask())
+        return await daemon.watch(life)
+
+    conclude(settings, live(run_dir, settings, task, for_ever=True))

@@ -1,0 +1,34 @@
+"""What `watch`, `sync` and `resume` share: a life on this machine, which a signal stops."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from ckptsync import signals
+from ckptsync.cli.frame import shown_progress
+from ckptsync.config import Settings
+from ckptsync.daemon import attached
+from ckptsync.life import Life
+from ckptsync.state import run_directory
+
+T = TypeVar("T")
+
+
+def live(run_dir: str, settings: Settings, task: Callable[[Life], Awaitable[T]], *, for_ever: bool = False) -> T:
+    async def main() -> T:
+        loop = asyncio.get_running_loop()
+        with shown_progress(settings) as progress:
+            async with attached(run_directory(run_dir), settings, progress, for_ever=for_ever) as session:
+                life = Life(session)
+
+                def on_signal(number: int) -> None:
+                    if number in signals.STOPPING:
+                        loop.call_soon_threadsafe(life.stop)
+
+                signals.handle(on_signal)
+                try:
+                    return await task(life)
+                finally:
+                    signals.ignore()
+
+    return asyncio.run(main())

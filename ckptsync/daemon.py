@@ -1,0 +1,96 @@
+"""Wires the parts to this machine: the lock, the workers, file events, the metrics port and flush requests."""
+
+import asyncio
+import resource
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Final, NoReturn
+
+import structlog
+
+from ckptsync import flushes
+from ckptsync.config import Settings
+from ckptsync.disk import Disk, Shield, hides_open_deletes
+from ckptsync.life import Life
+from ckptsync.progress import Progress
+from ckptsync.protocol.heartbeat import Verdict
+from ckptsync.runtime import connected
+from ckptsync.session import Session
+from ckptsync.state import State, default_destination, locked, require_apart, state_root
+from ckptsync.watch.events import Events
+from ckptsync.world import race
+
+log = structlog.get_logger()
+
+_TICK: Final = 1.0
+
+
+@asynccontextmanager
+async def attached(run_dir: Path, settings: Settings, progress: Progress, *, for_ever: bool) -> AsyncIterator[Session]:
+    """Holds the directory's lock. With `for_ever`, an outage of any length is waited out."""
+    location = default_destination(run_dir) if settings.dest is None else settings.location
+    require_apart(run_dir, location)
+    root = state_root(run_dir, settings.state_dir)
+    if settings.dest is None:
+        log.warning(f"no destination was given, so it is {location}, which is on this machine only")
+    disk = Disk(Shield(str(run_dir), f"{root}/pins/open") if hides_open_deletes(str(run_dir)) else None)
+    with ExitStack() as stack:
+        stack.enter_context(locked(root, run_dir))
+        remote = stack.enter_context(connected(location, settings, progress, disk, for_ever=for_ever))
+        session = Session(remote, str(run_dir), State.of(disk, root, location), settings)
+        log.info("starting", run_dir=str(run_dir), destination=str(location))
+        _allow_many_open_files()
+        stack.enter_context(_observed(settings, progress))
+        yield session
+
+
+async def watch(life: Life) -> Verdict:
+    """`Life.watch`, prompted by file events, and answering `flush`."""
+    root = life.session.state.root
+    verdict: Verdict = await race(life.watch(), _relay_events(life), flushes.keep_answering(root, life.flush))
+    flushes.answer(flushes.pending(root), verdict)
+    return verdict
+
+
+async def _relay_events(life: Life) -> NoReturn:
+    loop = asyncio.get_running_loop()
+
+    def wake() -> None:
+        if not life.rescan.is_set():
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(life.rescan.set)
+
+    with closing(Events(life.session.root, wake)) as events:
+        while True:
+            await life.session.world.offload(events.keep_watching)
+            await asyncio.sleep(_TICK if events.is_watching else _TICK / 5)
+
+
+@contextmanager
+def _observed(settings: Settings, progress: Progress) -> Iterator[None]:
+    if settings.metrics is None:
+        yield
+        return
+    from ckptsync.metrics import serving
+
+    async def keep_alive() -> NoReturn:
+        while True:
+            progress.alive_at = time.monotonic()
+            await asyncio.sleep(_TICK)
+
+    progress.started_at, progress.alive_at = time.time(), time.monotonic()
+    with serving(settings.metrics, progress):
+        pulse = asyncio.create_task(keep_alive())
+        try:
+            yield
+        finally:
+            pulse.cancel()
+
+
+def _allow_many_open_files() -> None:
+    """Where a hard link cannot be made, each file of a waiting checkpoint is held open."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 20)), hard))

@@ -1,0 +1,130 @@
+"""One process's time as the writer: resume, watch or sync, drain, and the verdict. It touches only its `World`."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Final, NoReturn
+
+import structlog
+
+from ckptsync.coordinator import Coordinator
+from ckptsync.errors import CkptsyncError, NotOurs
+from ckptsync.protocol.choose import Ask
+from ckptsync.protocol.epochs import become_writer
+from ckptsync.protocol.heartbeat import Verdict
+from ckptsync.protocol.resume import ResumePoint, resume
+from ckptsync.session import Session, Trainer
+from ckptsync.world import race, wait_at_most
+
+log = structlog.get_logger()
+
+_TIME_FOR_LAST_WORD: Final = 2.0
+
+
+class Life:
+    """Good for one `resume` and then one `watch` or `sync`. A session may have several lives, one after another."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.rescan = asyncio.Event()
+        """Anyone may set it, to say that the disk has probably changed."""
+        self.is_writer = asyncio.Event()
+        self._stopping = asyncio.Event()
+        self._trainer_succeeded = False
+        self._coordinator: Coordinator | None = None
+
+    def stop(self, *, trainer_succeeded: bool = False) -> None:
+        """Begin the drain. A second call is the same shutdown."""
+        self._trainer_succeeded |= trainer_succeeded
+        self._stopping.set()
+
+    async def resume(self, ask: Ask) -> ResumePoint | None:
+        """None on a first start."""
+
+        async def restore() -> ResumePoint | None:
+            await self._probe()
+            return await resume(self.session, ask)
+
+        async def interrupted() -> NoReturn:
+            await self._stopping.wait()
+            raise CkptsyncError("stopped before the resume was done; run it again, and it carries on")
+
+        point: ResumePoint | None = await race(restore(), interrupted())
+        if point is None:
+            log.info("nothing to resume: this is a first start")
+        else:
+            log.info("ready to resume", checkpoint=point.path, step=point.step)
+        return point
+
+    async def hand_over(self) -> None:
+        """After a `resume` with no `watch` in this process: spares the next writer a wait for our heartbeat."""
+        await self._say_last_word(Verdict(safe=True, lines=("resumed; no watcher has started since",)))
+
+    async def watch(self) -> Verdict:
+        """Until `stop`, and then for as long as the drain takes."""
+
+        async def outlast_refusals(coordinator: Coordinator) -> None:
+            self.session.remote.outlasts_refusals = True
+            await asyncio.Future()
+
+        return await self._write(outlast_refusals)
+
+    async def sync(self) -> Verdict:
+        return await self._write(Coordinator.sync)
+
+    async def flush(self) -> Verdict:
+        """Beside `watch`: returns once all that is finished now is safe, or is known not to be."""
+        await self.is_writer.wait()
+        assert self._coordinator is not None
+        return await self._coordinator.flush()
+
+    def _trainer(self) -> Trainer:
+        return "succeeded" if self._trainer_succeeded else "unknown"
+
+    async def _probe(self) -> None:
+        await self.session.remote.retrying("probe", self.session.world.probe)
+
+    async def _write(self, task: Callable[[Coordinator], Awaitable[None]]) -> Verdict:
+        session = self.session
+        # Until the first scan nothing is known to be safe, and a store that is down from the start must show.
+        session.progress.unsafe_since = session.world.now()
+        try:
+            await race(self._work(task), self._run_out_of_time())
+        except NotOurs:
+            raise
+        except CkptsyncError as error:
+            await self._say_last_word(Verdict(safe=False, lines=(f"failed: {error}",)))
+            raise
+        finally:
+            session.remote.outlasts_refusals = False
+        if self._coordinator is None:
+            cause = session.progress.store_trouble or "it had not yet been opened"
+            return Verdict(safe=False, lines=(f"NOT safe: nothing has reached {session.remote.location}: {cause}",))
+        verdict = self._coordinator.verdict(everything=self._stopping.is_set())
+        await self._say_last_word(verdict)
+        return verdict
+
+    async def _work(self, task: Callable[[Coordinator], Awaitable[None]]) -> None:
+        await self._probe()
+        record = await become_writer(self.session, self.session.settings.take_over)
+        self._coordinator = coordinator = Coordinator(self.session, record, self.rescan, self._trainer)
+        self.is_writer.set()
+
+        async def until_drained() -> None:
+            await race(self._stopping.wait(), task(coordinator))
+            if self._stopping.is_set():
+                await coordinator.drain()
+
+        await race(coordinator.work(), until_drained())
+
+    async def _run_out_of_time(self) -> None:
+        await self._stopping.wait()
+        timeout = self.session.settings.drain_timeout
+        log.info("draining", timeout=timeout)
+        await asyncio.sleep(timeout)
+        log.warning("the drain ran out of time; --drain-timeout sets how much it has", timeout=timeout)
+
+    async def _say_last_word(self, verdict: Verdict) -> None:
+        if self.session.ledger.nonce and self.session.ledger.found:
+            with suppress(CkptsyncError):
+                await wait_at_most(_TIME_FOR_LAST_WORD, self.session.heart.beat(verdict))

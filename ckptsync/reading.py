@@ -1,0 +1,55 @@
+"""Reading a destination from this machine. Nothing here writes to it."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptsync.config import Settings
+from ckptsync.disk import Disk
+from ckptsync.progress import Progress
+from ckptsync.protocol.choose import Ask
+from ckptsync.protocol.download import download
+from ckptsync.protocol.ledger import Ledger
+from ckptsync.protocol.pointer import Entry
+from ckptsync.protocol.target import Target
+from ckptsync.runtime import connected
+from ckptsync.state import State, locked, require_apart, state_root
+from ckptsync.transfer.link import Link
+from ckptsync.transfer.mover import Mover
+from ckptsync.watch.excludes import compile_patterns
+
+
+@dataclass(frozen=True)
+class Reader:
+    settings: Settings
+    ledger: Ledger
+    mover: Mover
+
+    async def restore(
+        self, directory: Path, ask: Ask, *, everything: bool = False, only: Sequence[str] = ()
+    ) -> Entry | None:
+        """None if the run has no checkpoint. Its loose files are restored all the same."""
+        remote = self.ledger.remote
+        require_apart(directory, remote.location)
+        wanted = compile_patterns("--only", only) if only else None
+        root = state_root(directory, self.settings.state_dir)
+        disk = remote.world.disk
+        with locked(root, directory):
+            target = Target(str(directory), State.of(disk, root, remote.location), f"restore-{time.time():.0f}")
+            try:
+                return await download(self.ledger, self.mover, target, ask, everything=everything, only=wanted)
+            finally:
+                # A download leaves nothing beside its directory, unless it was cut short or moved something aside.
+                disk.remove_if_empty(target.staging)
+                if disk.names(root) == ["lock"]:
+                    disk.remove(root)
+
+
+@contextmanager
+def reader(settings: Settings, progress: Progress | None = None) -> Iterator[Reader]:
+    with connected(settings.location, settings, progress or Progress(), Disk()) as remote:
+        yield Reader(
+            settings, Ledger(remote), Mover(remote, Link(settings.connections, settings.bwlimit), "checkpoint")
+        )

@@ -1,0 +1,81 @@
+"""A stand-in for a trainer, for trying ckptsync out. It needs no framework, and knows nothing of ckptsync.
+
+    python -m ckptsync.toy RUN_DIR --steps 100 --save-every 10
+
+It resumes from the newest `step-N/`, and saves when it gets SIGTERM or SIGUSR1. Its last line is a digest of the
+final weights, which is the same however often the run was interrupted.
+"""
+
+import argparse
+import hashlib
+import json
+import shutil
+import signal
+import struct
+import sys
+import time
+from pathlib import Path
+
+_STATE_SIZE = 32
+_KEPT = 3
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m ckptsync.toy", description="Pretend to train a model.")
+    parser.add_argument("run_dir", type=Path)
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--save-every", type=int, default=10, metavar="STEPS")
+    parser.add_argument("--step-seconds", type=float, default=0.1)
+    parser.add_argument("--size", type=int, default=1 << 20, metavar="BYTES", help="of a checkpoint")
+    return parser.parse_args()
+
+
+def _checkpoints(run_dir: Path) -> list[Path]:
+    return sorted(run_dir.glob("step-*"), key=lambda path: int(path.name.removeprefix("step-")))
+
+
+def _save(directory: Path, step: int, state: bytes, size: int) -> None:
+    """As the Hugging Face Trainer does: straight into the final directory, with `trainer_state.json` last."""
+    weights = hashlib.shake_128(state).digest(max(0, size - _STATE_SIZE)) + state
+    header = json.dumps({"weights": {"dtype": "U8", "shape": [len(weights)], "data_offsets": [0, len(weights)]}})
+    directory.mkdir(exist_ok=True)
+    (directory / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header.encode() + weights)
+    (directory / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+
+
+def _load(directory: Path) -> tuple[int, bytes]:
+    step = json.loads((directory / "trainer_state.json").read_text())["global_step"]
+    return step, (directory / "model.safetensors").read_bytes()[-_STATE_SIZE:]
+
+
+def main() -> None:
+    received: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda number, _: received.append(number))
+    args = _arguments()
+    args.run_dir.mkdir(parents=True, exist_ok=True)
+
+    def log(line: str) -> None:
+        print(line, flush=True)
+        with (args.run_dir / "train.log").open("a") as file:
+            print(line, file=file)
+
+    found = _checkpoints(args.run_dir)
+    done, state = _load(found[-1]) if found else (0, bytes(_STATE_SIZE))
+    log(f"resumed from step {done}" if found else "starting from step 0")
+    for step in range(done + 1, args.steps + 1):
+        time.sleep(args.step_seconds)
+        state = hashlib.sha256(state + str(step).encode()).digest()
+        is_stopping = bool(received)
+        if step % args.save_every == 0 or step == args.steps or is_stopping:
+            _save(args.run_dir / f"step-{step}", step, state, args.size)
+            log(f"saved step-{step}")
+            for old in _checkpoints(args.run_dir)[:-_KEPT]:
+                shutil.rmtree(old)
+        if is_stopping:
+            sys.exit(128 + received[0])
+    log(f"weights {state.hex()}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""Durations and sizes, as people type them."""
+
+import re
+from typing import Annotated, Final
+
+import durationpy
+from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
+
+_YEAR: Final = 365 * 24 * 3600
+_BYTES: Final = TypeAdapter(ByteSize)
+
+
+def seconds(value: object) -> float:
+    text = "".join(str(value).lower().split())
+    try:
+        return float(text) if re.fullmatch(r"[-+.0-9e]+", text) else float(durationpy.from_str(text).total_seconds())
+    except (ValueError, OverflowError):
+        raise ValueError("it takes a duration such as 30, 30s or 5m") from None
+
+
+def size(value: object) -> int:
+    """`500M` is binary, as it is to rsync and Docker. Only `500MB` is decimal."""
+    text = re.sub(r"(?i)([kmgt])i?$", r"\1iB", str(value).strip().removesuffix("/s"))
+    try:
+        if not re.fullmatch(r"(?i)[0-9]*\.?[0-9]+\s*([kmgt]i?)?b?", text):
+            raise ValueError
+        return int(_BYTES.validate_python(text))
+    except (ValueError, OverflowError, ValidationError):
+        raise ValueError("it takes a size such as 500M, 2GiB or 500MB") from None
+
+
+Duration = Annotated[float, BeforeValidator(seconds), Field(ge=0, le=_YEAR)]
+Interval = Annotated[Duration, Field(ge=0.01)]
+Size = Annotated[int, BeforeValidator(size)]
