@@ -2,14 +2,13 @@
 
     python -m ckptsync.toy RUN_DIR --steps 100 --save-every 10
 
-It resumes from the newest `step-N/`, and saves when it gets SIGTERM or SIGUSR1. Its last line is a digest of the
-final weights, which is the same however often the run was interrupted.
+It resumes from the newest `step-N.safetensors`, and saves and exits when it gets SIGTERM or SIGUSR1. Its last line is
+a digest of the final weights, which is the same however often the run was interrupted.
 """
 
 import argparse
 import hashlib
 import json
-import shutil
 import signal
 import struct
 import sys
@@ -30,22 +29,28 @@ def _arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def _step_of(checkpoint: Path) -> int:
+    return int(checkpoint.stem.removeprefix("step-"))
+
+
 def _checkpoints(run_dir: Path) -> list[Path]:
-    return sorted(run_dir.glob("step-*"), key=lambda path: int(path.name.removeprefix("step-")))
+    return sorted(run_dir.glob("step-*.safetensors"), key=_step_of)
 
 
-def _save(directory: Path, step: int, state: bytes, size: int) -> None:
-    """As the Hugging Face Trainer does: straight into the final directory, with `trainer_state.json` last."""
+def _save(path: Path, state: bytes, size: int) -> None:
+    """Straight to the final name, as most scripts do, so that a kill leaves a torn file."""
     weights = hashlib.shake_128(state).digest(max(0, size - _STATE_SIZE)) + state
     header = json.dumps({"weights": {"dtype": "U8", "shape": [len(weights)], "data_offsets": [0, len(weights)]}})
-    directory.mkdir(exist_ok=True)
-    (directory / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header.encode() + weights)
-    (directory / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+    path.write_bytes(struct.pack("<Q", len(header)) + header.encode() + weights)
 
 
-def _load(directory: Path) -> tuple[int, bytes]:
-    step = json.loads((directory / "trainer_state.json").read_text())["global_step"]
-    return step, (directory / "model.safetensors").read_bytes()[-_STATE_SIZE:]
+def _load(path: Path) -> tuple[int, bytes]:
+    data = path.read_bytes()
+    state = data[-_STATE_SIZE:]
+    weights = data[8 + int.from_bytes(data[:8], "little") :]
+    if not weights or weights != hashlib.shake_128(state).digest(max(0, len(weights) - _STATE_SIZE)) + state:
+        sys.exit(f"{path} is torn")
+    return _step_of(path), state
 
 
 def main() -> None:
@@ -68,10 +73,10 @@ def main() -> None:
         state = hashlib.sha256(state + str(step).encode()).digest()
         is_stopping = bool(received)
         if step % args.save_every == 0 or step == args.steps or is_stopping:
-            _save(args.run_dir / f"step-{step}", step, state, args.size)
+            _save(args.run_dir / f"step-{step}.safetensors", state, args.size)
             log(f"saved step-{step}")
             for old in _checkpoints(args.run_dir)[:-_KEPT]:
-                shutil.rmtree(old)
+                old.unlink()
         if is_stopping:
             sys.exit(128 + received[0])
     log(f"weights {state.hex()}")

@@ -11,7 +11,7 @@ _FORMS: Final = "s3://bucket/prefix, gs://bucket/prefix, az://container/prefix, 
 RunDir = Annotated[str, typer.Argument(metavar="RUN_DIR", help="The directory that the trainer writes into.")]
 Dest = Annotated[str | None, typer.Argument(metavar="DEST", help=_FORMS)]
 OptionalDest = Annotated[
-    str | None, typer.Argument(metavar="[DEST]", help=f"{_FORMS} By default, a folder on this machine.")
+    str | None, typer.Argument(metavar="DEST", help=f"{_FORMS} By default, a folder on this machine.")
 ]
 Step = Annotated[int | None, typer.Option(metavar="N", min=0, help="The checkpoint of this step.")]
 Named = Annotated[str | None, typer.Option(metavar="ID|PATH", help="The checkpoint of this id or path.")]

@@ -106,7 +106,10 @@ class Pointer(Document):
     epoch: Count
     base: Id | None = None
     nonce: Id
-    members: tuple[Id, ...]
+    members: Annotated[tuple[Id, ...], Field(min_length=1)]
+    """By rank."""
+    sharing: tuple[Count, ...] = ()
+    """The ranks whose run directory is node 0's own, on a shared filesystem."""
     retired: dict[str, Count | None] = Field(default_factory=dict)
     """For each series, the highest step whose objects were ever deleted; null stands for all of its names."""
     checkpoint: Entry | None = None
