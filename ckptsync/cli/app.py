@@ -1,6 +1,6 @@
 """The list of commands. Each is the function of that name, in the module of that name."""
 
-import importlib
+import importlib.util
 from typing import Annotated, Final
 
 import typer
@@ -8,6 +8,7 @@ import typer
 COMMANDS: Final = (
     "demo",
     "watch",
+    "run",
     "sync",
     "flush",
     "resume",
@@ -15,6 +16,14 @@ COMMANDS: Final = (
     "latest",
     "ls",
     "status",
+    "plan",
+    "verify",
+    "doctor",
+    "prune",
+    "follow",
+    "ack",
+    "wait",
+    "finish",
 )
 
 app = typer.Typer(
@@ -24,7 +33,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for name in COMMANDS:
+for name in filter(lambda name: importlib.util.find_spec(f"ckptsync.cli.{name}"), COMMANDS):
     app.command(name)(getattr(importlib.import_module(f"ckptsync.cli.{name}"), name))
 
 
