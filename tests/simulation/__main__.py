@@ -1,0 +1,54 @@
+"""Runs seeds of the simulation: python -m tests.simulation --seeds 0:1000"""
+
+import argparse
+import gc
+import sys
+import time
+import traceback
+from collections import Counter
+
+from tests.simulation.chaos import Chaos
+from tests.simulation.loop import Violation
+from tests.simulation.miniature import shrunk
+
+
+def seed_range(text):
+    first, _, end = text.partition(":")
+    return range(int(first), int(end or int(first) + 1))
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
+    parser.add_argument("--seeds", type=seed_range, default=range(100), metavar="A:B", help="from A up to B; or just A")
+    parser.add_argument("--trace", action="store_true", help="print all that happens")
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="begin no seed after this long")
+    options = parser.parse_args()
+    deadline = time.monotonic() + 60 * options.minutes
+    totals, faults = Counter(), Counter()
+    gc.freeze()
+    gc.set_threshold(50_000)
+    with shrunk():
+        for seed in options.seeds:
+            if time.monotonic() > deadline:
+                break
+            chaos = Chaos(seed, print if options.trace else None)
+            try:
+                chaos.run()
+            except Exception as error:
+                totals["failed"] += 1
+                if options.trace or not isinstance(error, Violation):
+                    traceback.print_exception(error, file=sys.stdout)
+                print(f"{error}\n    replay: python -m tests.simulation --trace --seeds {seed}", flush=True)
+            sim = chaos.sim
+            faults.update(chaos.faults + sim.network.faults)
+            totals.update(
+                seeds=1, commits=sim.oracle.commits, requests=sim.network.requests.total(), jobs=len(sim.jobs)
+            )
+    print(f"{totals['seeds']} seeds, {totals['failed']} failed, in {time.process_time():.0f} s of CPU")
+    print(f"{totals['jobs']} jobs, {totals['commits']} commits, {totals['requests']} requests")
+    print("faults:", ", ".join(f"{count} {name}" for name, count in sorted(faults.items())))
+    return 1 if totals["failed"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,279 @@
+"""What a seed stands for: a trainer, a cluster, a time of faults, and then a calm in which all must come right."""
+
+import asyncio
+import random
+from collections import Counter
+from contextlib import suppress
+
+from ckptsync.config import Settings
+from tests.simulation.cluster import Simulation
+from tests.simulation.loop import Violation
+from tests.simulation.store import Trap, Weather
+from tests.simulation.trainer import LOG, Style
+
+HAS_NODES = "nodes" in Settings.model_fields
+HAS_RETENTION = "keep_last" in Settings.model_fields
+
+# Requests around which a fault does most harm, as patterns of the operation and the key.
+_MOMENTS = (
+    ("*", "*"),
+    ("put", ".ckptsync/latest"),
+    ("put", ".ckptsync/latest"),
+    ("put", ".ckptsync/manifests/*"),
+    ("put*", "[!.]*"),
+    ("complete", "*"),
+    ("copy", "*"),
+    ("delete", "[!.]*"),
+    ("delete", "*"),
+    ("get", "*"),
+)
+
+
+class Chaos:
+    def __init__(self, seed, echo=None):
+        self.rng = rng = random.Random(f"chaos {seed}")
+        self.nodes = rng.choice((1,) * 12 + (2, 2, 2, 2, 3, 3, 4, rng.randint(5, 8))) if HAS_NODES else 1
+        settings = {
+            "settle": rng.choice((1.0, 3.0)),
+            "poll": rng.choice((1.0, 5.0)),
+            "connections": rng.choice((1, 2, 4)),
+            "pin_budget": rng.choice((None, None, None, 600, 1)),
+            "drain_timeout": rng.choice((2.0, 30.0, 30.0)),
+        }
+        if HAS_RETENTION and rng.random() < 0.4:
+            settings["keep_last"] = rng.choice((1, 1, 2))
+        self.sim = sim = Simulation(seed, self._draw_style(), echo=echo, **settings)
+        sim.slowness = rng.choice((1, 1, 10, 40))
+        sim.event_delay = rng.choice((0.02, 0.2, 0.5, None))
+        sim.meddling = rng.choice((0, 0.05, 0.3))
+        sim.volumes = {"links": rng.random() < 0.8, "reflinks": rng.random() < 0.3}
+        self.faults = Counter()
+        self._starts = []
+        self._is_calm = False
+        everything = [
+            self._kill_sidecar,
+            self._kill_sidecar,
+            self._kill_mid_write,
+            self._kill_workers,
+            self._stop_sidecar,
+            self._restart_trainer,
+            self._pause_sidecar,
+            self._outage,
+            self._delay_request,
+            self._preempt,
+            self._preempt,
+            self._requeue,
+            self._strand,
+            self._strand,
+            self._roll_back,
+        ]
+        # Each seed keeps to a few kinds, so that one kind can strike several times in a row.
+        self._kinds = rng.sample(everything, rng.randint(2, 6))
+
+    def run(self):
+        self.sim.note("seed", self.sim.seed, f"nodes={self.nodes}", self.sim.style, self.sim.settings, self.sim.volumes)
+        self.sim.run(self._play)
+
+    def _draw_style(self):
+        rng = self.rng
+        layout = rng.choice(("marker", "dcp", "dcp", "tracker", "file"))
+        return Style(
+            layout=layout,
+            slots=0 if layout == "tracker" else rng.choice((0, 0, 0, 1, 1, 2)),
+            replaces=rng.choice(("in place", "in place", "delete first", "by rename")),
+            keeps=rng.choice((None, 1, 2)),
+            links=rng.random() < 0.25,
+            exports=rng.random() < 0.15,
+            logs=rng.random() < 0.3,
+            repeats_itself=rng.random() < 0.5,
+            only_node_0=layout == "file" or rng.random() < 0.15,
+            clashes=layout == "marker" and rng.random() < 0.5,
+            parts=rng.choice((1, 1, 1, 2, 3)),
+            interval=rng.choice((0.4, 1.5, 1.5)) if self.nodes == 1 else rng.choice((1.5, 3.0)),
+            pace=rng.choice((0.002, 0.01, 0.05)),
+        )
+
+    @property
+    def _job(self):
+        return self.sim.jobs[-1]
+
+    async def _play(self, sim):
+        rng = self.rng
+        if rng.random() < 0.6:
+            sim.network.weather = Weather(*(rng.choice((0, 0.01, 0.05)) for _ in range(3)))
+        self._submit(sim.machines(self.nodes), is_first=True)
+        for _ in range(rng.randint(2, 5)):
+            # Faults that all fell into a start-up would leave nothing committed to lose.
+            if rng.random() < 0.75:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(asyncio.shield(self._starts[-1]), 30)
+                await asyncio.sleep(2 * sim.style.interval * rng.random())
+            await self._strike(rng.choice(self._kinds))
+        await asyncio.sleep(2 * sim.style.interval * rng.random())
+        await self._come_right()
+
+    async def _strike(self, fault):
+        """At the moment that a request of some kind reaches the store, or else after a while."""
+        moment = self.sim.loop.create_future()
+        trap = Trap(*self.rng.choice(_MOMENTS), lambda request: moment.done() or moment.set_result(None))
+        self.sim.network.traps.append(trap)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(moment, 1.5 * self.sim.style.interval)
+        self.sim.network.traps.remove(trap)
+        await asyncio.sleep(self.rng.choice((0, 0, 0.02, 0.1)) * self.rng.random())
+        name = fault.__name__.strip("_").replace("_", " ")
+        self.faults[name] += 1
+        self.sim.note("FAULT", name)
+        await fault()
+
+    def _submit(self, machines, is_first=False, **options):
+        first = self.rng.choice(("resume", "resume", "run", *([None] if is_first else [])))
+        then = "sync" if len(machines) == 1 and first != "run" and self.rng.random() < 0.1 else "watch"
+        job = self.sim.job(machines, first=first, then=then, **options)
+
+        async def start():
+            if await job.start() and not self._is_calm:
+                job.train()
+
+        self._starts.append(self.sim.spawn(start()))
+
+    def _later(self, longest, action):
+        self.sim.loop.call_later(longest * self.rng.random(), action)
+
+    def _fresh_machines(self):
+        count = len(self._job.pods)
+        # A run may come back on another number of nodes.
+        if self.nodes > 1 and self.rng.random() < 0.2:
+            count = self.rng.randint(1, self.nodes)
+        return self.sim.machines(count, skew=self.rng.choice((0, 0, self.rng.uniform(-20, 20))))
+
+    def _some_process(self):
+        pods = self._job.pods
+        return self.rng.choice((pods[0], self.rng.choice(pods))).process
+
+    async def _kill_sidecar(self):
+        if process := self._some_process():
+            process.kill()
+
+    async def _kill_mid_write(self):
+        if process := self._some_process():
+            process.writes_left = self.rng.randrange(12)
+
+    async def _kill_workers(self):
+        if process := self._some_process():
+            process.world.kill_workers()
+
+    async def _stop_sidecar(self):
+        if process := self._some_process():
+            process.stop()
+
+    async def _restart_trainer(self):
+        if self._job.trainer and not self._job.is_over:
+            self._job.stop_training()
+            self._job.train()
+
+    async def _pause_sidecar(self):
+        pod = self.rng.choice(self._job.pods)
+        pod.freeze()
+        self._later(6, pod.thaw)
+
+    async def _outage(self):
+        network, pods = self.sim.network, self.rng.choice((self._job.pods, [self.rng.choice(self._job.pods)]))
+        network.cut_off.update(pods)
+        self._later(6, lambda: network.cut_off.difference_update(pods))
+
+    async def _delay_request(self):
+        self.sim.network.traps.append(Trap(*self.rng.choice(_MOMENTS), lambda request: "late", times=3))
+
+    async def _end_job(self):
+        job = self._job
+        if self.rng.random() < 0.3:
+            job.thaw()
+            await self._drain(job)
+        job.kill()
+
+    async def _preempt(self):
+        await self._end_job()
+        self._submit(self._fresh_machines())
+
+    async def _requeue(self):
+        """The disks are kept; or, of several, all but one."""
+        machines = self._job.machines
+        await self._end_job()
+        if len(machines) > 1 and self.rng.random() < 0.5:
+            machines[self.rng.randrange(len(machines))] = self.sim.machines(1, machines[0].skew)[0]
+        self._submit(machines)
+
+    async def _strand(self):
+        """The job is given up for dead, and replaced. Then it wakes."""
+        job = self._job
+        job.freeze()
+        self._submit(self._fresh_machines())
+        start = self._starts[-1]
+        start.add_done_callback(lambda _: self._later(4 * self.sim.style.interval, job.thaw))
+        start.add_done_callback(lambda _: self.sim.loop.call_later(6 * self.sim.style.interval, job.stop_training))
+
+    async def _roll_back(self):
+        steps = sorted({save.step for save in self.sim.oracle.listed.values() if not save.is_export})
+        machines = self.rng.choice((self._job.machines, self._fresh_machines()))
+        await self._end_job()
+        self._submit(machines, rollback=self.rng.choice(steps) if steps and not self.sim.style.slots else None)
+
+    async def _drain(self, job):
+        was_watching = all(pod.process and pod.process.is_writer for pod in job.pods)
+        codes = await job.drain()
+        oracle, save = self.sim.oracle, job.trainer and job.trainer.last
+        lines = [line for pod in job.pods if pod.process and pod.process.verdict for line in pod.process.verdict.lines]
+        is_doubted = any(line.startswith("unfinished") for line in lines)
+        is_owed = was_watching and save and job.trainer.is_between_saves and not is_doubted
+        is_stored = save and oracle.latest and oracle.latest.serial >= save.serial
+        if is_owed and not any(codes) and not is_stored and not oracle.is_fenced(job.pods[0].process):
+            raise Violation(f"P7: {job.name} exits 0, and {save} is not stored: {lines}")
+        return codes
+
+    async def _come_right(self):
+        sim, oracle = self.sim, self.sim.oracle
+        sim.note("CALM")
+        self._is_calm = True
+        sim.network.calm()
+        sim.slowness = 1
+        for job in sim.jobs:
+            job.thaw()
+            job.stop_training()
+        for process in sim.processes.values():
+            process.writes_left = None
+        # A job that was replaced while it waited to start would otherwise start now, and take the run over.
+        for job in sim.jobs[:-1]:
+            if job.trainer is None:
+                job.kill()
+        await sim.until(self._starts[-1].done, "the last job to start", 900)
+        if self._job.is_over or oracle.is_fenced(self._job.pods[0].process):
+            for job in sim.jobs:
+                job.kill()
+            self._submit(self._fresh_machines())
+            await sim.until(self._starts[-1].done, "a new job to start", 900)
+        job = self._job
+        if job.is_over:
+            raise Violation("liveness: a new job cannot start")
+        await asyncio.sleep(sim.style.interval)
+        save = await job.trainer.save()
+        await sim.committed(save)
+        for stale in sim.jobs[:-1]:
+            await sim.until(
+                lambda stale=stale: not any(pod.process and pod.process.is_writer for pod in stale.pods), "exit 4"
+            )
+            stale.kill()
+        await self._check_end(job, save)
+
+    async def _check_end(self, job, save):
+        sim = self.sim
+
+        def is_mirrored():
+            is_shown = save.path in sim.oracle.disturbed or save.is_shown_by(sim.bucket.data)
+            return is_shown and sim.bucket.data(LOG) == job.pods[0].machine.volume.files().get(LOG)
+
+        await sim.until(is_mirrored, f"the plain names to show {save} and the log")
+        await self._drain(job)
+        restored, files = await sim.restore()
+        if restored is not save or files.get(LOG) != sim.bucket.data(LOG):
+            raise Violation(f"P2: the last save is {save}, and a restore gives {restored} with {sorted(files)}")

@@ -1,0 +1,298 @@
+"""Machines, pods and jobs around one bucket. A scenario is a coroutine that plays the scheduler to them."""
+
+import asyncio
+import hashlib
+import itertools
+import random
+
+from ckptsync.config import Settings
+from ckptsync.protocol.choose import Ask
+from tests.simulation.disk import RUN, Volume
+from tests.simulation.loop import Clock, Loop, Violation
+from tests.simulation.miniature import miniature
+from tests.simulation.oracle import Oracle
+from tests.simulation.process import Process
+from tests.simulation.store import Bucket, Network
+from tests.simulation.trainer import LINK, MARKER, TRACKER, Style, Trainer
+
+_START = 1_800_000_000.0
+_LONGEST_RUN = 36_000.0
+
+
+class Simulation:
+    def __init__(self, seed=0, style=None, *, echo=None, **settings):
+        """`settings` are ckptsync's. `echo` is given each line of the trace."""
+        self.seed, self.style = seed, style or Style()
+        self.settings = {"settle": 2.0, "marker": (MARKER,) if self.style.layout == "marker" else ()} | settings
+        self.rng = random.Random(seed)
+        self.clock = Clock()
+        self.loop = Loop(self.clock, "the scenario")
+        self.bucket = Bucket()
+        self.network = Network(self.bucket, self.loop, self.rng, self.note)
+        self.oracle = Oracle(self.network, self.clock, self.note)
+        self.oracle.keep_last = settings.get("keep_last")
+        self.numbers = itertools.count(1)
+        self.processes = {}
+        self.jobs = []
+        self.slowness = 1.0
+        """How much longer than a small request it takes to move a block."""
+        self.event_delay = 0.05
+        """From a change on disk to its event; None where there are no events."""
+        self.meddling = 0.0
+        """The chance that the trainer's next operation falls just before a given read of the disk."""
+        self.volumes = {}
+        self._trace, self._echo = [], echo
+
+    def note(self, *words):
+        self._trace.append((self.clock.now, words))
+        if self._echo:
+            self._echo(f"{self.clock.now:9.4f} {' '.join(map(str, words))}")
+
+    def fingerprint(self):
+        """Of all that has happened, with the times."""
+        lines = (f"{at} {' '.join(map(str, words))}" for at, words in self._trace)
+        return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
+
+    def run(self, scenario):
+        """Raises `Violation`."""
+        with miniature(self.seed, self._logged):
+            task = self.loop.create_task(scenario(self))
+            self.loop.call_later(_LONGEST_RUN, self.clock.fail, Violation("liveness: the scenario never ends"))
+            try:
+                self.clock.run_until(task.done)
+                return task.result()
+            finally:
+                self._echo = None
+                for process in self.processes.values():
+                    process.kill()
+                self.loop.kill()
+                self.clock.run_ready()
+
+    def spawn(self, coroutine):
+        """A task whose failure is the run's."""
+        task = self.loop.create_task(coroutine)
+        task.add_done_callback(lambda _: task.cancelled() or not task.exception() or self.clock.fail(task.exception()))
+        return task
+
+    async def until(self, condition, what, seconds=120.0):
+        deadline = self.clock.now + seconds
+        while not condition():
+            if self.clock.now > deadline:
+                raise Violation(f"liveness: waited {seconds:g} s for {what}")
+            await asyncio.sleep(0.1)
+
+    async def committed(self, save, seconds=120.0):
+        await self.until(lambda: self.oracle.latest is save, f"`latest` to be {save}", seconds)
+
+    def machines(self, count=1, skew=0.0):
+        """Their clocks agree with each other to 20 ms."""
+        return [Machine(self, skew + self.rng.uniform(-0.01, 0.01)) for _ in range(count)]
+
+    def job(self, machines=1, **options):
+        self.jobs.append(Job(self, self.machines(machines) if isinstance(machines, int) else machines, **options))
+        return self.jobs[-1]
+
+    def aside(self, command, ask=None, **settings):
+        """A command on a machine of its own."""
+        pod = Job(self, self.machines(), name="operator").pods[0]
+        return pod.start(command, ask, **settings)
+
+    async def restore(self, ask=None):
+        """The save that `ckptsync restore` gives, and the files of the directory."""
+        process = self.aside("restore", ask)
+        if await process.exited:
+            raise Violation(f"P2: the restore fails: {process.error}")
+        volume = process.pod.machine.volume
+        return process.point and self.oracle.restored(volume, process.point.path), volume.files()
+
+    def _logged(self, level, event, fields):
+        process = self.processes.get(asyncio._get_running_loop())
+        if process and process.is_alive:
+            self.note(process.name, f"[{level}]", event, fields)
+            if "damaged" in event.lower() and self.oracle.writer is process:
+                self.clock.fail(Violation(f"P2: {process.name} says that {event}: {fields}"))
+
+
+class Machine:
+    def __init__(self, sim, skew):
+        self.name = f"host-{next(sim.numbers)}"
+        self.skew = skew
+        self.now = lambda: _START + skew + sim.clock.now
+        self.volume = Volume(self.now, **sim.volumes)
+        self.has_written = False
+        self.rollbacks = set()
+        """The steps that a resume on this machine has asked for."""
+
+
+class Pod:
+    def __init__(self, job, rank, machine):
+        self.job, self.sim, self.rank, self.machine = job, job.sim, rank, machine
+        self.name = f"{job.name}.{rank}"
+        self.process = None
+        self.is_frozen = False
+        machine.volume.on_change = self._on_change
+        if self.sim.meddling:
+            machine.volume.on_read = self._on_read
+
+    def start(self, command, ask=None, **more):
+        settings = self.sim.settings | more
+        if len(self.job.pods) > 1:
+            settings |= {"nodes": len(self.job.pods), "node_rank": self.rank}
+            settings |= {"writers": "0"} if self.sim.style.only_node_0 else {}
+        if ask and self.rank == 0:
+            self.machine.rollbacks.add(ask.step)
+        self.process = Process(self, command, Settings(**settings), ask)
+        if self.is_frozen:
+            self.process.loop.freeze()
+        return self.process
+
+    def freeze(self):
+        self.sim.note(self.name, "freezes")
+        self.is_frozen = True
+        if self.process:
+            self.process.loop.freeze()
+
+    def thaw(self):
+        if self.is_frozen:
+            self.sim.note(self.name, "thaws")
+            self.is_frozen = False
+            if self.process:
+                self.process.loop.thaw()
+
+    def _on_change(self):
+        if self.process and self.sim.event_delay is not None:
+            self.process.prompt(self.sim.event_delay)
+
+    def _on_read(self):
+        if self.job.trainer and self.sim.rng.random() < self.sim.meddling:
+            self.sim.clock.now += 0.001
+            self.job.trainer.advance(self.rank)
+
+
+class Job:
+    """A pod on each machine, run as Kubernetes would: a resume, then the trainer and a sidecar, each restarted."""
+
+    def __init__(self, sim, machines, *, rollback=None, first="resume", then="watch", name=None):
+        """`first` is `resume`, `run`, or None for a sidecar alone. `then` is `watch` or `sync`."""
+        self.sim, self.rollback = sim, rollback
+        self.name = name or f"job-{len(sim.jobs) + 1}"
+        self.trainer = self.resumed_from = self._training = None
+        self.pods = [Pod(self, rank, machine) for rank, machine in enumerate(machines)]
+        self.is_over = False
+        self._first, self._then = first, then
+        self._tasks = []
+
+    @property
+    def machines(self):
+        return [pod.machine for pod in self.pods]
+
+    async def start(self):
+        """Returns when the trainer may save; False if the job has ended instead."""
+        ready = [self.sim.loop.create_future() for _ in self.pods]
+        self._tasks = [self.sim.spawn(self._keep_running(*pair)) for pair in zip(self.pods, ready, strict=True)]
+        points = await asyncio.gather(*ready)
+        if self.is_over:
+            return False
+        if self._first:
+            self.resumed_from = self._check_resumed(points)
+        self.trainer = Trainer(self, self.sim.style, self.sim.oracle, self.sim.rng)
+        self.trainer.last = self.resumed_from
+        self.trainer.step = self.resumed_from.step if self.resumed_from else 0
+        self.trainer.is_frozen = self.pods[0].is_frozen
+        return True
+
+    def train(self):
+        self._training = self.sim.spawn(self.trainer.train())
+
+    def stop_training(self):
+        if self._training:
+            self._training.cancel()
+        if self.trainer:
+            self.trainer.restart()
+
+    def freeze(self):
+        for pod in self.pods:
+            pod.freeze()
+        if self.trainer:
+            self.trainer.is_frozen = True
+
+    def thaw(self):
+        for pod in self.pods:
+            pod.thaw()
+        if self.trainer:
+            self.trainer.is_frozen = False
+
+    def kill(self):
+        self.is_over = True
+        self.stop_training()
+        for pod in self.pods:
+            if pod.process:
+                pod.process.kill()
+
+    async def drain(self):
+        """SIGTERM to the sidecars. Gives their exit codes."""
+        self.is_over = True
+        self.stop_training()
+        processes = [pod.process for pod in self.pods if pod.process]
+        for process in processes:
+            process.stop()
+        return [await process.exited for process in processes]
+
+    async def _keep_running(self, pod, ready):
+        point, refusals = None, 0
+        ask = None if self.rollback is None else Ask(step=self.rollback)
+        try:
+            while self._first and not self.is_over:
+                process = pod.start(self._first, ask)
+                if await process.resumed:
+                    point = process.point
+                    break
+                self._judge_exit(process)
+                if process.exit_code > 1:
+                    self.kill()
+                await asyncio.sleep(self.sim.rng.random())
+        finally:
+            ready.cancelled() or ready.set_result(point)
+        if self._first and not self.is_over:
+            await pod.process.exited
+            self._judge_exit(pod.process)
+        while not self.is_over and refusals < 3:
+            process = pod.start(self._then)
+            refusals += await process.exited == 4 and self.sim.oracle.is_fenced(process)
+            self._judge_exit(process)
+            await asyncio.sleep(self.sim.rng.random())
+
+    def _judge_exit(self, process):
+        writer = self.sim.oracle.writer
+        if process.exit_code == 6 and not self.sim.oracle.is_fenced(process):
+            raise Violation(f"P2: {process.name} finds damage: {process.error}")
+        is_rightful = writer is not None and writer.pod.job is self and self is self.sim.jobs[-1]
+        # Between deleting its only save and writing the next, such a trainer's directory does look wiped.
+        looks_wiped = (
+            self.sim.style.slots and self.sim.style.replaces == "delete first" and "wiped" in str(process.error)
+        )
+        is_rightful = is_rightful and process.pod.machine.has_written and not looks_wiped
+        if process.exit_code == 2 or (process.exit_code == 4 and is_rightful):
+            raise Violation(f"liveness: {process.name} refuses its own run: {process.error}")
+
+    def _check_resumed(self, points):
+        """The trainer looks for itself, as naively as real ones do, and must find just what the resume announced."""
+        oracle, style = self.sim.oracle, self.sim.style
+        saves = []
+        for pod, point in zip(self.pods, points, strict=True):
+            volume = pod.machine.volume
+            save = point and oracle.restored(volume, point.path, pod.rank)
+            saves.append(None if save and save.is_export else save)
+            names = volume.get(RUN).names
+            steps = [int(digits) for name in names if (digits := "".join(filter(str.isdigit, name)))]
+            if style.layout == "tracker":
+                steps = [int(volume.files()[TRACKER] or -1)] if TRACKER in names else []
+            if not style.slots and max(steps, default=None) != (saves[-1] and saves[-1].step):
+                raise Violation(f"P1: {pod.name} resumes from {saves[-1]}, but its trainer finds {sorted(names)}")
+            if LINK in names and volume.get(f"{RUN}/{LINK}").target not in names:
+                raise Violation(f"P5: after its resume, {pod.name} has a link to a checkpoint that is not there")
+        if len({save and save.step for save in saves}) > 1:
+            raise Violation(f"P1: the nodes resume from different saves: {', '.join(map(str, saves))}")
+        oracle.resumed(self, saves[0])
+        self.sim.note(self.name, "resumes from", saves[0])
+        return saves[0]

@@ -1,0 +1,220 @@
+"""Judges every change to the bucket by what the trainers really saved. It uses no code of the product.
+
+P1: what the pointer lists is one finished save, whole, and `latest` goes back only when somebody asks.
+P2: what the pointer lists is there to be read, and leaves the list only by the retention rules.
+P5: under the plain names, a marker or a trainer pointer stands only over a whole committed save.
+"""
+
+import hashlib
+import json
+from collections import defaultdict
+
+from tests.simulation.disk import RUN
+from tests.simulation.loop import Violation
+from tests.simulation.trainer import LINK, TRACKER
+
+POINTER = ".ckptsync/latest"
+_HOMES = ".ckptsync/data/"
+_SAVES_KEPT_OF_A_NAME = 3
+
+
+def _blocks(data, size):
+    return tuple(hashlib.sha256(data[at : at + size]).hexdigest() for at in range(0, len(data) or 1, size))
+
+
+def _require(condition, message):
+    if not condition:
+        raise Violation(message)
+
+
+class Oracle:
+    def __init__(self, network, clock, note):
+        self.keep_last = None
+        self.listed = {}
+        """The save that each listed id holds."""
+        self.latest = None
+        self.writer = None
+        """The process whose nonce is in the pointer."""
+        self.commits = 0
+        self.pointer = {}
+        self.disturbed = set()
+        """Plain names that a stale request has hit. The mirror promises nothing for those until it is mended."""
+        self._network, self._bucket, self._clock, self._note = network, network.bucket, clock, note
+        self._finished = defaultdict(list)
+        self._committed = defaultdict(list)
+        self._abandoned = set()
+        self._serial = 0
+        self._relying = defaultdict(dict)
+        self._needs = {}
+        self._pages = {}
+        self._bases = {}
+        self._bucket.on_change = self._changed
+
+    def finished(self, save):
+        self._serial += 1
+        save.serial = self._serial
+        self._finished[save.path].append(save)
+        self._note("trainer", "finished", save)
+
+    def is_fenced(self, process):
+        return self.writer is not None and process.pod.job is not self.writer.pod.job
+
+    def restored(self, volume, path, node=None):
+        """The finished save that a directory holds under this name."""
+        files = volume.files()
+        own = {name for name in files if f"{name}/".startswith(f"{path}/") and not name.endswith(".tmp")}
+        saves = [
+            save
+            for save in self._finished[path]
+            if save.is_shown_by(files.get, node) and own == {name for _, name in save.files}
+        ]
+        _require(saves, f"P1: the restored {path} is not a save that the trainer finished; it has {sorted(own)}")
+        return _likeliest(saves, {volume.get(f"{RUN}/{name}").mtime_ns for name in own})
+
+    def resumed(self, job, save):
+        """A trainer is about to start from `save`, or from nothing."""
+        base = self._bases.get(job)
+        if job.rollback is not None and save:
+            _require(save.step == job.rollback, f"P1: a rollback to step {job.rollback} gave {save}")
+            self._abandoned.discard(save)
+            if not self.is_fenced(job.pods[0].process):
+                saves = (each for named in self._finished.values() for each in named)
+                self._abandoned |= {each for each in saves if each.serial > save.serial and not each.is_export}
+        elif base and not base.is_export:
+            _require(save and save.serial >= base.serial, f"P2: {job.name} resumes from {save}, but {base} is stored")
+
+    def _changed(self, key):
+        try:
+            if key == POINTER:
+                self._swapped(*self._network.landing)
+            for need in self._relying.get(key, {}).values():
+                self._check_stored(*need)
+            if not key.startswith((".ckptsync/", "_epochs/", "_nodes/")):
+                self._check_mirror(key, *self._network.landing)
+        except Violation as violation:
+            self._clock.fail(violation)
+
+    def _load(self, key):
+        _require(key in self._bucket.objects, f"P2: the pointer needs {key}, which is not there")
+        return json.loads(self._bucket.data(key))
+
+    def _swapped(self, request, is_late):
+        before, self.pointer = self.pointer, self._load(POINTER)
+        sender, pointer = request.sender, self.pointer
+        pages = {page["id"]: f".ckptsync/history/{page['id']}.json" for page in pointer["pages"]}
+        wanted = {entry["id"]: entry for entry in pointer["history"]}
+        for page_id, key in pages.items():
+            if page_id not in self._needs:
+                self._rely(page_id, "a page of the history", [key], self._bucket.data(key))
+                self._pages[page_id] = {entry["id"]: entry for entry in self._load(key)["history"]}
+            wanted |= self._pages[page_id]
+        for name in [name for name in self._needs if name not in wanted and name not in pages]:
+            for key in self._needs.pop(name):
+                self._relying[key] = {need: value for need, value in self._relying[key].items() if need[0] != name}
+        dropped = [self.listed.pop(name) for name in list(self.listed) if name not in wanted]
+        for name, entry in wanted.items():
+            if name not in self.listed:
+                self.listed[name] = self._admit(entry)
+        for save in dropped:
+            self._check_expired(save)
+
+        opens = pointer["epoch"] != before.get("epoch")
+        self._check_writer(sender, pointer["nonce"] != before.get("nonce"))
+        newest = pointer["checkpoint"] and pointer["checkpoint"]["id"]
+        _require(newest in self.listed or not (newest or self.listed), "P1: `latest` is not in the history")
+        self._move_latest(self.listed.get(newest), sender.pod.machine.rollbacks if opens else ())
+        if opens:
+            self._bases[sender.pod.job] = self.latest
+
+    def _check_writer(self, sender, is_new):
+        if is_new:
+            is_own = self.writer is None or self.writer.pod.machine is sender.pod.machine
+            is_stale = not is_own and sender.pod.machine.has_written and not sender.is_resuming
+            _require(not is_stale, f"P1: {sender.name} was fenced, and has taken the run back without a resume")
+            self.writer = sender
+        else:
+            _require(sender is self.writer or sender.command == "prune", f"P1: {sender.name} swaps though it is fenced")
+
+    def _move_latest(self, save, rollbacks):
+        before, self.latest = self.latest, save
+        if save is before:
+            return
+        self._note("oracle", "latest is", save)
+        _require(save, f"P2: `latest` was {before} and is now nothing")
+        if save.step in rollbacks or (before and before.is_export and not save.is_export):
+            self._abandoned.discard(save)
+            return
+        _require(save not in self._abandoned, f"P1: `latest` has become {save}, which a rollback abandoned")
+        if before:
+            _require(save.serial > before.serial, f"P1: `latest` went back from {before} to {save}")
+            _require(before.is_export or not save.is_export, f"P1: an export displaced {before}")
+
+    def _admit(self, entry):
+        key = f".ckptsync/manifests/{entry['id']}.json"
+        files = [file for file in self._load(key)["files"] if file["kind"] == "file"]
+        self._rely(entry["id"], f"the manifest of {entry['path']}", [key], self._bucket.data(key))
+        _require(files, f"P1: {entry['path']} is committed with no files")
+        size = files[0]["block_size"]
+        claimed = {(file["path"], tuple(file["sha256"])) for file in files}
+        saves = [
+            save
+            for save in self._finished[entry["path"]]
+            if claimed == {(path, _blocks(data, size)) for (_, path), data in save.files.items()}
+        ]
+        names = sorted(path for path, _ in claimed)
+        _require(saves, f"P1: {entry['path']} is committed, but the trainer finished no such save: {names}")
+        save = _likeliest(saves, {file["mtime_ns"] for file in files})
+        contents = {(path, _blocks(data, size)): data for (_, path), data in save.files.items()}
+        for file in files:
+            places = [file["path"], f"{_HOMES}{entry['id']}/{file['node']}/{file['path']}"]
+            self._rely(entry["id"], f"{file['path']} of {save}", places, contents[file["path"], tuple(file["sha256"])])
+        self._committed[save.path].append(save)
+        self.commits += 1
+        self._note("oracle", "committed", save)
+        return save
+
+    def _rely(self, name, what, places, data):
+        self._check_stored(what, places, data)
+        for key in places:
+            self._relying[key][name, places[-1]] = (what, places, data)
+        self._needs.setdefault(name, []).extend(places)
+
+    def _check_stored(self, what, places, data):
+        _require(data is not None and data in map(self._bucket.data, places), f"P2: {what} is listed, and lost")
+
+    def _check_expired(self, save):
+        kept = [other for other in self.listed.values() if other.is_export == save.is_export]
+        newer = [other for other in kept if other.serial >= save.serial or save.job is not other.job]
+        is_overwritten = sum(other.path == save.path for other in newer) >= _SAVES_KEPT_OF_A_NAME
+        is_old = self.keep_last is not None and (len(newer) >= self.keep_last or save in self._abandoned)
+        _require(is_overwritten or is_old, f"P2: {save} left the history, and no rule lets it go")
+
+    def _check_mirror(self, key, request, is_late):
+        is_stale = is_late or (self.is_fenced(request.sender) and request.sender.command != "prune")
+        is_stale |= request.sender.pod.rank == 0 and request.sender is not self.writer
+        path = key.partition("/")[0]
+        marker = next((save.marker for save in self._finished.get(path, ())), None)
+        if key == marker and key in self._bucket.objects:
+            _require(self._committed[path], f"P5: {key} is in the bucket, and no save of that name was committed")
+        for name, target in self._vouchers(path, marker):
+            if any(save.is_shown_by(self._bucket.data) for save in self._committed[target]):
+                self.disturbed.discard(target)
+            elif is_stale and path in (target, name):
+                self.disturbed.add(target)
+            else:
+                _require(target in self.disturbed, f"P5: {name} vouches for {target}, which is not whole in the bucket")
+        if is_stale:
+            self.disturbed.add(path)
+
+    def _vouchers(self, path, marker):
+        if marker in self._bucket.objects:
+            yield marker, path
+        if link := self._bucket.data(f"{LINK}.symlink"):
+            yield f"{LINK}.symlink", link.decode()
+        if TRACKER in self._bucket.objects:
+            yield TRACKER, f"iter_{int(self._bucket.data(TRACKER) or -1):07d}"
+
+
+def _likeliest(saves, mtimes):
+    """A run that repeats itself makes saves with the same bytes, and only their mtimes tell them apart."""
+    return max(saves, key=lambda save: (len(save.mtimes & mtimes), save.serial))

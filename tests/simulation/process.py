@@ -1,0 +1,190 @@
+"""One ckptsync process: the production `Life`, in a simulated `World`."""
+
+import asyncio
+from functools import partial
+
+from ckptsync.errors import CkptsyncError
+from ckptsync.life import Life
+from ckptsync.progress import Progress
+from ckptsync.protocol.choose import Ask
+from ckptsync.protocol.download import download
+from ckptsync.protocol.target import Target
+from ckptsync.session import Session
+from ckptsync.state import State
+from ckptsync.stores.base import Transient
+from ckptsync.stores.remote import Remote
+from ckptsync.stores.spec import Location
+from tests.simulation.disk import RUN, Disk
+from tests.simulation.loop import Loop, Violation
+from tests.simulation.store import Connection
+
+LOCATION = Location("s3", "bucket")
+KILLED = -9
+_STATE = "/work/.run.ckptsync"
+
+
+class World:
+    def __init__(self, process):
+        self._sim, self._loop = process.sim, process.loop
+        self._store = Connection(self._sim.network, process)
+        self._jobs = {}
+        self.disk = Disk(process.pod.machine.volume, process.before_write)
+        self.host = process.pod.machine.name
+        self.now = process.pod.machine.now
+
+    def token(self):
+        return f"{self._sim.rng.getrandbits(64):016x}"
+
+    async def probe(self):
+        await self.request(lambda store: store.stat(".ckptsync/probe"))
+
+    async def offload(self, call):
+        return await self._start(call, self._sim.rng.random() * 0.002, 0)
+
+    async def request(self, call):
+        return await self._start(partial(call, self._store), self._sim.network.latency(), self._sim.network.latency())
+
+    async def work(self, job):
+        network, ended = self._sim.network, self._loop.create_future()
+        self._jobs[ended] = reply = self._start(
+            partial(job, self._store, self.disk), network.latency() * self._sim.slowness, network.latency(), ended
+        )
+        return await reply
+
+    async def outwait_cancelled(self):
+        for ended, reply in list(self._jobs.items()):
+            if reply.cancelled():
+                await asyncio.shield(ended)
+
+    def kill_workers(self):
+        """Their jobs fail, though what they have sent may still land."""
+        for reply in self._jobs.values():
+            if not reply.done():
+                reply.set_exception(Transient("a worker process died"))
+
+    def _start(self, call, there, back, ended=None):
+        """Like a thread, the call runs even if its caller has been cancelled."""
+        if self.disk.is_cut:
+            raise asyncio.CancelledError
+        reply = self._loop.create_future()
+
+        def answer(settle, outcome):
+            if not reply.done():
+                settle(outcome)
+            if ended:
+                del self._jobs[ended]
+                ended.set_result(None)
+
+        def run():
+            if self.disk.is_cut:
+                return
+            try:
+                outcome = reply.set_result, call()
+            except asyncio.CancelledError:
+                return
+            except Exception as error:
+                outcome = reply.set_exception, error
+            self._loop.call_later(back, answer, *outcome) if back else answer(*outcome)
+
+        self._loop.call_later(there, run)
+        return reply
+
+
+class Process:
+    def __init__(self, pod, command, settings, ask=None):
+        """`command` is one of the CLI's; `run` stands for a resume and then a watch in one process."""
+        self.pod, self.sim, self.command = pod, pod.sim, command
+        self.name = f"{pod.name}/{command}-{next(self.sim.numbers)}"
+        self.loop = Loop(self.sim.clock, self.name)
+        self.world = World(self)
+        self.progress = Progress()
+        self.is_resuming = command in ("resume", "run")
+        self.exit_code = self.verdict = self.error = self.point = self.life = None
+        self.exited = self.sim.loop.create_future()
+        self.resumed = self.sim.loop.create_future()
+        self.writes_left = None
+        """If set, it is killed just before a write to the disk, after this many more."""
+        self._settings, self._ask = settings, ask or Ask()
+        self._is_stopping = self._is_prompted = False
+        self.sim.processes[self.loop] = self
+        self.sim.note(self.name, "starts")
+        self.loop.create_task(self._main())
+
+    @property
+    def is_alive(self):
+        return self.exit_code is None
+
+    @property
+    def is_writer(self):
+        return self.is_alive and self.life is not None and self.life.is_writer.is_set()
+
+    def kill(self):
+        self._exit(KILLED)
+
+    def stop(self):
+        """SIGTERM."""
+        if self.life is None:
+            self.kill()
+        elif self.is_alive:
+            self.sim.note(self.name, "is told to stop")
+            self.loop.call_soon(self.life.stop)
+
+    def prompt(self, delay):
+        """A file event."""
+        if self.life and self.is_alive and not self._is_prompted:
+            self._is_prompted = True
+            self.loop.call_later(delay, self._rescan)
+
+    def before_write(self, paths):
+        if not self.is_resuming and self.command != "restore" and any(path.startswith(RUN) for path in paths):
+            self.sim.clock.fail(Violation(f"P4: {self.name} writes into the run directory: {paths}"))
+        if self.writes_left is not None:
+            self.writes_left -= 1
+            if self.writes_left < 0:
+                self.kill()
+
+    def _rescan(self):
+        self._is_prompted = False
+        self.life.rescan.set()
+
+    def _exit(self, code):
+        if self.is_alive:
+            self.pod.machine.has_written |= self.is_writer
+            self.exit_code, self.world.disk.is_cut = code, True
+            self.sim.note(self.name, "exits", code, self.error or self.verdict or "")
+            self.loop.kill()
+            self.exited.set_result(code)
+            if not self.resumed.done():
+                self.resumed.set_result(False)
+
+    async def _main(self):
+        try:
+            await self._obey()
+            self._exit(5 if self.verdict and not self.verdict.safe else 0)
+        except CkptsyncError as error:
+            self.error = error
+            self._exit(error.exit_code)
+        except Exception as error:
+            if self.is_alive:
+                violation = Violation(f"P7: {self.name} ends in a traceback: {error!r}")
+                violation.__cause__ = error
+                self.sim.clock.fail(violation)
+
+    async def _obey(self):
+        patience = None if self.command in ("watch", "run") else self._settings.retry_for
+        remote = Remote(self.world, LOCATION, self.progress, patience)
+        session = Session(remote, RUN, State.of(self.world.disk, _STATE, LOCATION), self._settings)
+        if self.command == "restore":
+            self.world.disk.make_dirs(RUN)
+            target = Target(RUN, session.state, "restore")
+            self.point = await download(session.ledger, session.mover, target, self._ask, everything=False, only=None)
+            return
+        self.life = life = Life(session)
+        if self.is_resuming:
+            self.point = await life.resume(self._ask)
+            self.is_resuming, self.pod.machine.has_written = False, True
+            if self.command == "resume":
+                await life.hand_over()
+            self.resumed.set_result(True)
+        if self.command != "resume":
+            self.verdict = await (life.sync() if self.command == "sync" else life.watch())
