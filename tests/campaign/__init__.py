@@ -1,0 +1,1 @@
+"""The kill campaign: real processes on MinIO, killed at random instants, with a verified restore after each kill."""
