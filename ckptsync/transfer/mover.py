@@ -6,7 +6,7 @@ from functools import partial
 from typing import Final
 
 from ckptsync.errors import Damaged
-from ckptsync.stores.base import Condition, Conflict, Metadata, NotFound, Stat, StoreError, UploadGone
+from ckptsync.stores.base import Condition, Conflict, Expect, Metadata, NotFound, Stat, StoreError, UploadGone
 from ckptsync.stores.remote import DIGEST, Remote
 from ckptsync.transfer import jobs
 from ckptsync.transfer.blocks import Block, cut
@@ -34,6 +34,9 @@ class Upload:
             and found.size == self.source.stamp.size
             and all(found.metadata.get(name) == value for name, value in self.metadata.items())
         )
+
+    def may_replace(self, found: Stat | None) -> bool:
+        return self.condition in (Expect.ANYTHING, found.version if found else Expect.ABSENT)
 
     def expected(self, block: Block) -> str | None:
         return self.hashes[block.number - 1] if self.hashes else None
@@ -88,13 +91,9 @@ class Mover:
     async def recall(self, upload: Upload, found: Stat, journal: Journal) -> list[str]:
         """The hashes of a file that an earlier try stored."""
         self._count(found.size, sent=False)
-        blocks = cut(found.size)
-        if len(blocks) == 1:
+        if len(cut(found.size)) == 1:
             return [found.metadata[DIGEST]]
-        parts = journal.parts(upload.key)
-        if parts and len(parts.sent) == len(blocks):
-            return [parts.sent[block.number][0] for block in blocks]
-        return await self.hashes(upload.source)
+        return await self._conclude(upload, journal.parts(upload.key))
 
     async def _send_in_parts(self, upload: Upload, journal: Journal) -> list[str]:
         parts = journal.parts(upload.key)
@@ -105,20 +104,27 @@ class Mover:
             try:
                 await self._finish(upload, parts, journal)
             except (Conflict, UploadGone) as error:
+                found = await self._remote.stat(upload.key)
                 # After a lost reply, the resent `complete` fails though the object is there.
-                if not upload.made(await self._remote.stat(upload.key)):
+                if upload.made(found):
+                    return await self._conclude(upload, parts)
+                if isinstance(error, Conflict) or not upload.may_replace(found):
                     await self._remote.discard(upload.key)
-                    if isinstance(error, Conflict):
-                        raise
-                    parts = None
-                    continue
-            # A `begin` whose reply was lost has left an upload open that we never heard of.
-            await self._remote.discard(upload.key)
-            blocks = cut(upload.source.stamp.size)
-            if len(parts.sent) < len(blocks):
-                return await self.hashes(upload.source)
-            return [parts.sent[block.number][0] for block in blocks]
+                    raise Conflict(f"another writer has stored {self._remote.location.url(upload.key)}") from error
+                # No `discard` yet: two nodes that send one key would go on aborting each other's uploads.
+                parts = None
+            else:
+                return await self._conclude(upload, parts)
+        await self._remote.discard(upload.key)
         raise StoreError(f"something keeps aborting the upload of {upload.key!r}; check the bucket's lifecycle rules")
+
+    async def _conclude(self, upload: Upload, parts: Parts | None) -> list[str]:
+        # A `begin` whose reply was lost has left an upload open that we never heard of.
+        await self._remote.discard(upload.key)
+        blocks = cut(upload.source.stamp.size)
+        if parts is None or len(parts.sent) < len(blocks):
+            return await self.hashes(upload.source)
+        return [parts.sent[block.number][0] for block in blocks]
 
     async def _finish(self, upload: Upload, parts: Parts, journal: Journal) -> None:
         async def send_part(block: Block) -> str:
