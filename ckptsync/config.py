@@ -89,6 +89,13 @@ class Settings(BaseModel):
     loose_interval: Duration = 5.0
     pin_budget: Size | None = None
 
+    nodes: Annotated[int, Field(ge=1, le=16384)] | None = None
+    node_rank: Annotated[int, Field(ge=0)] | None = None
+    writers: Annotated[Literal["all", "0"], BeforeValidator(lambda value: _lower(str(value)))] = "all"
+    own_files: bool = False
+    join_timeout: Interval = 600.0
+    node_timeout: Interval = 60.0
+
     keep_last: Annotated[int, Field(ge=1)] | None = None
     keep_every: Annotated[int, Field(ge=1)] | None = None
     keep_best: Annotated[tuple[Annotated[Best, BeforeValidator(best)], ...], BeforeValidator(_several)] = ()
@@ -114,6 +121,7 @@ class Settings(BaseModel):
     metrics: Annotated[Address, BeforeValidator(_address)] | None = None
     log_format: Annotated[Literal["text", "json"], BeforeValidator(_lower)] = "text"
     verdict_file: LocalPath | None = None
+    fence_file: LocalPath | None = None
 
     @property
     def rules(self) -> Rules:

@@ -81,8 +81,17 @@ RETENTION: Final = (
     Flag("keep-best", "METRIC:min|max[:N]", "Keep the best N (1) by this metric.", repeats=True),
     Flag("wait-for", "CONSUMER", "Keep each until this evaluator has acknowledged it.", repeats=True),
 )
+GROUP: Final = (
+    Flag("nodes", "N", "How many nodes, each with its own disk, make up the run; by default from the launcher."),
+    Flag("node-rank", "K", "Which of them this is, from 0."),
+    Flag("writers", "all|0", "Whether every node saves a part of each checkpoint, or node 0 saves it all."),
+    Flag("own-files", None, "Resume with just this node's files of a checkpoint, and its marker."),
+    Flag("join-timeout", "DURATION", "How long to wait for the other nodes to start (10m)."),
+    Flag("node-timeout", "DURATION", "The silence after which a node counts as missing (60s)."),
+)
 WRITER: Final = (
     *DETECTING,
+    *GROUP,
     *STATE,
     *MOVING,
     *READING,

@@ -42,6 +42,7 @@ class Heartbeat(Document):
     pending_files: Count = 0
     local_step: Count | None = None
     unfinished: dict[str, str] = Field(default_factory=dict)
+    missing_nodes: tuple[Count, ...] = ()
     verdict: Verdict | None = None
 
     def is_overdue(self, now: float) -> bool:
@@ -90,6 +91,7 @@ class Heart:
             pending_files=progress.pending_files,
             local_step=progress.local_step,
             unfinished=dict(list(progress.unfinished.items())[-_MOST_LISTED:]),
+            missing_nodes=progress.missing_nodes,
             verdict=verdict,
         )
         await self._remote.write(keys.heartbeat(pointer.epoch), beat.encode(), Expect.ANYTHING)

@@ -8,6 +8,7 @@ from ckptsync.watch.scan import Kind
 
 POINTER: Final = ".ckptsync/latest"
 NOTES: Final = ".ckptsync/notes/"
+ANSWERS: Final = ".ckptsync/group/answers/"
 RESERVED: Final = (".ckptsync/", "_epochs/", "_nodes/")
 
 _SUFFIXES: Final[dict[Kind, str]] = {"symlink": ".symlink", "dir": ".emptydir", "file": ""}
@@ -62,3 +63,23 @@ def heartbeat(epoch: int) -> str:
 
 def left_by(epoch: int, plain_key: str) -> str:
     return f"_epochs/{epoch}/{plain_key}"
+
+
+def loose_of(rank: int) -> str:
+    return f"_nodes/{rank}/" if rank else ""
+
+
+def announcement(rank: int) -> str:
+    return f".ckptsync/group/members/{rank}"
+
+
+def offers(epoch: int) -> str:
+    return f".ckptsync/group/offers/{epoch}"
+
+
+def knock(epoch: int) -> str:
+    return f".ckptsync/group/knocks/{epoch}"
+
+
+def answers(save_id: str) -> str:
+    return f"{ANSWERS}{save_id}/"

@@ -27,12 +27,16 @@ class LooseStore:
     def _epoch(self) -> int:
         return self._session.ledger.run.pointer.epoch
 
+    def _own_key(self, path: str, node: Node) -> str:
+        return keys.loose_of(self._session.group.rank) + keys.plain(path, node.kind)
+
     def aside(self, path: str, node: Node) -> str:
         """The key for a file that must not have its plain name."""
-        return keys.left_by(self._epoch, keys.plain(path, node.kind))
+        return keys.left_by(self._epoch, self._own_key(path, node))
 
-    async def put(self, path: str, node: Node, key: str) -> None:
+    async def put(self, path: str, node: Node, key: str | None = None) -> None:
         """Store the first `node.size` bytes. Raises `SourceChanged` if the file shrank or was rewritten meanwhile."""
+        key = key or self._own_key(path, node)
         for _ in range(_TRIES - 1):
             try:
                 return await self._put(path, node, key)

@@ -70,6 +70,14 @@ class Member(Model):
         return [self.plain_key, home] if self.took_plain_name else [home, self.plain_key]
 
 
+class LocalName(Model):
+    """What a node calls its part of a save, where that is not the save's own path: `rank1.pt` beside `rank0.pt`."""
+
+    node: Count
+    path: CheckpointPath
+    series: str
+
+
 class Manifest(Document):
     size_limit = 256 << 20
 
@@ -80,6 +88,9 @@ class Manifest(Document):
     evidence: str
     """Why the save was judged finished."""
     markers: tuple[RelativePath, ...] = ()
+    nodes: Annotated[int, Field(ge=1)] = 1
+    """How many were asked for a part."""
+    local_names: tuple[LocalName, ...] = ()
     files: Annotated[tuple[Member, ...], Field(min_length=1, max_length=MAX_FILES)]
 
     @model_validator(mode="after")
@@ -96,3 +107,8 @@ class Manifest(Document):
     @property
     def size(self) -> int:
         return sum(member.size for member in self.files)
+
+    def view(self, rank: int = 0) -> list[Member]:
+        """One member for each path: that node's own where paths clash, and otherwise the lowest node's."""
+        ranked = sorted(self.files, key=lambda member: (member.node == rank, -member.node))
+        return sorted({member.path: member for member in ranked}.values(), key=lambda member: member.path)
