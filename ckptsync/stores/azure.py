@@ -248,4 +248,5 @@ def _quoted(etag: str) -> Version:
 
 
 def _stat(size: int, blob: BlobProperties) -> Stat:
-    return Stat(size, _quoted(blob.etag), {name.lower(): value for name, value in (blob.metadata or {}).items()})
+    metadata = {name.lower(): value for name, value in (blob.metadata or {}).items()}
+    return Stat(size, _quoted(blob.etag), metadata, blob.last_modified.timestamp() if blob.last_modified else None)

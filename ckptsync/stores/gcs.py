@@ -157,7 +157,8 @@ class GcsStore:
             with self._client.calling(key) as gcs:
                 blob = gcs.bucket.blob(self._name(key))  # A new one each time: a used one keeps to its generation.
                 blob.reload(retry=None, timeout=gcs.timeout)
-                return Stat(int(blob.size), str(int(blob.generation)), blob.metadata or {}), blob.crc32c
+                written_at = blob.updated and blob.updated.timestamp()
+                return Stat(int(blob.size), str(int(blob.generation)), blob.metadata or {}, written_at), blob.crc32c
         except KeyRefused as error:
             raise NotFound(str(error)) from None
 

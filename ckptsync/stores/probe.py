@@ -25,6 +25,7 @@ from ckptsync.stores.spec import StoreSpec
 
 # GCS takes one write a second to a name.
 WRITE_INTERVAL = 1.1
+UNVERIFIED = "the store does not verify checksums, so damage on the way up will show only when it is read back"
 
 log = structlog.get_logger()
 
@@ -42,6 +43,14 @@ class _Trial:
 
 def probe(spec: StoreSpec) -> StoreSpec:
     """Returns `spec` with the store's quirks. After `Transient` the whole call may be made again."""
+    found, verifies_checksums = examine(spec)
+    if not verifies_checksums:
+        log.warning(UNVERIFIED, destination=str(spec.location))
+    return found
+
+
+def examine(spec: StoreSpec) -> tuple[StoreSpec, bool]:
+    """`spec` with the store's quirks, and whether the store verifies checksums."""
     used: dict[str, Store] = {}
     try:
         trial = _find_checksum(spec, used)
@@ -50,12 +59,7 @@ def probe(spec: StoreSpec) -> StoreSpec:
         for key, store in used.items():
             with suppress(StoreError):  # Only pruning needs the right to delete.
                 store.delete(key)
-    if not trial.verifies_checksums:
-        log.warning(
-            "the store does not verify checksums, so damage on the way up will show only when it is read back",
-            destination=str(spec.location),
-        )
-    return found
+    return found, trial.verifies_checksums
 
 
 def _find_checksum(spec: StoreSpec, used: dict[str, Store]) -> _Trial:

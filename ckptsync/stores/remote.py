@@ -59,6 +59,7 @@ class Remote:
         self.patience = patience
         self.outlasts_refusals = False
         """Set once a watcher is running: credentials get renewed, and a full disk gets emptied."""
+        self.resent = 0
         self._warned_at: dict[str, float] = {}
 
     async def stat(self, key: str) -> Stat | None:
@@ -118,10 +119,10 @@ class Remote:
 
     async def retrying(self, op: str | None, attempt: Callable[[], Awaitable[T]], *, essential: bool = True) -> T:
         first_failure: float | None = None
-        garbled = 0
+        garbled = denied = 0
 
         def gives_up(state: RetryCallState) -> bool:
-            nonlocal first_failure, garbled
+            nonlocal first_failure, garbled, denied
             assert state.outcome is not None
             error = state.outcome.exception()
             now = self.world.now()
@@ -133,9 +134,11 @@ class Remote:
                 return garbled >= _READS_BEFORE_DAMAGED
             if not isinstance(error, Transient) and not (essential and self.outlasts_refusals):
                 # One more try, because the store reads its credentials afresh after a refusal.
-                return not isinstance(error, Denied) or state.attempt_number > 1
+                denied += 1
+                return not isinstance(error, Denied) or denied > 1
             if self.patience is not None and now - first_failure >= self.patience:
                 raise StoreError(f"gave up on {self.location} after {self.patience:g} s of retries: {error}") from error
+            self.resent += 1
             self.progress.store_trouble = str(error)
             self._warn("a request to the store failed; trying again", op, error)
             return False

@@ -4,7 +4,7 @@ import base64
 import hashlib
 import io
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -157,7 +157,7 @@ class S3Store:
     def _head(self, key: str) -> Stat:
         with self._calling(key) as client:
             reply = client.head_object(**self._object(key))
-            return _stat(reply["ContentLength"], reply["ETag"], reply["Metadata"])
+            return _stat(reply["ContentLength"], reply)
 
     def _get_range(self, key: str, offset: int, length: int) -> tuple[bytes, Stat]:
         with self._calling(key) as client:
@@ -165,7 +165,7 @@ class S3Store:
             with closing(reply["Body"]) as stream:
                 # A reply with no range is the whole object, as some stores give for an empty one.
                 span = reply.get("ContentRange") or f"bytes 0-/{reply['ContentLength']}"
-                found = _stat(int(span.rpartition("/")[2]), reply["ETag"], reply["Metadata"])
+                found = _stat(int(span.rpartition("/")[2]), reply)
                 wanted = max(0, min(length, found.size - offset))
                 if wanted and not span.startswith(f"bytes {offset}-"):
                     raise StoreError(f"{self._url(key)}: the store, or a proxy before it, does not serve ranges")
@@ -319,8 +319,10 @@ def _quoted(etag: str) -> Version:
     return '"' + etag.strip('"') + '"'
 
 
-def _stat(size: int, etag: str, metadata: Metadata) -> Stat:
-    return Stat(size, _quoted(etag), {name.lower().replace("-", "_"): value for name, value in metadata.items()})
+def _stat(size: int, reply: Mapping[str, Any]) -> Stat:
+    metadata = {name.lower().replace("-", "_"): value for name, value in reply["Metadata"].items()}
+    written = reply.get("LastModified")
+    return Stat(size, _quoted(reply["ETag"]), metadata, written and written.timestamp())
 
 
 def _part(number: int, receipt: str) -> "CompletedPartTypeDef":

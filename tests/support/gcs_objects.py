@@ -6,6 +6,7 @@ import itertools
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 import google_crc32c
@@ -43,6 +44,7 @@ class GcsBucket:
         self.objects: dict[str, Object] = {}
         self.seconds_between_writes = 0.0
         """Set to 1 for the service's limit on writes to one name."""
+        self.clock_ahead = 0.0
         self.page_size = 25
         self.bytes_per_rewrite = 4 << 20
         self.deleted: list[str] = []
@@ -78,6 +80,7 @@ class GcsBucket:
             "size": str(len(data)),
             "generation": str(next(_generations)),
             "metageneration": "1",
+            "updated": f"{datetime.fromtimestamp(time.time() + self.clock_ahead, UTC):%Y-%m-%dT%H:%M:%S.%f}"[:-3] + "Z",
             "storageClass": given.get("storageClass", "STANDARD"),
             **hashes,
             **{field: value for field, value in optional.items() if value},
