@@ -3,13 +3,16 @@
 import json
 from typing import Annotated, Any, ClassVar, Final, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, GetCoreSchemaHandler, ValidationError
 
 from ckptsync import paths
 from ckptsync.errors import CkptsyncError, Damaged
 from ckptsync.stores.remote import Remote
 
 FORMAT: Final = 1
+# Parsed, `[{},{},...]` takes 25 times its size in memory. A long document of ours has far more bytes for each value.
+_BYTES_PER_VALUE: Final = 6
+_FEW_VALUES: Final = 100_000
 
 
 def _inside(path: str) -> str:
@@ -32,8 +35,26 @@ class NewerFormat(CkptsyncError):
     """A later release wrote this."""
 
 
+def _least_size(data: bytes) -> int:
+    return (sum(map(data.count, (b",", b"{", b"["))) - _FEW_VALUES) * _BYTES_PER_VALUE
+
+
+def _stop_at_first_error(schema: object) -> None:
+    if isinstance(schema, dict) and schema.get("type") in ("list", "tuple", "dict"):
+        schema["fail_fast"] = True
+    for inner in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+        _stop_at_first_error(inner)
+
+
 class Model(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler, /) -> Any:
+        """pydantic would collect every error of a list with a million bad items, which takes gigabytes."""
+        schema = handler(source)
+        _stop_at_first_error(handler.resolve_ref_schema(schema))
+        return schema
 
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
@@ -47,10 +68,13 @@ class Document(Model):
 
     def encode(self) -> bytes:
         # The standard library's JSON, because pydantic's refuses a file name that is not UTF-8.
-        return json.dumps(self.model_dump(), separators=(",", ":"), allow_nan=False).encode() + b"\n"
+        data = json.dumps(self.model_dump(), separators=(",", ":"), allow_nan=False).encode()
+        return data.ljust(_least_size(data)) + b"\n"  # Commas in file names must not make it unreadable.
 
     @classmethod
     def decode(cls, data: bytes, where: str) -> Self:
+        if len(data) < _least_size(data):
+            raise Damaged(f"{where} is not valid: it holds too many values for its size")
         try:
             fields = json.loads(data)
             found = fields.get("format") if isinstance(fields, dict) else None

@@ -1,5 +1,6 @@
 """The directory that a restore writes into. Nothing in it is overwritten, and nothing is written through a link."""
 
+import errno
 import posixpath
 from collections.abc import Iterable
 
@@ -7,7 +8,7 @@ import structlog
 
 from ckptsync import paths
 from ckptsync.disk import Disk
-from ckptsync.errors import CkptsyncError
+from ckptsync.errors import CkptsyncError, Damaged
 from ckptsync.protocol.pointer import StoredTrainerPointer
 from ckptsync.state import State
 from ckptsync.watch.scan import Node
@@ -17,7 +18,7 @@ log = structlog.get_logger()
 
 
 class Obstructed(CkptsyncError):
-    """A file or a link stands where a directory is needed."""
+    """A file or a link stands where a directory is needed, or this disk cannot hold the name."""
 
 
 class Target:
@@ -31,13 +32,21 @@ class Target:
 
     def node(self, path: str) -> Node | None:
         self.check_way_to(path)
-        return self.disk.node(f"{self.root}/{path}")
+        return self._look_at(path)
+
+    def _look_at(self, path: str) -> Node | None:
+        try:
+            return self.disk.node(f"{self.root}/{path}")
+        except OSError as error:
+            if error.errno != errno.ENAMETOOLONG:
+                raise
+            raise Obstructed(f"cannot restore {path[:200]!r}: the name is too long for {self.root}") from error
 
     def check_way_to(self, path: str) -> None:
         if path.partition("/")[0] == STAGING_NAME:
             raise Obstructed(f"cannot restore {path!r}: ckptsync keeps that name for itself")
         for parent in reversed(list(paths.parents(path))):
-            node = self.disk.node(f"{self.root}/{parent}")
+            node = self._look_at(parent)
             if node is None:
                 return
             if node.kind != "dir":
@@ -66,7 +75,10 @@ class Target:
         return self.disk.node(place) is not None or any(node and node.kind != "dir" for node in above)
 
     def write_pointer(self, pointer: StoredTrainerPointer) -> None:
-        data = pointer.text.encode(errors="surrogateescape")
+        try:
+            data = pointer.text.encode(errors="surrogateescape")
+        except UnicodeError as error:
+            raise Damaged(f"the stored text of {pointer.path!r} is not that of any file") from error
         node = self.node(pointer.path)
         if node and node.kind == pointer.kind:
             same = node.target == pointer.text if node.target else self.disk.read(f"{self.root}/{pointer.path}") == data

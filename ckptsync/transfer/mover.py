@@ -1,11 +1,12 @@
 """The one path by which a file is hashed, sent or fetched: cut into blocks, which the workers take in parallel."""
 
+import errno
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Final
 
-from ckptsync.errors import Damaged
+from ckptsync.errors import CkptsyncError, Damaged
 from ckptsync.stores.base import Condition, Conflict, Expect, Metadata, NotFound, Stat, StoreError, UploadGone
 from ckptsync.stores.remote import DIGEST, Remote
 from ckptsync.transfer import jobs
@@ -178,7 +179,15 @@ class Mover:
             self._advance(block.length)
             return sha256
 
-        return await each(blocks, counted, self.width)
+        try:
+            return await each(blocks, counted, self.width)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise CkptsyncError(
+                f"the disk filled up while {path!r} was being written ({error.strerror}); "
+                "make room and run this again: it carries on where it stopped"
+            ) from error
 
     def _count(self, size: int, *, sent: bool) -> None:
         if sent:

@@ -1,5 +1,6 @@
 """A worker process: runs the jobs that come down its socket, a thread each, until the socket closes."""
 
+import logging
 import os
 import pickle
 import signal
@@ -42,6 +43,8 @@ def serve(parent: Connection) -> None:
 if __name__ == "__main__":
     for ignored in IGNORED_SIGNALS:
         signal.signal(ignored, signal.SIG_IGN)
+    # With no handler the SDKs' warnings go to stderr, and they can hold signed URLs.
+    logging.getLogger().addHandler(logging.NullHandler())
     try:
         serve(Connection(int(sys.argv[1])))
     except (EOFError, OSError):
