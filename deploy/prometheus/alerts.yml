@@ -1,0 +1,1 @@
+../../helm/ckptsync/files/alerts.yml
