@@ -6,35 +6,37 @@ from typing import NoReturn
 
 import structlog
 
+from ckptsync.group.lead import Lead, LostPart, MissingPart
 from ckptsync.intake import Intake
 from ckptsync.progress import Transfer
-from ckptsync.protocol.commit import Attempt, Attempts, StartOver, TooLarge, record_pointer
+from ckptsync.protocol.commit import Attempt, Attempts, StartOver, Stored, TooLarge, record_pointer
 from ckptsync.protocol.housekeeper import Housekeeper
-from ckptsync.protocol.manifest import Member
 from ckptsync.protocol.notes import Note
 from ckptsync.session import Session
 from ckptsync.transfer.backlog import Waiting, is_ahead
 from ckptsync.transfer.jobs import SourceChanged
+from ckptsync.unfinished import Unfinished
 from ckptsync.world import Pulse, race, together
 
 log = structlog.get_logger()
 
 
 class Committer:
-    def __init__(self, session: Session, intake: Intake, housekeeper: Housekeeper, changed: Pulse) -> None:
+    def __init__(self, session: Session, intake: Intake, unfinished: Unfinished, changed: Pulse) -> None:
         self._session = session
         self._ledger = session.ledger
         self._intake = intake
         self._backlog = intake.backlog
-        self._housekeeper = housekeeper
         self._changed = changed
         self._attempts = Attempts(session.state)
+        self._housekeeper = Housekeeper(session, unfinished, changed, self._attempts.ids.values)
+        self._lead = Lead(session, intake, changed) if session.group.others else None
         self._notes: dict[str, Note] = {}
         self._is_draining = False
 
     @property
     def is_idle(self) -> bool:
-        return not self._intake.dropped and not self._intake.late_pointers
+        return not self._intake.dropped and not self._intake.late_pointers and self._housekeeper.is_idle
 
     async def take_stock(self, on_disk: Collection[str]) -> None:
         """Carry on the uploads of saves that are still here, by their signatures, and clear away all others."""
@@ -47,12 +49,24 @@ class Committer:
             if save_id not in self._notes:
                 self._attempts.forget(signature)
 
+    def expect_no_more(self) -> None:
+        if self._lead:
+            self._lead.state = "draining"
+
+    async def close(self) -> None:
+        if self._lead:
+            await self._lead.close()
+
     def drain(self) -> None:
+        self.expect_no_more()
         self._is_draining = True
         self._backlog.reset_turns()
 
     async def keep_committing(self) -> None:
-        await together(self._commit_in_turn(), self._keep_recording_pointers())
+        offering = [self._lead.keep_offering()] if self._lead else []
+        await together(
+            self._commit_in_turn(), self._keep_recording_pointers(), self._housekeeper.keep_house(), *offering
+        )
 
     async def _commit_in_turn(self) -> NoReturn:
         while True:
@@ -90,25 +104,38 @@ class Committer:
         try:
             attempt = Attempt(self._session, self._attempts, waiting)
             self._notes[attempt.id] = attempt.note
-            sources = waiting.pin.sources if waiting.pin else self._intake.pins.unpinned(waiting.nodes)
-            members: list[Member] | None = await race(
-                attempt.upload(sources), self._changed.until(lambda: self._should_give_way(waiting, transfer))
+            stored: Stored | None = await race(
+                self._store(waiting, attempt), self._changed.until(lambda: self._should_give_way(waiting, transfer))
             )
-            if members is not None:
-                await self._commit(waiting, attempt, members)
+            if stored is not None:
+                await self._commit(waiting, attempt, stored)
         except SourceChanged:
             self._intake.spoiled(waiting)
         except StartOver:
             await self._abandon(waiting)
+        except MissingPart as error:
+            if isinstance(error, LostPart) or waiting not in self._backlog.pressing(self._ledger.run):
+                log.warning(str(error), checkpoint=waiting.save.path)
+                self._intake.give_up(waiting, "missing_node")
+            else:
+                self._intake.troubled(waiting, error)
         except (OSError, TooLarge) as error:
             self._intake.troubled(waiting, error)
         finally:
             self._backlog.in_flight = progress.transfer = None
+            if self._lead:
+                self._lead.withdraw()
             self._changed.fire()
         await asyncio.sleep(0)
 
-    async def _commit(self, waiting: Waiting, attempt: Attempt, members: list[Member]) -> None:
-        committed = await attempt.commit(members)
+    async def _store(self, waiting: Waiting, attempt: Attempt) -> Stored:
+        own = attempt.upload(self._intake.sources(waiting))
+        if self._lead is None:
+            return Stored(await own, {})
+        return Stored(*await together(own, self._lead.gather(waiting, attempt)))
+
+    async def _commit(self, waiting: Waiting, attempt: Attempt, stored: Stored) -> None:
+        committed = await attempt.commit(stored)
         entry, progress = committed.entry, self._session.progress
         self._session.catalog.remember(entry, committed.manifest)
         self._attempts.forget(waiting.signature)

@@ -2,24 +2,21 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Final, NoReturn
 
 import structlog
 
 from ckptsync.committer import Committer
-from ckptsync.detect.model import Save
+from ckptsync.group.follower import Follower
 from ckptsync.intake import Intake
 from ckptsync.mirror import Mirror
 from ckptsync.protocol.catalog import signature
 from ckptsync.protocol.heartbeat import Verdict
-from ckptsync.protocol.housekeeper import Housekeeper
 from ckptsync.session import Look, Session, Trainer
 from ckptsync.standing import Standing
 from ckptsync.state import EpochRecord
-from ckptsync.stores.base import Conflict, KeyRefused, NotFound
-from ckptsync.transfer.jobs import SourceChanged
-from ckptsync.world import Pulse, each, together, wait_at_most
+from ckptsync.unfinished import Unfinished
+from ckptsync.world import Pulse, together, wait_at_most
 
 log = structlog.get_logger()
 
@@ -43,12 +40,12 @@ class Coordinator:
         self._changed = changed = Pulse()
         self._intake = Intake(session, record, changed, rescan)
         self._mirror = Mirror(session, changed, rescan)
-        self._housekeeper = Housekeeper(session, changed)
-        self._committer = Committer(session, self._intake, self._housekeeper, changed)
+        self._unfinished = Unfinished(session)
+        part = Follower if session.group.rank else Committer
+        self._committer = part(session, self._intake, self._unfinished, changed)
         self._standing = Standing(session, self._intake, self._mirror)
         self._look: Look | None = None
-        self._looks_begun = self._looks_done = self._catching_up = 0
-        self._kept: set[str] = set()
+        self._catching_up = 0
 
     async def work(self) -> None:
         """Runs until it is cancelled, or fails."""
@@ -59,7 +56,7 @@ class Coordinator:
                 self._keep_tallying(),
                 self._intake.keep_pinning(),
                 self._keep_writing(),
-                self._session.heart.keep_beating(),
+                *([] if self._session.group.rank else [self._session.heart.keep_beating()]),
             )
         finally:
             self._intake.release_all()
@@ -72,6 +69,7 @@ class Coordinator:
         return self.verdict(everything=False)
 
     async def sync(self) -> None:
+        self._committer.expect_no_more()
         await self._catch_up(self._session.settings.drain_timeout + self._session.settings.settle)
         await self._keep_unfinished()
         await self._tidy_up()
@@ -85,33 +83,37 @@ class Coordinator:
             await self._catch_up(self._session.settings.drain_timeout)
         while True:
             await self._tidy_up()
-            await self._fresh_look()
+            await self._intake.fresh_look()
             if all(waiting.trouble for waiting in self._intake.backlog):
                 return
             await self._catch_up(0)
+
+    async def close(self) -> None:
+        """Tell the other nodes that nothing more will be committed."""
+        await self._committer.close()
 
     def verdict(self, *, everything: bool) -> Verdict:
         if self._look is None:
             return Verdict(safe=False, lines=(f"NOT safe: stopped before {self._session.root} had been scanned",))
         self._standing.tally()
-        return self._standing.verdict(everything=everything, kept=self._kept)
+        return self._standing.verdict(everything=everything, kept=self._unfinished.kept)
 
     async def _keep_writing(self) -> None:
         await self._changed.until(lambda: self._look)
         assert self._look is not None
         await self._committer.take_stock({signature(save, self._look.scan.nodes) for save in self._look.survey.saves})
-        await together(self._committer.keep_committing(), self._housekeeper.keep_house(), self._mirror.keep_mirroring())
+        await together(self._committer.keep_committing(), self._mirror.keep_mirroring())
 
     async def _keep_looking(self) -> NoReturn:
         remembered_at = self._world.now()
         while True:
             self._rescan.clear()
-            self._looks_begun += 1
+            self._intake.looks_begun += 1
             look = await self._session.look(trainer=self._trainer())
             await self._intake.update(look)
             self._mirror.update(look.scan, look.survey.loose)
             self._standing.saw(look)
-            self._look, self._looks_done = look, self._looks_begun
+            self._look, self._intake.looks_done = look, self._intake.looks_begun
             if not self._session.progress.ready:
                 self._session.progress.ready = True
                 log.info("watching", writer_epoch=self._session.ledger.run.pointer.epoch)
@@ -131,11 +133,6 @@ class Coordinator:
             if self._look:
                 self._standing.tally()
 
-    async def _fresh_look(self) -> None:
-        begun = self._looks_begun
-        self._rescan.set()
-        await self._changed.until(lambda: self._looks_done > begun)
-
     async def _catch_up(self, patience: float) -> None:
         """Wait for all that is finished now; and, for `patience` seconds at most, for the saves under way."""
         deadline = self._world.now() + patience
@@ -147,35 +144,21 @@ class Coordinator:
 
         self._catching_up += 1
         try:
-            await self._fresh_look()
+            await self._intake.fresh_look()
             self._intake.await_all(and_under_way=patience > 0)
             self._mirror.hurry()
             self._changed.fire()
             await self._changed.until(is_done)
             # What was written while we waited goes too, once: the end of a log, and files that turned out loose.
-            await self._fresh_look()
+            await self._intake.fresh_look()
             self._mirror.hurry()
             await self._changed.until(lambda: self._mirror.is_caught_up)
         finally:
             self._catching_up -= 1
 
     async def _tidy_up(self) -> None:
-        await self._changed.until(lambda: self._committer.is_idle and self._housekeeper.is_idle)
+        await self._changed.until(lambda: self._committer.is_idle)
 
     async def _keep_unfinished(self) -> None:
-        """If the verdict on a save was wrong, its bytes are still there to be had."""
         assert self._look is not None
-        nodes, store = self._look.scan.nodes, self._mirror.store
-
-        async def keep(path: str) -> bool:
-            with suppress(SourceChanged, OSError, KeyRefused, Conflict, NotFound):
-                await store.put(path, nodes[path], store.aside(path, nodes[path]))
-                return True
-            return False
-
-        saves: list[Save] = [save for save in self._look.survey.saves if save.state != "finished"]
-        for save in reversed(saves):
-            files = [path for path in save.files if nodes[path].kind != "dir"]
-            self._housekeeper.kept_unfinished(save.path, [store.aside(path, nodes[path]) for path in files])
-            if files and all(await each(files, keep)):
-                self._kept.add(save.path)
+        await self._unfinished.keep(self._look)

@@ -1,6 +1,7 @@
 """Wires the parts to this machine: the lock, the workers, file events, the metrics port and flush requests."""
 
 import asyncio
+import os
 import resource
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -13,12 +14,14 @@ import structlog
 from ckptsync import flushes
 from ckptsync.config import Settings
 from ckptsync.disk import Disk, Shield, hides_open_deletes
+from ckptsync.errors import UsageError
+from ckptsync.group.launcher import with_place
 from ckptsync.life import Life
 from ckptsync.progress import Progress
 from ckptsync.protocol.heartbeat import Verdict
 from ckptsync.runtime import connected
 from ckptsync.session import Session
-from ckptsync.state import State, default_destination, locked, require_apart, state_root
+from ckptsync.state import State, default_destination, locked, node_root, require_apart, state_root
 from ckptsync.watch.events import Events
 from ckptsync.world import race
 
@@ -32,7 +35,10 @@ async def attached(run_dir: Path, settings: Settings, progress: Progress, *, for
     """Holds the directory's lock. With `for_ever`, an outage of any length is waited out."""
     location = default_destination(run_dir) if settings.dest is None else settings.location
     require_apart(run_dir, location)
-    root = state_root(run_dir, settings.state_dir)
+    settings = with_place(settings, os.environ)
+    root = node_root(state_root(run_dir, settings.state_dir), settings.node_rank or 0)
+    if settings.dest is None and settings.nodes != 1:
+        raise UsageError("several nodes need a destination that they all reach; give DEST")
     if settings.dest is None:
         log.warning(f"no destination was given, so it is {location}, which is on this machine only")
     disk = Disk(Shield(str(run_dir), f"{root}/pins/open") if hides_open_deletes(str(run_dir)) else None)

@@ -27,6 +27,10 @@ class NotOurs(CkptsyncError):
     exit_code = 4
 
 
+class GroupEnded(NotOurs):
+    """A node of our group was replaced, so that no later save can be whole."""
+
+
 class NotSafe(CkptsyncError):
     """Something finished has not reached the destination."""
 

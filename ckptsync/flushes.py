@@ -39,9 +39,15 @@ def answer(requests: list[Path], verdict: Verdict) -> None:
                 request.unlink()
 
 
-def ask(root: str, run_dir: Path, timeout: float | None) -> Verdict:
+def _watched(root: str) -> str | None:
+    """The state of whichever node's watcher is on this disk; node 0's where they share it."""
+    nodes = (f"{root}/{name}" for name in Disk().names(root) if name.startswith("node-"))
+    return next(filter(is_locked, (root, *nodes)), None)
+
+
+def ask(state_root: str, run_dir: Path, timeout: float | None) -> Verdict:
     began = time.monotonic()
-    while not is_locked(root):
+    while (root := _watched(state_root)) is None:
         if time.monotonic() - began > _TIME_TO_START:
             raise CkptsyncError(f"no ckptsync is watching {run_dir}; run `ckptsync sync`, or give its --state-dir")
         time.sleep(_ASKING_TICK)

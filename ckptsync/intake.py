@@ -1,8 +1,11 @@
 """Turns each look at the disk into the backlog: admits finished saves, pins them, and accounts for every one lost."""
 
 import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Final, NoReturn
+from weakref import WeakKeyDictionary
 
 import structlog
 
@@ -15,7 +18,7 @@ from ckptsync.protocol.pointer import Entry, Order
 from ckptsync.session import Look, Session
 from ckptsync.state import EpochRecord
 from ckptsync.transfer.backlog import Backlog, Waiting, is_ahead
-from ckptsync.transfer.jobs import SourceChanged
+from ckptsync.transfer.jobs import Source, SourceChanged
 from ckptsync.transfer.pins import Pin, Pins
 from ckptsync.watch.scan import Scan
 from ckptsync.world import Pulse, together
@@ -48,7 +51,13 @@ class Intake:
         self._affordable: set[Waiting] = set()
         self._unpinning: list[Pin] = []
         self._committed: dict[str, str] = {}
+        self._given_up: dict[str, Waiting] = {}
+        self._began_ns: dict[str, int] = {}
+        self._last_of_name: dict[str, int] = {}
+        self._timings: WeakKeyDictionary[Waiting, tuple[int | None, int | None]] = WeakKeyDictionary()
         self._scan: Scan | None = None
+        self._whole_scan: Scan | None = None
+        self.looks_begun = self.looks_done = 0
         self._owed: set[str] = set()
         self.pins = Pins(self._world.disk, session.root, session.state.pins, session.settings.pin_budget)
         self.backlog = Backlog()
@@ -75,7 +84,8 @@ class Intake:
                 waiting.scan = scan
                 on_disk.add(waiting)
         self._count_vanished(look, unfinished)
-        self._scan, self._budget, self.unfinished = scan, budget, unfinished
+        self._note_beginnings(look, unfinished)
+        self._scan, self._whole_scan, self._budget, self.unfinished = scan, look.whole, budget, unfinished
         for waiting in self.backlog:
             waiting.is_on_disk = waiting in on_disk or waiting.is_unchanged_in(scan)
             if waiting.is_confirmed:
@@ -84,6 +94,47 @@ class Intake:
             if waiting not in on_disk and waiting.is_on_disk and not waiting.is_confirmed and not waiting.is_pinning:
                 self._remove(waiting)
         self._ration()
+
+    async def fresh_look(self) -> None:
+        """Returns after a scan that began after the call."""
+        begun = self.looks_begun
+        self._rescan.set()
+        await self._changed.until(lambda: self.looks_done > begun)
+
+    def offered(self, offered: Mapping[str, bool]) -> None:
+        if offered.items() - self._session.offered.items():
+            self._rescan.set()
+        self._session.offered = offered
+
+    def sources(self, waiting: Waiting) -> Mapping[str, Source]:
+        return waiting.pin.sources if waiting.pin else self.pins.unpinned(waiting.nodes)
+
+    def timing(self, waiting: Waiting) -> tuple[int | None, int | None]:
+        """When it was begun, unless that was before we started; and when its name was last saved, if it was."""
+        return self._timings[waiting]
+
+    def is_reused(self, waiting: Waiting) -> bool:
+        path = waiting.save.path
+        if path in self._session.ledger.run.owners or not any(map(str.isdigit, paths.name(path))):
+            return True
+        return self.pins.was_overwritten(path) or any(o.save.path == path for o in self.backlog if o is not waiting)
+
+    def is_overwritten(self, waiting: Waiting) -> bool:
+        assert self._scan is not None
+        files = ((self._scan.nodes.get(path), node) for path, node in waiting.nodes.items() if node.kind == "file")
+        return any(found and found.stamp != node.stamp for found, node in files)
+
+    def give_up(self, waiting: Waiting, reason: SkipReason) -> None:
+        """Skip a save, though it may still be on disk."""
+        self._committed[waiting.save.path] = waiting.signature
+        self._given_up[waiting.save.path] = waiting
+        self._skip(waiting, reason)
+        self._ration()
+
+    def reconsider(self, wanted: Callable[[Save], bool]) -> None:
+        for path in [path for path, waiting in self._given_up.items() if wanted(waiting.save)]:
+            if self._committed.get(path) == self._given_up.pop(path).signature:
+                del self._committed[path]
 
     def await_all(self, *, and_under_way: bool) -> None:
         for waiting in self.backlog:
@@ -97,6 +148,10 @@ class Intake:
     @property
     def is_caught_up(self) -> bool:
         return not any(waiting.is_awaited and not waiting.trouble for waiting in self.backlog)
+
+    @property
+    def is_expecting_any(self) -> bool:
+        return any(map(self._is_under_way, self.unfinished.values()))
 
     def is_expecting(self) -> bool:
         """Whether a save that somebody waits for is still being written, or lacks only its settle time."""
@@ -136,8 +191,25 @@ class Intake:
         waiting.is_awaited = save.series in self._owed and is_ahead(waiting, self._session.ledger.run)
         if waiting.is_awaited:
             self._owed.discard(save.series)
+        owner = self._session.ledger.run.owners.get(save.path)
+        previous_ns = self._last_of_name.get(save.path, owner.finished_ns if owner else None)
+        began_ns = min(self._began_ns.get(save.path, save.finished_ns), save.finished_ns) if self._scan else None
+        is_earlier = previous_ns is not None and previous_ns < save.finished_ns
+        self._timings[waiting] = (began_ns, previous_ns if is_earlier else None)
+        self._last_of_name[save.path] = save.finished_ns
         self.backlog.add(waiting)
         return waiting
+
+    def _note_beginnings(self, look: Look, unfinished: dict[str, Save]) -> None:
+        """Also forgets the names that have left the disk."""
+        nodes = look.scan.nodes
+        self._began_ns = {
+            path: self._began_ns.get(path) or int(last_change(save, look.scan) * 1e9)
+            for path, save in unfinished.items()
+        }
+        self._given_up = {path: waiting for path, waiting in self._given_up.items() if path in nodes}
+        waiting = {each.save.path for each in self.backlog}
+        self._last_of_name = {path: ns for path, ns in self._last_of_name.items() if path in nodes or path in waiting}
 
     def _order_of(self, save: Save, name: str) -> Order:
         if name in self._record.inherited:
@@ -191,9 +263,7 @@ class Intake:
         self._changed.fire()
 
     def _why_gone(self, waiting: Waiting) -> SkipReason:
-        assert self._scan is not None
-        files = ((self._scan.nodes.get(path), node) for path, node in waiting.nodes.items() if node.kind == "file")
-        if any(found and found.stamp != node.stamp for found, node in files):
+        if self.is_overwritten(waiting):
             self.pins.saw_overwritten(waiting.save.path)
             return "overwritten"
         return "deleted" if waiting in self._affordable else "pin_budget"
@@ -261,18 +331,14 @@ class Intake:
         save, scan = waiting.save, waiting.scan
         await asyncio.sleep(self._rest_of_tick(waiting))
         if waiting.pin is None and waiting in self._affordable:
-            is_reused = save.path in self._session.ledger.run.owners or not any(map(str.isdigit, paths.name(save.path)))
-            is_reused |= any(other.save.path == save.path for other in self.backlog if other is not waiting)
-            is_reused |= self.pins.was_overwritten(save.path)
-            waiting.pin = await self._world.offload(
-                partial(self.pins.take, save.path, waiting.nodes, is_reused=is_reused)
-            )
+            take = partial(self.pins.take, save.path, waiting.nodes, is_reused=self.is_reused(waiting))
+            waiting.pin = await self._world.offload(take)
         if not self.backlog.holds(waiting):
             return self._unpin(waiting)
         if waiting.is_confirmed:
             return None
         # A walk is not a snapshot: it can list a marker and miss the file that was written just before it.
-        if await self._world.offload(partial(self._session.scanner.missed_files_of, save, scan)):
+        if await self._world.offload(partial(self._session.scanner.missed_files_of, save, self._with_borrowed(scan))):
             raise SourceChanged
         waiting.is_confirmed = True
         log.info("checkpoint finished", checkpoint=save.path, step=save.step, bytes=waiting.size, evidence=save.reason)
@@ -280,6 +346,14 @@ class Intake:
             if other.save.path == save.path and other.rank < waiting.rank and other is not self.backlog.in_flight:
                 self._skip(other, "overwritten")
         return None
+
+    def _with_borrowed(self, scan: Scan) -> Scan:
+        if self._whole_scan is None or not self._session.borrowed:
+            return scan
+        borrowed = {
+            path: node for path, node in self._whole_scan.nodes.items() if path not in (self._scan or scan).nodes
+        }
+        return replace(scan, nodes={**borrowed, **scan.nodes})
 
     def _rest_of_tick(self, waiting: Waiting) -> float:
         now, finished_ns = self._world.now(), waiting.save.finished_ns

@@ -9,16 +9,20 @@ import structlog
 
 from ckptsync.coordinator import Coordinator
 from ckptsync.errors import CkptsyncError, NotOurs
+from ckptsync.group.joining import group_ended, hear_knock
+from ckptsync.group.passenger import Passenger
 from ckptsync.protocol.choose import Ask
 from ckptsync.protocol.epochs import become_writer
 from ckptsync.protocol.heartbeat import Verdict
 from ckptsync.protocol.resume import ResumePoint, resume
 from ckptsync.session import Session, Trainer
-from ckptsync.world import race, wait_at_most
+from ckptsync.world import race, together, wait_at_most
 
 log = structlog.get_logger()
 
 _TIME_FOR_LAST_WORD: Final = 2.0
+
+Writer = Coordinator | Passenger
 
 
 class Life:
@@ -31,7 +35,8 @@ class Life:
         self.is_writer = asyncio.Event()
         self._stopping = asyncio.Event()
         self._trainer_succeeded = False
-        self._coordinator: Coordinator | None = None
+        self._has_group_ended = False
+        self._coordinator: Writer | None = None
 
     def stop(self, *, trainer_succeeded: bool = False) -> None:
         """Begin the drain. A second call is the same shutdown."""
@@ -49,7 +54,11 @@ class Life:
             await self._stopping.wait()
             raise CkptsyncError("stopped before the resume was done; run it again, and it carries on")
 
-        point: ResumePoint | None = await race(restore(), interrupted())
+        try:
+            point: ResumePoint | None = await race(restore(), interrupted())
+        except CkptsyncError as error:
+            await self._say_last_word(Verdict(safe=False, lines=(f"failed to resume: {error}",)))
+            raise
         if point is None:
             log.info("nothing to resume: this is a first start")
         else:
@@ -63,14 +72,14 @@ class Life:
     async def watch(self) -> Verdict:
         """Until `stop`, and then for as long as the drain takes."""
 
-        async def outlast_refusals(coordinator: Coordinator) -> None:
+        async def outlast_refusals(coordinator: Writer) -> None:
             self.session.remote.outlasts_refusals = True
             await asyncio.Future()
 
         return await self._write(outlast_refusals)
 
     async def sync(self) -> Verdict:
-        return await self._write(Coordinator.sync)
+        return await self._write(lambda coordinator: coordinator.sync())
 
     async def flush(self) -> Verdict:
         """Beside `watch`: returns once all that is finished now is safe, or is known not to be."""
@@ -84,7 +93,7 @@ class Life:
     async def _probe(self) -> None:
         await self.session.remote.retrying("probe", self.session.world.probe)
 
-    async def _write(self, task: Callable[[Coordinator], Awaitable[None]]) -> Verdict:
+    async def _write(self, task: Callable[[Writer], Awaitable[None]]) -> Verdict:
         session = self.session
         # Until the first scan nothing is known to be safe, and a store that is down from the start must show.
         session.progress.unsafe_since = session.world.now()
@@ -102,12 +111,21 @@ class Life:
             return Verdict(safe=False, lines=(f"NOT safe: nothing has reached {session.remote.location}: {cause}",))
         verdict = self._coordinator.verdict(everything=self._stopping.is_set())
         await self._say_last_word(verdict)
+        if self._has_group_ended:
+            for line in verdict.lines:
+                log.warning(line)
+            raise group_ended(session)
         return verdict
 
-    async def _work(self, task: Callable[[Coordinator], Awaitable[None]]) -> None:
+    async def _work(self, task: Callable[[Writer], Awaitable[None]]) -> None:
         await self._probe()
         record = await become_writer(self.session, self.session.settings.take_over)
-        self._coordinator = coordinator = Coordinator(self.session, record, self.rescan, self._trainer)
+        group = self.session.group
+        self._coordinator = coordinator = (
+            Passenger(self.session)
+            if group.rank in group.sharing
+            else Coordinator(self.session, record, self.rescan, self._trainer)
+        )
         self.is_writer.set()
 
         async def until_drained() -> None:
@@ -115,7 +133,15 @@ class Life:
             if self._stopping.is_set():
                 await coordinator.drain()
 
-        await race(coordinator.work(), until_drained())
+        await race(coordinator.work(), until_drained(), self._mind_the_group())
+
+    async def _mind_the_group(self) -> None:
+        """What is under way may still commit, so the end of the group is a drain like any other."""
+        if self.session.group.nodes > 1:
+            await hear_knock(self.session)
+            self._has_group_ended = not self._stopping.is_set()
+            self.stop()
+        await asyncio.Future()
 
     async def _run_out_of_time(self) -> None:
         await self._stopping.wait()
@@ -126,5 +152,6 @@ class Life:
 
     async def _say_last_word(self, verdict: Verdict) -> None:
         if self.session.ledger.nonce and self.session.ledger.found:
+            closing = [self._coordinator.close()] if self._coordinator else []
             with suppress(CkptsyncError):
-                await wait_at_most(_TIME_FOR_LAST_WORD, self.session.heart.beat(verdict))
+                await wait_at_most(_TIME_FOR_LAST_WORD, together(self.session.heart.beat(verdict), *closing))

@@ -1,11 +1,14 @@
 """One run directory joined to one destination: the parts that watching and resuming both need."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from ckptsync.config import Settings
 from ckptsync.detect import Detector
 from ckptsync.detect.model import Survey
+from ckptsync.group.borrowed import Borrowed, without
+from ckptsync.group.place import Group
 from ckptsync.protocol.catalog import Catalog
 from ckptsync.protocol.heartbeat import Heart
 from ckptsync.protocol.ledger import Ledger
@@ -24,6 +27,8 @@ Trainer = Literal["unknown", "stopped", "succeeded"]
 class Look:
     scan: Scan
     survey: Survey
+    whole: Scan
+    """With the files that are borrowed from other nodes."""
 
 
 class Session:
@@ -36,12 +41,31 @@ class Session:
         self.settings = settings
         self.ledger = Ledger(remote)
         self.heart = Heart(self.ledger, settings.heartbeat)
-        self.catalog = Catalog(self.ledger, state)
+        self.group = Group(settings.node_rank or 0, settings.nodes or 1, settings.writers == "all")
+        self.borrowed: Borrowed = {}
+        self.offered: Mapping[str, bool] = {}
+        """On a node other than 0: the saves that node 0 offers, and whether its marker vouches for each."""
+        self.catalog = Catalog(self.ledger, state, self.group)
         self.link = Link(settings.connections, settings.bwlimit)
         self.mover = Mover(remote, self.link, "checkpoint")
         self.scanner = Scanner(self.world.disk, root, compile_excludes(settings.exclude))
-        self._detector = Detector(settings.rules, lambda path: self.world.disk.open(f"{root}/{path}"))
+        self._detector = self._new_detector()
         self._first_sync: bool | None = None
+
+    def _new_detector(self) -> Detector:
+        return Detector(self.settings.rules, lambda path: self.world.disk.open(f"{self.root}/{path}"))
+
+    def regroup(self, sharing: tuple[int, ...]) -> None:
+        """Take up which nodes share node 0's directory, and forget what was judged on another belief."""
+        if sharing != self.group.sharing:
+            self.group = replace(self.group, sharing=sharing)
+            self.catalog = Catalog(self.ledger, self.state, self.group)
+            self._detector = self._new_detector()
+
+    def borrow(self, borrowed: Borrowed) -> None:
+        if borrowed != self.borrowed:
+            self.borrowed = borrowed
+            self._detector = self._new_detector()
 
     async def look(self, *, recognise: bool = False, trainer: Trainer = "unknown") -> Look:
         """Scan the directory and judge what is in it."""
@@ -49,8 +73,11 @@ class Session:
         if self._first_sync is None:
             self._first_sync = run is None or run.latest is None
         now = self.world.now()
-        scan = await self.world.offload(lambda: self.scanner.scan(now))
+        whole = await self.world.offload(lambda: self.scanner.scan(now))
+        scan = without(whole, self.borrowed)
         if recognise and run is not None:
             await self.catalog.recognise(scan, self.mover)
         context = replace(await self.catalog.context(scan), first_sync=self._first_sync, trainer=trainer)
-        return Look(scan, await self.world.offload(lambda: self._detector.survey(scan, context)))
+        if self.group.share != "whole":
+            context = replace(context, share=self.group.share, offered=self.offered)
+        return Look(scan, await self.world.offload(lambda: self._detector.survey(scan, context)), whole)

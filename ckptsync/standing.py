@@ -4,12 +4,13 @@ from collections.abc import Collection, Iterator
 
 import structlog
 
+from ckptsync.group.place import named
 from ckptsync.intake import Intake, last_change
 from ckptsync.mirror import Mirror
 from ckptsync.paths import shown
 from ckptsync.protocol.heartbeat import Verdict
 from ckptsync.session import Look, Session
-from ckptsync.transfer.backlog import is_ahead
+from ckptsync.transfer.backlog import Waiting, is_ahead
 
 log = structlog.get_logger()
 
@@ -75,10 +76,16 @@ class Standing:
         unsafe = [f"NOT safe: {line}" for line in self._unsafe(everything)]
         return Verdict(safe=not unsafe, lines=(*_abridged(lines), *_abridged(unsafe)))
 
+    def _what_it_lacks(self, waiting: Waiting) -> str:
+        session = self._session
+        if session.progress.missing_nodes:
+            return f"it waits for {named(session.progress.missing_nodes)}"
+        return "node 0 has not committed it" if session.group.rank else "not yet uploaded"
+
     def _unsafe(self, everything: bool) -> Iterator[str]:
         for waiting in sorted(self._intake.backlog, key=lambda each: each.rank, reverse=True):
             if everything or waiting.is_awaited:
-                yield f"checkpoint {shown(waiting.save.path)}: {waiting.trouble or 'not yet uploaded'}"
+                yield f"checkpoint {shown(waiting.save.path)}: {waiting.trouble or self._what_it_lacks(waiting)}"
         for lost, cause in self._intake.lost.values():
             if is_ahead(lost, self._session.ledger.run) and (everything or lost.is_awaited):
                 yield f"checkpoint {shown(lost.save.path)}: {cause}"

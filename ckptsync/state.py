@@ -36,6 +36,8 @@ class EpochRecord(Document):
     resuming: Intent | None = None
     inherited: dict[str, Order] = Field(default_factory=dict)
     """Saves that were here, uncommitted, before this epoch. They keep their place, and so displace nothing newer."""
+    borrowed: dict[str, tuple[int, int]] = Field(default_factory=dict)
+    """The size and mtime of each file that the resume brought here from another node."""
 
 
 def _hashed(text: str) -> str:
@@ -100,6 +102,11 @@ def locked(root: str, run_dir: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def node_root(root: str, rank: int) -> str:
+    """On a shared filesystem all nodes have one `root`."""
+    return f"{root}/node-{rank}" if rank else root
 
 
 def is_locked(root: str) -> bool:

@@ -11,9 +11,10 @@ from pydantic import Field
 
 from ckptsync.detect.model import Context, Known, Save
 from ckptsync.errors import Damaged
+from ckptsync.group.place import Group
 from ckptsync.protocol.documents import Document
 from ckptsync.protocol.ledger import Ledger
-from ckptsync.protocol.manifest import Manifest
+from ckptsync.protocol.manifest import Manifest, Member
 from ckptsync.protocol.pointer import Entry
 from ckptsync.state import State
 from ckptsync.transfer.jobs import Source
@@ -39,8 +40,10 @@ def signature(save: Save, nodes: Mapping[str, Node]) -> str:
 
 
 class Catalog:
-    def __init__(self, ledger: Ledger, state: State) -> None:
+    def __init__(self, ledger: Ledger, state: State, group: Group) -> None:
         self._ledger = ledger
+        self._group = group
+        self._named_otherwise: dict[str, Entry] = {}
         self._state = state
         self._known: dict[str, Known | None] = {}
         self._copies = state.load("copies", _Copies) or _Copies()
@@ -55,6 +58,9 @@ class Catalog:
         # Some spares stay: a name that is deleted and written again must not make a scan wait for a store that is down.
         for save_id in [save_id for save_id in self._known if save_id not in wanted][:-_SPARES]:
             del self._known[save_id]
+        if self._group.rank:
+            here = ((self._known.get(entry.id), entry) for entry in run.oldest_first if entry.id in wanted)
+            self._named_otherwise = {known.path: entry for known, entry in here if known and known.path != entry.path}
         return Context(
             committed={known.path: known for known in self._loaded(run.owners.values())},
             series={known.series: known for known in self._loaded(run.heads.values())},
@@ -63,6 +69,7 @@ class Catalog:
     def entry_of(self, save: Save, scan: Scan) -> Entry | None:
         """The commit that holds this very save."""
         entry = self._ledger.found.owners.get(save.path) if self._ledger.found else None
+        entry = self._named_otherwise.get(save.path, entry)
         if entry is None or not self.is_unchanged(entry, scan):
             return None
         return entry
@@ -72,11 +79,27 @@ class Catalog:
         return known is not None and all(_is_same(scan.nodes.get(path), stamp) for path, stamp in known.files.items())
 
     def remember(self, entry: Entry, manifest: Manifest) -> None:
-        stamps = {member.path: member.stamp for member in manifest.files if member.kind != "dir"}
+        stamps = {member.path: member.stamp for member in self._group.own(manifest) if member.kind != "dir"}
         copied = {path: Stamp(*stamp) for path, stamp in self._copies.stamps.get(entry.id, {}).items()}
-        self._known[entry.id] = Known(
-            entry.path, entry.series, entry.step, manifest.layout, entry.role, entry.finished_ns, stamps | copied
+        named = next((name for name in manifest.local_names if name.node == self._group.rank), entry)
+        known = Known(
+            named.path, named.series, entry.step, manifest.layout, entry.role, entry.finished_ns, stamps | copied
         )
+        if stamps and self._group.share != "whole":
+            known = replace(known, finished_ns=max(stamp.mtime_ns for stamp in stamps.values()))
+        self._known[entry.id] = known if stamps else None
+
+    def expect(self, save_id: str, save: Save, nodes: Mapping[str, Node]) -> None:
+        """Spares a node the manifest. Were all nodes to read it, the bytes would grow with their square."""
+        stamps = {path: node.stamp for path, node in nodes.items() if node.kind != "dir"}
+        self._known[save_id] = Known(
+            save.path, save.series, save.step, save.layout, save.role, save.finished_ns, stamps
+        )
+
+    def has_files_in(self, series: str) -> bool:
+        """Whether this node has a part in the newest save of the series."""
+        head = self._ledger.run.heads.get(series)
+        return head is not None and self._known.get(head.id) is not None
 
     async def recognise(self, scan: Scan, mover: Mover) -> None:
         """Find, by their bytes, committed saves that were copied here without their mtimes.
@@ -84,12 +107,17 @@ class Catalog:
         Taken for new saves, they would be sent again, and an old one could become `latest`.
         """
         await self.context(scan)
+        record = self._state.record()
+        # A rollback has cleared the abandoned saves out of its own directory: there, their bytes come from a re-run.
+        is_cleared = record is not None and not record.resuming and record.member in self._ledger.run.pointer.members
         for entry in self._ledger.run.owners.values():
             known = self._known.get(entry.id)
-            if known is None or self.is_unchanged(entry, scan):
+            if known is None or self.is_unchanged(entry, scan) or (entry.abandoned and is_cleared):
                 continue
             nodes = {path: node for path in known.files if (node := scan.nodes.get(path))}
-            if len(nodes) == len(known.files) and await _has_bytes(await self._ledger.manifest(entry), scan, mover):
+            if len(nodes) == len(known.files) and await _has_bytes(
+                self._group.own(await self._ledger.manifest(entry)), scan, mover
+            ):
                 stamps = {path: node.stamp for path, node in nodes.items()}
                 self._known[entry.id] = replace(known, files=stamps)
                 kept = {save_id: copy for save_id, copy in self._copies.stamps.items() if save_id in self._known}
@@ -120,8 +148,8 @@ def _is_same(node: Node | None, stamp: Stamp) -> bool:
     return node is not None and (node.kind == "symlink" or node.stamp == stamp)
 
 
-async def _has_bytes(manifest: Manifest, scan: Scan, mover: Mover) -> bool:
-    files = [(member, scan.nodes[member.path]) for member in manifest.files if member.kind != "dir"]
+async def _has_bytes(members: Iterable[Member], scan: Scan, mover: Mover) -> bool:
+    files = [(member, scan.nodes[member.path]) for member in members if member.kind != "dir"]
     if any((node.kind, node.size, node.target) != (member.kind, member.size, member.target) for member, node in files):
         return False
     for member, node in files:

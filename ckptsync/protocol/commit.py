@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from ckptsync.detect.model import TrainerPointer
 from ckptsync.errors import CkptsyncError
+from ckptsync.group.messages import Call, Part, answer_key
 from ckptsync.protocol import keys, notes
 from ckptsync.protocol.labels import Label
 from ckptsync.protocol.ledger import Ledger
-from ckptsync.protocol.manifest import MAX_FILES, Manifest, Member
+from ckptsync.protocol.manifest import MAX_FILES, LocalName, Manifest, Member
 from ckptsync.protocol.notes import Note, NotedSave
 from ckptsync.protocol.pointer import Entry, PointerRef, StoredTrainerPointer
 from ckptsync.protocol.run import Run
@@ -60,56 +61,83 @@ class Attempts:
 
 
 @dataclass(frozen=True)
+class Stored:
+    own: list[Member]
+    parts: Mapping[int, Part]
+    """The other nodes', by rank."""
+
+
+@dataclass(frozen=True)
 class Committed:
     entry: Entry
     manifest: Manifest
 
 
 class Attempt:
-    def __init__(self, session: Session, attempts: Attempts, waiting: Waiting) -> None:
+    def __init__(self, session: Session, attempts: Attempts, waiting: Waiting, call: Call | None = None) -> None:
+        """A node other than 0 only uploads, under the id of node 0's `call`."""
+        self._call = call
+        self._rank = session.group.rank
         self._session = session
         self._remote = session.remote
         self._waiting = waiting
         self._save = save = waiting.save
         if len(save.files) > MAX_FILES or any(node.size > MAX_FILE_SIZE for node in waiting.nodes.values()):
             raise TooLarge(f"a checkpoint may have {MAX_FILES} files, of at most 5 TiB each")
+        if call and attempts.ids.get(waiting.signature) != call.id:
+            attempts.forget(waiting.signature)
         self._is_resumed = waiting.signature in attempts.ids
         if not self._is_resumed:
-            attempts.begin(waiting.signature, f"{session.ledger.run.pointer.epoch}-{session.world.token()}")
+            attempts.begin(
+                waiting.signature, call.id if call else f"{session.ledger.run.pointer.epoch}-{session.world.token()}"
+            )
         self.id = attempts.ids[waiting.signature]
         self._journal = attempts.journal(waiting.signature)
         files = {path: keys.plain(path) for path, node in waiting.nodes.items() if node.kind == "file"}
         large = [key for path, key in files.items() if waiting.nodes[path].size > MIN_PART_SIZE]
+        named = call.offer if call else save
         self.note = Note(
             id=self.id,
-            save=NotedSave(path=save.path, series=save.series, step=save.step, plain_keys=tuple(files.values())),
-            uploads=(*large, *(keys.home(self.id, 0, key) for key in large)),
+            save=NotedSave(path=named.path, series=named.series, step=named.step, plain_keys=tuple(files.values())),
+            uploads=(*large, *(keys.home(self.id, self._rank, key) for key in large)),
         )
 
     async def upload(self, sources: Mapping[str, Source]) -> list[Member]:
         """May be cancelled at any point, and taken up again."""
-        await notes.write(self._remote, self.note)
+        if self._call:
+            await self._remote.write(answer_key(self.id, self._rank, "note"), self.note.encode(), Expect.ANYTHING)
+        else:
+            await notes.write(self._remote, self.note)
         # Largest first, so that the link is not left with one long file at the end.
         paths = sorted(self._save.files, key=lambda path: -self._waiting.nodes[path].size)
         members = await each(paths, lambda path: self._member(path, sources), self._session.mover.width)
         return sorted(members, key=lambda member: member.path)
 
-    async def commit(self, members: list[Member]) -> Committed:
+    async def commit(self, stored: Stored) -> Committed:
         """`latest` only ever names a manifest whose files are all stored."""
-        save = self._save
+        save, parts = self._save, sorted(stored.parts.items())
+        members = [*stored.own, *(member for _, part in parts for member in part.files)]
+        if len(members) > MAX_FILES:
+            raise TooLarge(f"a checkpoint may have {MAX_FILES} files")
         manifest = Manifest(
             id=self.id,
             path=save.path,
             step=save.step,
             layout=save.layout,
             evidence=save.reason,
-            markers=save.markers,
+            markers=tuple(dict.fromkeys([*(marker for _, part in parts for marker in part.markers), *save.markers])),
+            nodes=len(self._session.group.others) + 1,
+            local_names=tuple(
+                LocalName(node=rank, path=part.path, series=part.series)
+                for rank, part in parts
+                if part.path != save.path
+            ),
             files=tuple(members),
         )
         manifest, sha256 = await self._store_manifest(manifest)
-        pointers = await each(
-            list(self._waiting.pointers.values()), lambda found: store_pointer(self._session.ledger, self.id, found)
-        )
+        found = {each.path: each.but(names=(save.path,)) for _, part in reversed(parts) for each in part.pointers}
+        found |= {path: StoredTrainerPointer.of(each) for path, each in self._waiting.pointers.items()}
+        pointers = await each(found.values(), lambda each: store_pointer(self._session.ledger, self.id, each))
         entry = Entry(
             id=self.id,
             path=save.path,
@@ -129,9 +157,9 @@ class Attempt:
 
         def add(run: Run) -> Run:
             # The name was retired while we uploaded, so a delete of its plain objects may be on its way.
-            if self.id not in run.by_id and not self._is_fresh(run) and any(each.took_plain_name for each in members):
+            if not run.has_listed(self.id) and not self._may_keep_plain_names(run, members):
                 raise StartOver
-            return run.with_commit(entry)
+            return run.with_commit(entry, entry.committed_at - self._waiting.seen_at)
 
         self._session.ledger.remember(manifest)
         await self._session.ledger.swap(add)
@@ -139,6 +167,14 @@ class Attempt:
 
     def _named_with_it(self) -> list[str]:
         return [name for pointer in self._waiting.pointers.values() for name in reversed(pointer.names[1:])]
+
+    def _may_keep_plain_names(self, run: Run, members: list[Member]) -> bool:
+        return self._is_fresh(run) or not any(member.took_plain_name for member in members)
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether its files may take their plain names."""
+        return self._call.may_take_plain_names if self._call else self._is_fresh(self._session.ledger.run)
 
     def _is_fresh(self, run: Run) -> bool:
         return run.is_fresh_name(self._save.path, self._save.series, self._save.step)
@@ -149,6 +185,7 @@ class Attempt:
         return Member(
             path=path,
             kind=node.kind,
+            node=self._rank,
             size=node.size,
             mode=node.mode,
             mtime_ns=node.mtime_ns,
@@ -160,20 +197,23 @@ class Attempt:
 
     async def _store_file(self, path: str, source: Source) -> tuple[str, list[str]]:
         plain = keys.plain(path)
+        label = Label("checkpoint", save=self.id, node=self._rank, mtime_ns=self._waiting.nodes[path].mtime_ns)
         # A marker under its plain name would vouch for a save that may never commit.
-        if path not in self._save.markers and self._is_fresh(self._session.ledger.run):
+        if path not in self._save.markers and self.is_fresh and not (self._call and path in self._call.taken):
             with suppress(Conflict, KeyRefused):
-                return plain, await self._create(plain, source)
-        home = keys.home(self.id, 0, plain)
+                return plain, await self._create(plain, source, label)
+        home = keys.home(self.id, self._rank, plain)
         try:
-            return home, await self._create(home, source)
+            return home, await self._create(home, source, label)
         except KeyRefused as error:
             raise TooLarge(f"the store cannot hold the name {path!r}: {error}") from error
         except Conflict as error:
+            if (found := await self._remote.stat(home)) is None or Label.of(found.metadata).save == self.id:
+                raise StartOver from error
             raise StoreError(f"{self._remote.location} does not keep the metadata that objects are given") from error
 
-    async def _create(self, key: str, source: Source) -> list[str]:
-        upload = Upload(source, key, Expect.ABSENT, Label("checkpoint", save=self.id, node=0).metadata())
+    async def _create(self, key: str, source: Source, label: Label) -> list[str]:
+        upload = Upload(source, key, Expect.ABSENT, label.metadata())
         # Asking first is cheaper than sending a large file only to be refused.
         if (self._is_resumed or source.stamp.size > MIN_PART_SIZE) and (found := await self._remote.stat(key)):
             if not upload.made(found):
@@ -197,8 +237,8 @@ class Attempt:
         return manifest, hashlib.sha256(data).hexdigest()
 
 
-async def store_pointer(ledger: Ledger, save_id: str, found: TrainerPointer) -> PointerRef:
-    data = StoredTrainerPointer.of(found).encode()
+async def store_pointer(ledger: Ledger, save_id: str, found: StoredTrainerPointer) -> PointerRef:
+    data = found.encode()
     ref = PointerRef(path=found.path, mtime_ns=found.mtime_ns, sha256=hashlib.sha256(data).hexdigest())
     await ledger.remote.write(keys.trainer_pointer(save_id, ref.sha256), data, Expect.ANYTHING)
     return ref
@@ -206,5 +246,5 @@ async def store_pointer(ledger: Ledger, save_id: str, found: TrainerPointer) -> 
 
 async def record_pointer(ledger: Ledger, save_id: str, found: TrainerPointer) -> None:
     """For a trainer pointer that came to name a checkpoint after its commit."""
-    ref = await store_pointer(ledger, save_id, found)
+    ref = await store_pointer(ledger, save_id, StoredTrainerPointer.of(found))
     await ledger.swap(lambda run: run.with_pointer(save_id, ref))

@@ -6,11 +6,13 @@ import structlog
 
 from ckptsync.detect.model import Save
 from ckptsync.errors import NotOurs
+from ckptsync.group.joining import Applicant, Roll, group_ended, is_knocked
 from ckptsync.protocol.catalog import signature
 from ckptsync.protocol.pointer import Entry, Order, Pointer
 from ckptsync.protocol.run import Run
 from ckptsync.session import Look, Session
 from ckptsync.state import EpochRecord
+from ckptsync.world import race
 
 log = structlog.get_logger()
 
@@ -19,12 +21,12 @@ def is_current(record: EpochRecord | None, run: Run) -> bool:
     return record is not None and record.member in run.pointer.members
 
 
-def next_epoch(session: Session, run: Run | None, member: str) -> Run:
-    nonce = session.world.token()
+def next_epoch(session: Session, run: Run | None, members: tuple[str, ...]) -> Run:
+    nonce, sharing = session.world.token(), session.group.sharing
     if run is None:
-        return Run(Pointer(run=session.world.token(), epoch=1, nonce=nonce, members=(member,)), ())
+        return Run(Pointer(run=session.world.token(), epoch=1, nonce=nonce, members=members, sharing=sharing), ())
     base = run.latest.id if run.latest else None
-    return run.but(epoch=run.pointer.epoch + 1, base=base, nonce=nonce, members=(member,))
+    return run.but(epoch=run.pointer.epoch + 1, base=base, nonce=nonce, members=members, sharing=sharing)
 
 
 def comes_before(save: Save, entry: Entry, finished_ns: int) -> bool:
@@ -40,10 +42,22 @@ def just_before(save: Save, entry: Entry) -> Order:
 
 async def become_writer(session: Session, take_over: int | None) -> EpochRecord:
     """Never writes into the run directory. Raises `NotOurs`, naming the ways on."""
+    roll = Roll(session, is_resuming=False)
     while True:
         run = await session.ledger.refresh()
         record = session.state.record()
-        opened, record = await _decide(session, run, record, take_over)
+        if run and len(run.pointer.members) == session.group.nodes:
+            session.regroup(run.pointer.sharing)
+        session.borrow(record.borrowed if record else {})
+        carries_on, record = await _decide(session, run, record, take_over)
+        if session.group.rank:
+            return await _follow(session, record, carries_on)
+        if run and carries_on:
+            opened = run.but(nonce=session.world.token())
+        else:
+            opened = next_epoch(session, run, (record.member, *await roll.call()))
+        if session.ledger.found is not run:
+            continue
         # Before the swap, or a kill between the two would leave an epoch that no directory can claim.
         session.state.keep_record(record)
         if await session.ledger.open(opened):
@@ -52,12 +66,25 @@ async def become_writer(session: Session, take_over: int | None) -> EpochRecord:
             return record
 
 
+async def _follow(session: Session, record: EpochRecord, carries_on: bool) -> EpochRecord:
+    if not carries_on:
+        applicant = Applicant(session, is_resuming=False)
+        record = record.but(member=applicant.member)
+        session.state.keep_record(record)
+        run: Run = await race(applicant.listing(), applicant.keep_announcing())
+        record = record.but(run=run.pointer.run)
+        session.state.keep_record(record)
+    session.ledger.member = record.member
+    return record
+
+
 async def _decide(
     session: Session, run: Run | None, record: EpochRecord | None, take_over: int | None
-) -> tuple[Run, EpochRecord]:
+) -> tuple[bool, EpochRecord]:
+    """Whether this directory carries the current epoch on, or may begin the next."""
     member = record.member if record else session.world.token()
     if run is None:
-        return next_epoch(session, None, member), EpochRecord(member=member)
+        return False, EpochRecord(member=member)
 
     def refuse(why: str) -> NoReturn:
         epoch = run.pointer.epoch
@@ -67,31 +94,36 @@ async def _decide(
             f"To go on from this directory as it is, add --take-over {epoch}. For a new run, give another destination"
         )
 
-    where = session.remote.location
-    look = await session.look(recognise=True)
+    where, group, members = session.remote.location, session.group, run.pointer.members
+    # Only node 0 is sure to hold a part of every checkpoint, so it alone judges by what is on disk.
+    look = None if group.rank else await session.look(recognise=True)
     if take_over != run.pointer.epoch:
         if record and record.resuming:
             refuse(f"a resume of {session.root} was cut short")
         if record and is_current(record, run):
-            if was_wiped(session, run, look):
+            if (len(members), members.index(member)) != (group.nodes, group.rank):
+                refuse(f"{session.root} was synced as node {members.index(member)} of {len(members)}")
+            if await is_knocked(session):
+                raise group_ended(session)
+            if look and was_wiped(session, run, look):
                 refuse(f"{where} holds checkpoints of this run, and {session.root} has none of them: it was wiped")
-            return run.but(nonce=session.world.token()), record
+            return True, record
         if record and record.run == run.pointer.run:
             refuse(f"another writer has taken {where} over since this directory was last synced")
-        if run.latest and not session.catalog.is_unchanged(run.latest, look.scan):
+        if look and run.latest and not session.catalog.is_unchanged(run.latest, look.scan):
             refuse(f"{where} holds a run whose newest checkpoint, {run.latest.path!r}, is not in {session.root}")
-        if beat := await session.heart.predecessor(member, wait=0):
+        if look and (beat := await session.heart.predecessor(member, wait=0)):
             refuse(f"{beat.host!r} (pid {beat.pid}) is writing to {where}")
-        if session.ledger.found is not run:
-            return await _decide(session, session.ledger.found, record, take_over)
     # `run` stays as it was, so that a fenced directory is still fenced if the swap is lost.
-    joined = EpochRecord(member=member, run=record.run if record else None, inherited=_inherited(session, look))
-    return next_epoch(session, run, member), joined
+    kept = record or EpochRecord(member=member)
+    return False, kept.but(resuming=None, inherited=_inherited(session, look) if look else {})
 
 
 def was_wiped(session: Session, run: Run, look: Look) -> bool:
     """Whether it holds no stored checkpoint, nor a later save. A trainer that began again at 0 would bury the run."""
     saves = look.survey.saves
+    if len(look.whole.nodes) > len(look.scan.nodes):
+        return False
     if run.latest is None or look.survey.remains or any(session.catalog.entry_of(save, look.scan) for save in saves):
         return False
     heads = (

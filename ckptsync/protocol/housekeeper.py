@@ -1,20 +1,20 @@
 """What follows a commit, off its path: publishing, retention, and clearing up after uploads that never committed."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Container
 from typing import Final, NoReturn
 
 import structlog
-from pydantic import Field
 
 from ckptsync.errors import Damaged
+from ckptsync.group.sweep import sweep
 from ckptsync.protocol import notes, retention
-from ckptsync.protocol.documents import Document
 from ckptsync.protocol.notes import Note
 from ckptsync.protocol.publish import Publisher
 from ckptsync.protocol.run import Run
 from ckptsync.session import Session
 from ckptsync.stores.base import Conflict, Denied, NotFound
+from ckptsync.unfinished import Unfinished
 from ckptsync.world import Pulse, each
 
 log = structlog.get_logger()
@@ -22,15 +22,13 @@ log = structlog.get_logger()
 _PAUSE_AFTER_CONFLICT: Final = 0.2
 
 
-class _KeptFiles(Document):
-    """The keys under `_epochs/` that hold each unfinished checkpoint's files."""
-
-    epoch: int
-    keys: dict[str, tuple[str, ...]] = Field(default_factory=dict)
-
-
 class Housekeeper:
-    def __init__(self, session: Session, changed: Pulse) -> None:
+    def __init__(
+        self, session: Session, unfinished: Unfinished, changed: Pulse, under_way: Callable[[], Container[str]]
+    ) -> None:
+        """`under_way` gives the ids of the uploads that may yet commit."""
+        self._unfinished = unfinished
+        self._under_way = under_way
         self._session = session
         self._ledger = session.ledger
         self._remote = session.remote
@@ -40,9 +38,7 @@ class Housekeeper:
         self._to_close: list[Note] = []
         self._to_purge: list[Note] = []
         self._settled: Run | None = None
-        epoch = session.ledger.run.pointer.epoch
-        kept = session.state.load("unfinished", _KeptFiles)
-        self._kept = kept if kept and kept.epoch == epoch else _KeptFiles(epoch=epoch)
+        self._has_swept = False
 
     @property
     def is_idle(self) -> bool:
@@ -82,14 +78,6 @@ class Housekeeper:
         self._to_purge.extend(doomed)
         self._changed.fire()
 
-    def kept_unfinished(self, path: str, keys: Collection[str]) -> None:
-        known = {*self._kept.keys.get(path, ()), *keys}
-        self._keep(self._kept.but(keys={**self._kept.keys, path: tuple(sorted(known))}))
-
-    def _keep(self, kept: _KeptFiles) -> None:
-        self._kept = kept
-        self._session.state.cache("unfinished", kept)
-
     async def keep_house(self) -> NoReturn:
         while True:
             await self._changed.until(lambda: not self.is_idle)
@@ -121,14 +109,16 @@ class Housekeeper:
         else:
             for note in closing:
                 await self._close(note)
+        # Once even for a single node, since a group may have had the run before it.
+        if self._session.group.others or not self._has_swept:
+            await sweep(self._ledger, self._under_way)
+            self._has_swept = True
         if expired := retention.expired(run):
             await retention.drop(self._ledger, expired)
         self._settled = run
 
     async def _close(self, note: Note) -> None:
-        if note.save and note.save.path in self._kept.keys:
-            await each(self._kept.keys[note.save.path], self._remote.tidy)
-            rest = {path: keys for path, keys in self._kept.keys.items() if path != note.save.path}
-            self._keep(self._kept.but(keys=rest))
+        if note.save:
+            await self._unfinished.clear(note.save.path)
         await notes.close(self._remote, note)
         self._to_close.remove(note)

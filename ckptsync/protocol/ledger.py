@@ -8,7 +8,7 @@ from typing import Final
 from ckptsync.errors import Damaged, NotOurs
 from ckptsync.protocol import keys
 from ckptsync.protocol.manifest import Manifest
-from ckptsync.protocol.pointer import Entry, Page, PageRef, Pointer
+from ckptsync.protocol.pointer import Entry, Page, PageRef, Pointer, Pruned
 from ckptsync.protocol.run import Run
 from ckptsync.stores.base import Conflict, Expect, StoreError, Version
 from ckptsync.stores.remote import Remote
@@ -26,6 +26,8 @@ class Ledger:
         """The run as last read or written; None for a destination that has none."""
         self.nonce: str | None = None
         """Ours, once we are the writer."""
+        self.member: str | None = None
+        """Ours, once an epoch lists us as a node other than 0."""
         self._version: Version | None = None
         self._pages: dict[str, tuple[Entry, ...]] = {}
         self._manifests: dict[str, Manifest] = {}
@@ -65,7 +67,7 @@ class Ledger:
             self.nonce = opened.pointer.nonce
             return True
 
-    async def manifest(self, entry: Entry) -> Manifest:
+    async def manifest(self, entry: Entry | Pruned) -> Manifest:
         if entry.id in self._manifests:
             return self._manifests[entry.id]
         key = keys.manifest(entry.id)
@@ -83,13 +85,14 @@ class Ledger:
             del self._manifests[next(iter(self._manifests))]
 
     def _check_tenure(self) -> None:
-        if self.nonce is None:
+        if self.nonce is None and self.member is None:
             return
         if self.found is None:
             raise NotOurs(f"the pointer of {self.remote.location} was deleted; start again to sync this directory anew")
-        if self.found.pointer.nonce != self.nonce:
+        pointer = self.found.pointer
+        if pointer.nonce != self.nonce and self.member not in pointer.members:
             raise NotOurs(
-                f"another writer has taken {self.remote.location} over, in epoch {self.found.pointer.epoch}; "
+                f"another writer has taken {self.remote.location} over, in epoch {pointer.epoch}; "
                 "this one stops so as not to bury its work"
             )
 

@@ -42,11 +42,10 @@ class Publisher:
     async def checkpoint(self, run: Run, entry: Entry) -> None:
         manifest = await self._ledger.manifest(entry)
         earlier = await self._other_saves(run, entry)
-        members = {
-            member.plain_key: member
-            for member in manifest.files
-            if member.kind != "dir" and (earlier or not member.took_plain_name)
-        }
+        # Where nodes have one path, the plain name stays with the one that took it, or else goes to the lowest.
+        ranked = sorted(manifest.files, key=lambda member: (member.took_plain_name, -member.node))
+        shown = {member.plain_key: member for member in ranked if member.kind != "dir"}
+        members = {key: member for key, member in sorted(shown.items()) if earlier or not member.took_plain_name}
         markers = [keys.plain(path) for path in manifest.markers if keys.plain(path) in members]
         stale = sorted(
             {member.plain_key for other in earlier for member in other.files if member.kind != "dir"} - members.keys()
@@ -64,7 +63,7 @@ class Publisher:
         for key in dict.fromkeys([*withdrawn, *outdated]):
             await self._preserve(key, seen[key], earlier)
         if len(members) + len(stale) > 1 and any(seen.values()):
-            await self._withdraw_pointers_to(entry.path)
+            await self._withdraw_pointers_to(run, entry.path)
         for key in withdrawn:
             await self._remote.delete(key)
             seen[key] = None
@@ -113,10 +112,15 @@ class Publisher:
             return await self._remote.stat(keys.home(entry.id, member.node, member.plain_key)) is None
         return label.save == entry.id
 
-    async def _withdraw_pointers_to(self, path: str) -> None:
-        for key in [key for key, pointer in self._shown.items() if path in pointer.names]:
-            await self._remote.delete(key)
-            del self._shown[key]
+    async def _withdraw_pointers_to(self, run: Run, path: str) -> None:
+        """By what the bucket holds, not by `_shown`: an earlier process may have published them."""
+        for pointer in await self._trainer_pointers.choose(run.saves_of[path], run.owners):
+            key = keys.plain(pointer.path, pointer.kind)
+            seen = await self._remote.stat(key)
+            if seen and Label.of(seen.metadata).sha256 == hashlib.sha256(self._content(pointer)).hexdigest():
+                await self._ledger.refresh()
+                await self._remote.delete(key)
+                self._shown.pop(key, None)
 
     async def _preserve(self, key: str, seen: Stat | None, earlier: Collection[Manifest]) -> None:
         """Copy an object out of the way, if it is the only copy of something."""

@@ -20,10 +20,15 @@ from ckptsync.world import each
 log = structlog.get_logger()
 
 Filter = Callable[[str], bool]
+View = Callable[[Manifest], list[Member]]
+"""Which members a node gets, one for each path."""
 
 
 class Restorer:
-    def __init__(self, ledger: Ledger, mover: Mover, target: Target, only: Filter | None = None) -> None:
+    def __init__(
+        self, ledger: Ledger, mover: Mover, target: Target, only: Filter | None = None, view: View = Manifest.view
+    ) -> None:
+        self._view = view
         self._ledger = ledger
         self._mover = mover
         self._target = target
@@ -38,7 +43,7 @@ class Restorer:
     async def checkpoint(self, entry: Entry) -> None:
         """Raises `Damaged` before anything in the target has changed."""
         manifest = await self._ledger.manifest(entry)
-        members = [member for member in manifest.files if self._is_wanted(member, entry)]
+        members = [member for member in self._view(manifest) if self._is_wanted(member, entry)]
         in_place = await each(members, self._is_in_place, self._mover.width)
         missing = [member for member, is_there in zip(members, in_place, strict=True) if not is_there]
         # By the manifest's hash, so that what an earlier try left here was laid out by this very manifest.

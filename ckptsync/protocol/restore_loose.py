@@ -39,13 +39,14 @@ class _Stored:
 
 
 class LooseRestorer:
-    def __init__(self, remote: Remote, mover: Mover, target: Target, *, extends: bool) -> None:
+    def __init__(self, remote: Remote, mover: Mover, target: Target, *, extends: bool, rank: int = 0) -> None:
         """With `extends`, a file here is replaced by a stored one that begins with all of its bytes."""
         self._remote = remote
         self._mover = mover
         self._target = target
         self._disk = target.disk
         self._extends = extends
+        self._prefix = keys.loose_of(rank)
         self.found = 0
         self.damaged: list[str] = []
 
@@ -56,9 +57,10 @@ class LooseRestorer:
         is_loose = partial(_is_loose, run, {entry.series for entry in run.entries} if run else set(), present)
         pointers = {ref.path for entry in run.entries for ref in entry.pointers} if run else set()
         wanted = []
-        for item in await self._remote.list(""):
-            path, _ = keys.path_of(item.key)
-            if item.key.startswith(keys.RESERVED) or item.key.endswith("/") or path in taken or path in pointers:
+        for item in await self._remote.list(self._prefix):
+            key = item.key.removeprefix(self._prefix)
+            path, _ = keys.path_of(key)
+            if key.startswith(keys.RESERVED) or key.endswith("/") or path in taken or path in pointers:
                 continue
             if not paths.is_inside(path) or item.size > MAX_FILE_SIZE:
                 log.warning("passing over an object that no run directory could have held", key=item.key)
@@ -79,7 +81,7 @@ class LooseRestorer:
         stat = await self._remote.stat(key)
         if stat is None or (label := Label.of(stat.metadata)).kind not in ("loose", "foreign"):
             return None
-        return _Stored(key, *keys.path_of(key), stat, label)
+        return _Stored(key, *keys.path_of(key.removeprefix(self._prefix)), stat, label)
 
     async def _bring_back(self, stored: _Stored) -> None:
         try:

@@ -1,24 +1,28 @@
 """Makes a run directory ready for the trainer, and takes the run over. It assumes that no trainer is running."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import structlog
 
 from ckptsync import paths
 from ckptsync.detect.model import Save
-from ckptsync.errors import CkptsyncError, Damaged
+from ckptsync.errors import CkptsyncError, Damaged, UsageError
+from ckptsync.group.joining import Applicant, Roll, knock
+from ckptsync.group.on_disk import borrowed_from, parts_on_disk
 from ckptsync.protocol import notes
 from ckptsync.protocol.choose import Ask, Company, before, company_of, find
 from ckptsync.protocol.heartbeat import LONGEST_WAIT
+from ckptsync.protocol.manifest import Manifest, Member
 from ckptsync.protocol.notes import Note
 from ckptsync.protocol.pointer import Entry, Order, StoredTrainerPointer
 from ckptsync.protocol.restore import Restorer
 from ckptsync.protocol.restore_loose import LooseRestorer
-from ckptsync.protocol.resume_plan import Plan, plan_resume
+from ckptsync.protocol.resume_plan import Choice, Plan, plan_resume
 from ckptsync.protocol.run import Run
 from ckptsync.protocol.target import Target
 from ckptsync.session import Look, Session
+from ckptsync.state import EpochRecord
 from ckptsync.world import race
 
 log = structlog.get_logger()
@@ -35,26 +39,44 @@ class _BaseDamaged(Damaged):
 
 
 async def resume(session: Session, ask: Ask) -> ResumePoint | None:
-    """None on a first start."""
+    """None on a first start. In a group it returns only once every node has the same checkpoint."""
+    session.borrow({})
+    session.ledger.member = None
+    plan = await (_follow(session, ask) if session.group.rank else _lead(session, ask))
+    # Last of all: a restore that was cut short must not pass for done, or the trainer would start from step 0.
+    session.state.keep_record(plan.record.but(resuming=None, run=session.ledger.run.pointer.run))
+    point = plan.local_point or _base(session.ledger.run)
+    return ResumePoint(point.path, point.step) if point else None
+
+
+def _base(run: Run) -> Entry | None:
+    """Not `latest`, which node 0 may have moved by the time that another node reads the pointer."""
+    return run.by_id.get(run.pointer.base or "")
+
+
+async def _lead(session: Session, ask: Ask) -> Plan:
     ledger, where = session.ledger, session.remote.location
     record = session.state.record()
+    if run := await ledger.refresh():
+        if ask:
+            find(run, ask, where)  # A mistyped step must end nobody's group.
+        await knock(session, run)
     if beat := await session.heart.predecessor(record.member if record else None, LONGEST_WAIT):
         log.warning("the last writer is still running; taking the run over from it", host=beat.host, pid=beat.pid)
-    began = session.world.now()
+    roll = Roll(session, is_resuming=True)
     damaged: list[str] = []
     fallback: Ask | None = None
     while True:
+        others = await roll.call()
+        began = session.world.now()
         run = await ledger.refresh()
         asked = find(run, fallback or ask, where) if fallback or ask else None
-        look = await session.look(recognise=True, trainer="stopped")
-        _require_readable(session, look)
-        plan = plan_resume(session, run, session.state.record(), look, asked, damaged)
-        session.state.keep_record(plan.record)
+        plan, look = await _plan(session, run, Choice(asked, damaged, others))
         await _note_renamed(session, run, plan.opened)
         if not await ledger.open(plan.opened):
             continue
         try:
-            await race(_carry_out(session, plan, look), session.heart.keep_beating())
+            restored: Plan = await race(_carry_out_with(roll, session, plan, look), session.heart.keep_beating())
             break
         except _BaseDamaged as error:
             base = ledger.run.latest
@@ -68,11 +90,65 @@ async def resume(session: Session, ask: Ask) -> ResumePoint | None:
             )
             damaged.append(base.id)
             fallback = Ask(checkpoint=older.id)
-    # Last of all: a restore that was cut short must not pass for done, or the trainer would start from step 0.
-    session.state.keep_record(plan.record.but(resuming=None, run=ledger.run.pointer.run))
-    session.progress.observe_restore(session.world.now() - began)
-    point = plan.local_point or ledger.run.latest
-    return ResumePoint(point.path, point.step) if point else None
+    if ledger.run.latest:
+        seconds = session.world.now() - began
+        session.progress.observe_restore(seconds)
+        await ledger.swap(lambda run: run.with_restore(seconds))
+    await roll.let_start()
+    return restored
+
+
+async def _carry_out_with(roll: Roll, session: Session, plan: Plan, look: Look) -> Plan:
+    plan = await _carry_out(session, plan, look)
+    try:
+        await roll.hear_restored()
+    except Damaged as error:
+        raise _BaseDamaged(str(error)) from error
+    return plan
+
+
+async def _follow(session: Session, ask: Ask) -> Plan:
+    """No node falls back alone: this one restores what node 0 chose, or says that it cannot."""
+    applicant = Applicant(session, is_resuming=True)
+
+    async def follow() -> Plan:
+        while True:
+            run = await applicant.listing()
+            began, epoch = session.world.now(), run.pointer.epoch
+            try:
+                plan = await _restore_base(session, run, applicant.member)
+            except _BaseDamaged as error:
+                log.error("DAMAGED: this node cannot restore the checkpoint", cause=str(error))
+                plan = None
+            applicant.report(epoch, restored=plan is not None)
+            if await applicant.may_start(epoch) and plan:
+                session.progress.observe_restore(session.world.now() - began)
+                return plan
+
+    plan: Plan = await race(follow(), applicant.keep_announcing())
+    base = _base(session.ledger.run)
+    if ask and find(session.ledger.run, ask, session.remote.location) != base:
+        raise UsageError("node 0 has resumed from another checkpoint; give every node the same --step or --checkpoint")
+    return plan
+
+
+async def _restore_base(session: Session, run: Run, member: str) -> Plan:
+    if session.group.rank in session.group.sharing:
+        return Plan(run, EpochRecord(member=member), {}, [], None)
+    return await _carry_out(session, *await _plan(session, run, Choice(member=member)))
+
+
+async def _plan(session: Session, run: Run | None, choice: Choice) -> tuple[Plan, Look]:
+    look = await session.look(recognise=True, trainer="stopped")
+    _require_readable(session, look)
+    if session.group.share == "whole":
+        finished = (save for save in look.survey.saves if save.state == "finished")
+        stored = {save.path: entry for save in finished if (entry := session.catalog.entry_of(save, look.scan))}
+    else:
+        stored = await parts_on_disk(session, look)
+    plan = plan_resume(session, run, session.state.record(), look, stored, choice)
+    session.state.keep_record(plan.record)
+    return plan, look
 
 
 def _require_readable(session: Session, look: Look) -> None:
@@ -91,15 +167,16 @@ async def _note_renamed(session: Session, run: Run | None, opened: Run) -> None:
         await notes.write(session.remote, Note(id=session.world.token(), publish=tuple(names)))
 
 
-async def _carry_out(session: Session, plan: Plan, look: Look) -> None:
-    run = session.ledger.run
+async def _carry_out(session: Session, plan: Plan, look: Look) -> Plan:
+    """Gives the plan, with the record of what was borrowed."""
+    run = plan.opened
     session.world.disk.make_dirs(session.root)
     target = Target(session.root, session.state, f"epoch-{run.pointer.epoch}")
     company = await company_of(session.remote, run)
     wanted = [entry for entry in company.entries if not _is_superseded(entry, run, plan)]
     await session.world.offload(partial(_clear_the_way, target, plan))
 
-    restorer = Restorer(session.ledger, session.mover, target)
+    restorer = Restorer(session.ledger, session.mover, target, view=partial(_view, session))
     if run.latest and plan.local_point is None:
         try:
             await restorer.checkpoint(run.latest)
@@ -110,12 +187,25 @@ async def _carry_out(session: Session, plan: Plan, look: Look) -> None:
 
     present = {path: each.order for path, each in plan.staying.items()}
     present |= {path: entry.order for path, entry in restorer.restored.items()}
-    loose = LooseRestorer(session.remote, session.mover, target, extends=False)
+    loose = LooseRestorer(session.remote, session.mover, target, extends=False, rank=session.group.rank)
     await loose.restore(run, present, restorer.files, None)
     pointers, dangling = _settle_pointers(company, plan, look, present)
     for path in dangling:
         target.move_aside(path, "it names a checkpoint that is not here")
     await restorer.finish(pointers)
+    if session.group.share == "whole":
+        return plan
+    here = [*restorer.restored.values(), *(run.owners[path] for path in plan.staying if path in run.owners)]
+    borrowed = await borrowed_from(session, here, [pointer.path for pointer in pointers])
+    return replace(plan, record=plan.record.but(borrowed=borrowed))
+
+
+def _view(session: Session, manifest: Manifest) -> list[Member]:
+    group, members = session.group, manifest.view(session.group.rank)
+    # Cut for another number of nodes, a checkpoint has no files that are this node's own.
+    if not session.settings.own_files or group.share == "whole" or manifest.nodes != len(group.others) + 1:
+        return members
+    return [each for each in members if each.node == group.rank or each.kind == "dir" or each.path in manifest.markers]
 
 
 def _is_superseded(entry: Entry, run: Run, plan: Plan) -> bool:

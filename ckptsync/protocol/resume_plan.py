@@ -1,6 +1,6 @@
 """Chooses the resume point, and what may stay on disk beside it, before anything is written."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from ckptsync.detect.model import Save
@@ -16,6 +16,16 @@ from ckptsync.state import EpochRecord, Intent
 class Staying:
     save: Save
     order: Order
+
+
+@dataclass(frozen=True)
+class Choice:
+    """On node 0: what was asked for, what proved damaged, and the other nodes. Elsewhere: the id that was listed."""
+
+    asked: Entry | None = None
+    damaged: Collection[str] = ()
+    others: tuple[str, ...] = ()
+    member: str | None = None
 
 
 @dataclass(frozen=True)
@@ -36,13 +46,13 @@ def plan_resume(
     run: Run | None,
     record: EpochRecord | None,
     look: Look,
-    asked: Entry | None,
-    damaged: Collection[str],
+    stored: Mapping[str, Entry],
+    choice: Choice,
 ) -> Plan:
-    finished = [save for save in look.survey.saves if save.state == "finished"]
-    stored = {save.path: entry for save in finished if (entry := session.catalog.entry_of(save, look.scan))}
+    """`stored` gives, by its path, the commit that each save on disk is or is a part of."""
+    finished = [save for save in look.survey.saves if save.state == "finished" or save.path in stored]
     unsent = {signature(save, look.scan.nodes): save for save in finished if save.path not in stored}
-    epoch = run.pointer.epoch if run else 0
+    epoch, asked, member = run.pointer.epoch if run else 0, choice.asked, session.world.token()
 
     if record and record.resuming and (record.resuming.from_epoch == epoch or (run and is_current(record, run))):
         # What the cut-short try has restored in part must not pass for a newer save.
@@ -51,13 +61,16 @@ def plan_resume(
         member = record.member
     else:
         orders = _orders(session, run, record, look, unsent)
-        member = session.world.token()
 
-    if run and asked:
-        cutoff = run.cutoff(asked, (order for name, order in orders.items() if unsent[name].series == asked.series))
-        orders = {name: order for name, order in orders.items() if cutoff is None or order < cutoff}
-        run = run.rolled_back(asked, cutoff, damaged)
-    opened = next_epoch(session, run, member)
+    if run and choice.member:
+        # Node 0 has chosen, and may have gone back since the last try.
+        opened, member, asked, orders = run, choice.member, None, _orders(session, run, record, look, unsent)
+    else:
+        if run and asked:
+            cutoff = run.cutoff(asked, (order for name, order in orders.items() if unsent[name].series == asked.series))
+            orders = {name: order for name, order in orders.items() if cutoff is None or order < cutoff}
+            run = run.rolled_back(asked, cutoff, choice.damaged)
+        opened = next_epoch(session, run, (member, *choice.others))
 
     def is_outdated(name: str) -> bool:
         owner = opened.owners.get(unsent[name].path)
@@ -68,7 +81,7 @@ def plan_resume(
     staying = {each.save.path: each for each in local}
     for save in finished:
         entry = stored.get(save.path)
-        if entry and opened.owners[save.path].id == entry.id and not opened.by_id[entry.id].abandoned:
+        if entry and opened.owners[entry.path].id == entry.id and not opened.by_id[entry.id].abandoned:
             staying[save.path] = Staying(save, entry.order)
     leaving = [
         (save, "it is not part of the run as it resumes" if save.state == "finished" else f"unfinished: {save.reason}")
@@ -77,16 +90,20 @@ def plan_resume(
     ]
     intent = Intent(from_epoch=epoch, rollback_to=asked.id if asked else None)
     resuming = EpochRecord(member=member, run=record.run if record else None, resuming=intent, inherited=orders)
-    return Plan(opened, resuming, staying, leaving, None if asked else _newer_than(opened.latest, local))
+    is_settled = asked or (session.group.rank and opened.latest)
+    return Plan(opened, resuming, staying, leaving, None if is_settled else _newer_than(opened.latest, local))
 
 
 def _orders(
     session: Session, run: Run | None, record: EpochRecord | None, look: Look, unsent: dict[str, Save]
 ) -> dict[str, Order]:
     """The place in the run of each uncommitted save that has one."""
+    # A part of a save on this disk says nothing of the other nodes' parts.
+    is_whole = session.group.nodes == len(session.group.sharing) + 1
     if run is None or run.latest is None:
-        return {name: (0, save.finished_ns) for name, save in unsent.items()}
-    if record and is_current(record, run) and not was_wiped(session, run, look):
+        older = unsent.keys() if is_whole or record is None else unsent.keys() & record.inherited.keys()
+        return {name: (0, save.finished_ns) for name, save in unsent.items() if name in older}
+    if is_whole and record and is_current(record, run) and not was_wiped(session, run, look):
         return {
             name: record.inherited.get(name, (run.pointer.epoch, save.finished_ns)) for name, save in unsent.items()
         }

@@ -1,0 +1,245 @@
+"""The side of every node but 0 in a group's commit: it stores its part of the save that node 0 calls for."""
+
+import asyncio
+from collections.abc import Collection
+from typing import Final, NoReturn
+
+import structlog
+
+from ckptsync.group import messages, window
+from ckptsync.group.messages import Call, Cannot, Offers, Part, answer_key
+from ckptsync.intake import Intake
+from ckptsync.progress import Transfer
+from ckptsync.protocol import keys
+from ckptsync.protocol.commit import Attempt, Attempts, StartOver, TooLarge
+from ckptsync.protocol.pointer import StoredTrainerPointer
+from ckptsync.session import Session
+from ckptsync.stores.base import Expect
+from ckptsync.transfer.backlog import Waiting
+from ckptsync.transfer.jobs import SourceChanged
+from ckptsync.unfinished import Unfinished
+from ckptsync.world import Pulse, race, together, wait_at_most
+
+log = structlog.get_logger()
+
+_EAGER_POLL: Final = 0.1
+_IDLE_POLL: Final = 1.0
+
+
+class Follower:
+    def __init__(self, session: Session, intake: Intake, unfinished: Unfinished, changed: Pulse) -> None:
+        self._session = session
+        self._remote = session.remote
+        self._world = session.world
+        self._intake = intake
+        self._unfinished = unfinished
+        self._changed = changed
+        self._attempts = Attempts(session.state)
+        self._offers: Offers | None = None
+        self._heard_at = session.world.now()
+        self._has_closed = False
+        self._answered: dict[str, Waiting] = {}
+        """By the id of the call."""
+        self._newest_listed: dict[str, Waiting] = {}
+        """By series."""
+        self._draining_since: float | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        """A node with no files stays too: node 0 may yet call for the last save, and must hear that it has none."""
+        if self._draining_since is None or self._newest_listed or not self._session.group.all_write:
+            return True
+        if self._node_0_trouble():
+            return True
+        is_node_0_draining = self._offers is not None and self._offers.state == "draining"
+        settings = self._session.settings
+        return (
+            not is_node_0_draining and self._world.now() - self._draining_since > settings.settle + settings.heartbeat
+        )
+
+    async def take_stock(self, on_disk: Collection[str]) -> None:
+        for signature in self._attempts.ids.keys() - on_disk:
+            self._attempts.forget(signature)
+
+    def expect_no_more(self) -> None:
+        self._draining_since = self._world.now()
+
+    def drain(self) -> None:
+        self.expect_no_more()
+
+    async def close(self) -> None:
+        """Node 0 tells a node that has left by its silence."""
+
+    async def keep_committing(self) -> None:
+        if self._session.group.all_write:
+            await together(self._keep_listening(), self._keep_answering())
+        else:
+            await self._keep_passing_over()
+
+    async def _keep_passing_over(self) -> NoReturn:
+        await self._changed.until(lambda: self._intake.backlog)
+        log.warning("this node saves checkpoints too, and with --writers 0 only node 0's are stored")
+        while True:
+            for waiting in self._intake.backlog:
+                self._intake.done(waiting)
+            await self._changed.until(lambda: self._intake.backlog)
+
+    async def _keep_listening(self) -> NoReturn:
+        session = self._session
+        while True:
+            offers = await messages.read(self._remote, keys.offers(session.ledger.run.pointer.epoch), Offers)
+            if offers and offers != self._offers:
+                if offers.seq > session.ledger.run.pointer.seq:
+                    await session.ledger.refresh()
+                # What an earlier process of node 0 said as it left is no news of the one that may be starting.
+                self._has_closed = offers.state == "closed" and self._offers is not None
+                self._offers, self._heard_at = offers, self._world.now()
+                self._intake.offered({offer.path: offer.vouches for offer in offers.waiting})
+            await self._settle_accounts()
+            self._changed.fire()
+            await asyncio.sleep(session.group.pace(_EAGER_POLL, 1000))
+            if not self._is_eager():
+                rest = session.group.pace(min(_IDLE_POLL, session.settings.heartbeat), 200)
+                await wait_at_most(rest, self._changed.until(self._is_eager))
+
+    def _is_eager(self) -> bool:
+        has_saves = any(not waiting.trouble for waiting in self._intake.backlog) or self._intake.is_expecting_any
+        return has_saves or self._draining_since is not None
+
+    def _node_0_trouble(self) -> str | None:
+        if self._has_closed:
+            return "node 0 stopped without committing it"
+        timeout = self._session.settings.node_timeout
+        return f"node 0 has been silent for {timeout:g} s" if self._world.now() - self._heard_at > timeout else None
+
+    async def _settle_accounts(self) -> None:
+        run, backlog, offers = self._session.ledger.run, self._intake.backlog, self._offers
+        for save_id, waiting in list(self._answered.items()):
+            if entry := run.by_id.get(save_id):
+                log.info("committed", checkpoint=entry.path, step=entry.step, latest=entry == run.latest)
+                self._session.progress.commits += 1
+                self._session.progress.observe_commit(self._world.now() - waiting.seen_at)
+                self._attempts.forget(waiting.signature)
+                newest = self._newest_listed.get(waiting.save.series, waiting)
+                self._newest_listed[waiting.save.series] = max(newest, waiting, key=lambda each: each.rank)
+                del self._answered[save_id]
+                if backlog.holds(waiting):
+                    self._intake.done(waiting)
+                await self._unfinished.clear(waiting.save.path)
+            elif not backlog.holds(waiting) and not (offers and offers.call and offers.call.id == save_id):
+                del self._answered[save_id]
+        trouble = self._node_0_trouble()
+        self._session.progress.missing_nodes = (0,) if trouble else ()
+        for waiting in backlog:
+            if self._is_passed_over(waiting):
+                self._intake.give_up(waiting, "missing_node")
+            elif trouble and not waiting.trouble:
+                self._intake.troubled(waiting, Exception(trouble))
+        while self._intake.dropped:
+            self._attempts.forget(self._intake.dropped.pop().signature)
+        self._intake.late_pointers.clear()
+
+    def _is_passed_over(self, waiting: Waiting) -> bool:
+        """Node 0 has committed a later save, and does not offer this one: all nodes skip the same."""
+        offers, head = self._offers, self._session.ledger.run.heads.get(waiting.save.series)
+        if offers is None or not offers.lists_all or head is None or waiting is self._intake.backlog.in_flight:
+            return False
+        newest = self._newest_listed.get(waiting.save.series)
+        is_older = waiting.rank < newest.rank if newest else waiting.save.finished_ns < head.finished_ns
+        return is_older and not any(window.has_its_name(waiting.save, offer) for offer in offers.waiting)
+
+    async def _keep_answering(self) -> NoReturn:
+        while True:
+            await self._changed.until(lambda: self._offers and self._offers.call)
+            assert self._offers and self._offers.call
+            await self._answer_while_open(self._offers.call)
+
+    async def _answer_while_open(self, call: Call) -> None:
+        def is_over() -> bool:
+            return not (self._offers and self._offers.call and self._offers.call.id == call.id)
+
+        async def answer() -> None:
+            try:
+                await self._answer(call)
+            except StartOver:
+                await self._write(call, "cannot", Cannot(why="changed").encode())
+            await asyncio.Future()
+
+        await race(answer(), self._changed.until(is_over))
+
+    async def _answer(self, call: Call) -> None:
+        self._intake.reconsider(lambda save: window.has_its_name(save, call.offer))
+        # The trainer may have restarted and be writing this name again, so only a look from after the call counts.
+        await self._intake.fresh_look()
+        has_said_none = False
+        while True:
+            if waiting := self._match(call):
+                if waiting.is_confirmed and not waiting.is_pinning:
+                    break
+            elif any(window.is_too_late(each.save, call.offer) for each in self._namesakes(call)):
+                return await self._write(call, "cannot", Cannot(why="gone").encode())
+            elif not has_said_none and self._has_no_files(call):
+                has_said_none = True
+                await self._write(call, "none", b"")
+                continue
+            await self._changed.wait()
+        await self._store(call, waiting)
+        # Files that come late make it another part, which node 0 may be waiting for.
+        await self._changed.until(lambda: self._match(call) not in (None, waiting))
+        raise StartOver
+
+    def _namesakes(self, call: Call) -> list[Waiting]:
+        return [each for each in self._intake.backlog if window.has_its_name(each.save, call.offer)]
+
+    def _match(self, call: Call) -> Waiting | None:
+        offer = call.offer
+        matching = [each for each in self._namesakes(call) if window.matches(each.save, offer)]
+        current = [each for each in matching if offer.is_reused or not self._intake.is_overwritten(each)]
+        return max(current, key=lambda each: each.rank, default=None)
+
+    def _has_no_files(self, call: Call) -> bool:
+        """Only where node 0 can check that against a file list, and this node had none last time either."""
+        offer = call.offer
+        is_writing = any(window.has_its_name(save, offer) for save in self._intake.unfinished.values())
+        had_files = offer.series in self._newest_listed or self._session.catalog.has_files_in(offer.series)
+        return offer.has_file_list and not is_writing and not had_files and not self._namesakes(call)
+
+    async def _store(self, call: Call, waiting: Waiting) -> None:
+        # One id must never stand for two sets of files.
+        bound = [each.signature for save_id, each in self._answered.items() if save_id == call.id]
+        bound += [signature for signature, save_id in self._attempts.ids.items() if save_id == call.id]
+        if any(signature != waiting.signature for signature in bound):
+            raise StartOver
+        progress, backlog = self._session.progress, self._intake.backlog
+        backlog.start(waiting)
+        progress.transfer = Transfer("uploading", waiting.save.path, waiting.size)
+        try:
+            attempt = Attempt(self._session, self._attempts, waiting, call)
+            self._answered[call.id] = waiting
+            await race(self._upload(call, waiting, attempt), self._keep_busy(call))
+        except SourceChanged:
+            self._intake.spoiled(waiting)
+            raise StartOver from None
+        except (OSError, TooLarge) as error:
+            self._intake.troubled(waiting, error)
+            await asyncio.Future()
+        finally:
+            backlog.in_flight = progress.transfer = None
+            self._changed.fire()
+
+    async def _upload(self, call: Call, waiting: Waiting, attempt: Attempt) -> None:
+        members = await attempt.upload(self._intake.sources(waiting))
+        save = waiting.save
+        pointers = tuple(StoredTrainerPointer.of(pointer) for pointer in waiting.pointers.values())
+        part = Part(path=save.path, series=save.series, markers=save.markers, files=tuple(members), pointers=pointers)
+        self._session.catalog.expect(call.id, save, waiting.nodes)
+        await self._write(call, "part", part.encode())
+
+    async def _keep_busy(self, call: Call) -> NoReturn:
+        """Tells a slow node from a dead one."""
+        while True:
+            await self._write(call, "busy", self._world.token().encode())
+            await asyncio.sleep(self._session.group.pace(self._session.settings.heartbeat, 200))
+
+    async def _write(self, call: Call, kind: messages.AnswerKind, data: bytes) -> None:
+        await self._remote.write(answer_key(call.id, self._session.group.rank, kind), data, Expect.ANYTHING)
