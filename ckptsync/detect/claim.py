@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ckptsync.detect.model import Role, TrainerPointer
 
@@ -41,6 +42,9 @@ class Claim:
     """Raw data whose size the layout has checked. A structure check could mistake its first bytes for a format."""
     accounts_for: PathTest = never
     """Given a name in an earlier save: whether the layout's own list makes it needless to ask for that one."""
+    expects: Mapping[str, int | None] | None = None
+    vouches: bool = False
+    """As in `Save`. On a follower: node 0's signal speaks for the files here."""
     alone: bool = False
     """Its name is not that of one file among several."""
     unproven: str = ""
@@ -70,6 +74,10 @@ class Candidate:
     parts: tuple[Claim, ...] = ()
     """Of directories in it that have a layout of their own."""
     temporaries: tuple[str, ...] = ()
+
+    @cached_property
+    def claims(self) -> tuple[Claim, ...]:
+        return (*self.parts, self.claim)
 
 
 def pointer_file(path: str, text: str) -> TrainerPointer:

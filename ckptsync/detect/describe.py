@@ -26,10 +26,12 @@ def describe(draft: Draft) -> Save:
         files=tuple(sorted(_files(draft))),
         finished_ns=draft.finished_ns,
         markers=tuple(dict.fromkeys(markers)),
-        role=known.role if known else _role(draft),
+        role=role_of(draft),
         pointers=claim.pointers if draft.state == "finished" else (),
         needs=claim.needs,
         metrics={**metrics_in(base(candidate.path)), **claim.metrics},
+        expects=_expects(draft),
+        vouches=claim.vouches,
     )
 
 
@@ -49,6 +51,11 @@ def with_pointers(saves: Sequence[Save], pointers: Sequence[TrainerPointer], pla
         ]
         needs = (places.find(parent(save.path), text) for text in save.needs)
         yield replace(save, pointers=(*real, *made), needs=tuple(p for p in needs if p and p != save.path))
+
+
+def _expects(draft: Draft) -> dict[str, int | None] | None:
+    lists = [claim.expects for claim in draft.claims if claim.expects is not None]
+    return {path: size for each in lists for path, size in each.items()} if lists else None
 
 
 def _files(draft: Draft) -> set[str]:
@@ -85,5 +92,7 @@ def _step(draft: Draft) -> int | None:
     return next((step for step in steps if step is not None), None)
 
 
-def _role(draft: Draft) -> Role:
+def role_of(draft: Draft) -> Role:
+    if draft.known:
+        return draft.known.role
     return draft.claim.role or ("export" if is_export(base(draft.candidate.path)) else "resume")

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ckptsync.detect import flags, rewrite
 from ckptsync.detect.claim import Candidate, Claim
-from ckptsync.detect.describe import describe, with_pointers
+from ckptsync.detect.describe import describe, role_of, with_pointers
 from ckptsync.detect.disk import Disk, Readings
 from ckptsync.detect.draft import Draft
 from ckptsync.detect.find import Finder
@@ -15,6 +15,7 @@ from ckptsync.detect.model import Context, Known, Opener, Rules, Save, Survey, T
 from ckptsync.detect.names import base, is_payload
 from ckptsync.detect.numbers import guessed_step
 from ckptsync.detect.pointers import Places, read_pointer
+from ckptsync.detect.standstill import Standstill
 from ckptsync.watch.scan import Scan
 
 
@@ -29,29 +30,39 @@ class Detector:
         self._newest: dict[str, Known] = {}
         """The last finished save of each series, on disk or not."""
         self._pointer_paths: set[str] = set()
+        self._standstill = Standstill(rules.settle)
 
     def survey(self, scan: Scan, context: Context) -> Survey:
+        if survey := self._standstill.answer(scan, context):
+            return survey
         if self._memory.first_seen_at is None:
             self._memory.first_seen_at = max([scan.at, *(node.changed_at for node in scan.nodes.values())])
-        disk = Disk(scan, self._opener, self._readings)
+        disk = Disk(scan, self._opener, self._readings, context.share)
+        survey = self._survey(disk, context)
+        self._standstill.note(scan, context, survey, is_sure=not disk.has_failed_reads)
+        return survey
+
+    def _survey(self, disk: Disk, context: Context) -> Survey:
         judge = Judge(disk, context, self._memory, self._rules.settle)
         candidates, leftovers = self._candidates(disk, context, judge)
 
         by_series: dict[str, list[Draft]] = defaultdict(list)
         for candidate in candidates:
             by_series[candidate.series].append(judge.draft(candidate))
-        saves = []
         for series, drafts in by_series.items():
             drafts.sort(key=_age)
             judge.judge(series, drafts)
-            saves += self._saves(drafts, judge)
+        resumable = (draft for drafts in by_series.values() for draft in drafts if _is_resumable(draft))
+        resumable_ns = max((draft.finished_ns for draft in resumable), default=None)
+        saves = [save for drafts in by_series.values() for save in self._saves(drafts, judge, resumable_ns)]
         remains = [describe(draft) for draft in leftovers]
         self._forget_all_but({save.path for save in (*saves, *remains)})
 
         taken = {path for save in (*saves, *remains) for path in save.files}
         taken.update(path for known in context.committed.values() for path in known.files)
-        free = [path for path in scan.nodes if path not in taken]
+        free = [path for path in disk.nodes if path not in taken]
         places = Places(_places(disk, saves), {*by_series, *context.series, *self._newest})
+        self._pointer_paths |= context.pointers
         pointers = self._pointers(disk, free, places)
         return Survey(
             saves=tuple(
@@ -66,7 +77,7 @@ class Detector:
     def _candidates(self, disk: Disk, context: Context, judge: Judge) -> tuple[list[Candidate], list[Draft]]:
         """What is to be judged, and what is left of finished saves that are being deleted."""
         known = [*self._newest.values(), *context.series.values()]
-        found = {c.path: c for c in Finder(disk, self._rules.markers, self._globs, known).candidates()}
+        found = {c.path: c for c in Finder(disk, self._rules.markers, self._globs, known, context.offered).candidates()}
         owners = {path: candidate.path for candidate in found.values() for path in candidate.files}
         leftovers = []
         for path in sorted({*context.committed, *self._memory.names}):
@@ -90,14 +101,18 @@ class Detector:
                 _adopt(own, found, heirs)
         return list(found.values()), leftovers
 
-    def _saves(self, drafts: Sequence[Draft], judge: Judge) -> list[Save]:
+    def _saves(self, drafts: Sequence[Draft], judge: Judge, resumable_ns: int | None) -> list[Save]:
+        """`resumable_ns` is when the run last saved something that is plainly for training to go on from."""
         saves = [describe(draft) for draft in drafts]
         highest = max((save.step or 0 for save in saves), default=0)
         for position, (draft, save) in enumerate(zip(drafts, saves, strict=True)):
             if save.state != "finished" or draft.known:
                 continue
-            if (save.step or 0) < highest and _is_stripped(draft, judge.previous(save.path)):
+            previous = judge.previous(save.path)
+            if (save.step or 0) < highest and _is_stripped(draft, previous):
                 save = saves[position] = replace(save, role="archive")
+            elif _is_final_model(draft, previous, resumable_ns):
+                save = saves[position] = replace(save, role="export")
             known = Known(save.path, save.series, save.step, save.layout, save.role, save.finished_ns, draft.stamps)
             memory = self._memory.names[save.path]
             memory.finished, memory.reason = known, save.reason
@@ -143,6 +158,17 @@ def _is_stripped(draft: Draft, previous: Known | None) -> bool:
     if not draft.claim.strips_old or previous is None:
         return False
     return sum(stamp.size for stamp in draft.stamps.values()) < 0.9 * sum(s.size for s in previous.files.values())
+
+
+def _is_resumable(draft: Draft) -> bool:
+    return draft.state in ("finished", "settling") and role_of(draft) == "resume" and not draft.is_weights_only()
+
+
+def _is_final_model(draft: Draft, previous: Known | None, resumable_ns: int | None) -> bool:
+    """A `model.pt` beside checkpoints. One that is saved again with no checkpoint in between is the checkpoint."""
+    if resumable_ns is None or (previous and previous.finished_ns > resumable_ns):
+        return False
+    return draft.is_weights_only()
 
 
 def _places(disk: Disk, saves: Sequence[Save]) -> dict[str, str]:

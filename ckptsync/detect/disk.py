@@ -8,14 +8,14 @@ from typing import BinaryIO, Final, NamedTuple, TypeVar, cast
 
 from ckptsync.detect import formats
 from ckptsync.detect.formats.verdict import Verdict
-from ckptsync.detect.model import Opener
+from ckptsync.detect.model import Opener, Share
 from ckptsync.detect.names import base, join, parent
 from ckptsync.watch.scan import Scan, Stamp
 
 T = TypeVar("T")
 Parser = Callable[[BinaryIO, int], T]
 
-_MTIME_TICK: Final = 2.0
+MTIME_TICK: Final = 2.0
 _CHANGING: Final = Verdict("torn", "it changed while it was read")
 
 
@@ -31,10 +31,12 @@ Readings = dict[str, dict[object, _Reading]]
 class Disk:
     """The run directory is the empty path."""
 
-    def __init__(self, scan: Scan, opener: Opener, readings: Readings) -> None:
+    def __init__(self, scan: Scan, opener: Opener, readings: Readings, share: Share) -> None:
+        self.share = share
         self.scan = scan
         self.nodes = scan.nodes
         self.denied: set[str] = set()
+        self.has_failed_reads = False
         self._opener = opener
         self._readings = readings
         self._files: dict[str, list[str]] = defaultdict(list)
@@ -83,6 +85,10 @@ class Disk:
             path = parent(path)
         return bool(path)
 
+    def lacks(self, path: str) -> bool:
+        """For a file of any rank, which may be on another node's disk."""
+        return self.share == "whole" and not self.is_present(path)
+
     def newest(self, paths: Iterable[str]) -> int:
         return max((self.nodes[path].mtime_ns for path in paths), default=0)
 
@@ -91,7 +97,7 @@ class Disk:
         target = posixpath.normpath(posixpath.join(parent(path), self.nodes[path].target or "/"))
         return None if target.partition("/")[0] in ("", "..") else target
 
-    def read(self, path: str, parser: Parser[T]) -> T | None:
+    def read(self, path: str, parser: Parser[T | None]) -> T | None:
         """What `parser` makes of a file; None if that is absent, malformed, changing or forbidden."""
         return self._read(path, parser, parser)
 
@@ -115,18 +121,20 @@ class Disk:
         try:
             with self._opener(path) as file:
                 if file.seek(0, os.SEEK_END) != node.size:
+                    self.has_failed_reads = True
                     return None
                 file.seek(0)
                 value = parser(file, node.size)
         except formats.Malformed:
             value = None
         except OSError as error:
+            self.has_failed_reads = True
             if isinstance(error, PermissionError):
                 self.denied.add(path)
             return None
         # A writer that seeks back can mend a file within one tick of mtime, and leave its stamp as it was.
         is_bad = value is None or (isinstance(value, Verdict) and value.state == "torn")
-        if not is_bad or self.scan.at - node.changed_at >= _MTIME_TICK:
+        if not is_bad or self.scan.at - node.changed_at >= MTIME_TICK:
             self._readings.setdefault(path, {})[key] = _Reading(node.stamp, node.changed_at, value)
         return value
 

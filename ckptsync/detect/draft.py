@@ -7,9 +7,21 @@ from typing import Final
 
 from ckptsync.detect.claim import Candidate, Claim, some
 from ckptsync.detect.disk import Disk
-from ckptsync.detect.formats.verdict import Verdict
+from ckptsync.detect.formats import Verdict, purpose
 from ckptsync.detect.model import Known, State
-from ckptsync.detect.names import base, is_essential, is_payload, join, kind_of, parent
+from ckptsync.detect.names import (
+    CHECKPOINT_WORDS,
+    LATEST_WORDS,
+    base,
+    is_essential,
+    is_helper,
+    is_payload,
+    join,
+    kind_of,
+    parent,
+    words,
+)
+from ckptsync.detect.numbers import numbers_in
 from ckptsync.detect.shape import Shape, is_by_product, name_within
 from ckptsync.watch.excludes import final_name
 from ckptsync.watch.scan import Stamp
@@ -32,9 +44,9 @@ class Draft:
     def claim(self) -> Claim:
         return self.candidate.claim
 
-    @cached_property
+    @property
     def claims(self) -> tuple[Claim, ...]:
-        return (*self.candidate.parts, self.candidate.claim)
+        return self.candidate.claims
 
     @cached_property
     def stamps(self) -> dict[str, Stamp]:
@@ -60,12 +72,13 @@ class Draft:
 
     @cached_property
     def shape(self) -> Shape:
-        return Shape.of(self.candidate.path, self.files)
+        return Shape.of(self.candidate.path, self.stamps)
 
     @cached_property
     def model_shape(self) -> Shape:
         """What to expect of the next save: also the state that came too late for this one."""
-        return Shape.of(self.candidate.path, [*self.files, *self.stragglers()])
+        late = {path: self.disk.nodes[path].stamp for path in self.stragglers()}
+        return Shape.of(self.candidate.path, self.stamps | late)
 
     def stragglers(self) -> list[str]:
         return [
@@ -90,13 +103,13 @@ class Draft:
         for claim in self.claims:
             if (signal := claim.signal) is None:
                 continue
-            scope = parent(claim.markers[0]) + "/" if claim is not self.claim and claim.markers else ""
+            is_part = claim is not self.claim and claim.markers
             newer = [
                 self.name(path)
-                for path in self.files
+                for path in (self.disk.below(parent(claim.markers[0])) if is_part else self.files)
                 if self.disk.nodes[path].mtime_ns > signal.mtime_ns
+                and path in self.stamps
                 and self.disk.is_file(path)
-                and path.startswith(scope.lstrip("/"))
                 and signal.covers(path)
             ]
             if newer:
@@ -123,15 +136,15 @@ class Draft:
     @cached_property
     def verdicts(self) -> dict[str, Verdict]:
         """Smallest first, and none after a torn one, which spares the large files of a save under way."""
-        verdicts = {}
+        verdicts, raw = {}, {path for claim in self.claims for path in claim.sized}
         for path in sorted(filter(self.disk.is_file, self.files), key=lambda path: self.stamps[path].size):
-            is_raw = any(path in claim.sized for claim in self.claims)
             is_flag = not self.stamps[path].size and self.claim.layout == "marker" and path in self.claim.markers
-            if is_raw or is_flag:
+            if path in raw or is_flag:
                 verdict = Verdict("whole") if self.disk.opens(path) else Verdict("torn", "it changed while it was read")
             else:
                 verdict = self.disk.verdict(path)
-            if verdict.state == "opaque" and not self.stamps[path].size and kind_of(base(path)) == "weights":
+            is_weights = path == self.candidate.path or kind_of(base(path)) == "weights"
+            if verdict.state == "opaque" and not self.stamps[path].size and is_weights:
                 verdict = Verdict("torn", "it is empty")
             verdicts[path] = verdict
             if verdict.state == "torn":
@@ -142,9 +155,23 @@ class Draft:
         torn = (f"{self.name(p)} is not whole: {v.detail}" for p, v in self.verdicts.items() if v.state == "torn")
         return next(torn, "")
 
+    def shrunk(self, model: Shape) -> list[str]:
+        """Its data that only a comparison of sizes can show to be cut short."""
+        if any(claim.signal or claim.vouches for claim in self.claims):
+            return []
+        shorter = (path for path in self.shape.shorter_than(model) if is_payload(path) and self.disk.is_file(path))
+        return [self.name(path) for path in shorter if self.disk.verdict(path).state == "opaque"]
+
     def is_self_checked(self) -> bool:
         """Whether all its data shows by its own structure that it was written to the end."""
         return not self.torn() and all(v.state == "whole" for path, v in self.verdicts.items() if is_payload(path))
+
+    def is_weights_only(self) -> bool:
+        """Whether it is a model under a fixed name, with no sign that training could go on from it."""
+        name = base(self.candidate.path)
+        if self.candidate.directories or numbers_in(name).counters or words(name) & (LATEST_WORDS | CHECKPOINT_WORDS):
+            return False
+        return not any(is_helper(path) or self.disk.read(path, purpose) == "state" for path in self.files)
 
     def unreadable(self) -> str:
         scan = self.disk.scan
@@ -155,13 +182,13 @@ class Draft:
 
 def own_files(disk: Disk, candidate: Candidate, previous: Known | None, settle_ns: int, is_copied: bool) -> list[str]:
     """Its files without logs, links that leave the run, and what was added after the save."""
-    claims = (*candidate.parts, candidate.claim)
+    listed = {path for claim in candidate.claims for path in (*claim.listed, *claim.markers)}
     certain, doubtful = [], []
     for path in candidate.files:
         if disk.nodes[path].kind == "symlink" and disk.link_target(path) is None:
             continue
         was_its_own = previous and path in previous.files and not is_by_product(name_within(candidate.path, path))
-        if was_its_own or any(path in claim.listed or path in claim.markers for claim in claims):
+        if was_its_own or path in listed:
             certain.append(path)
         elif kind_of(base(path)) != "log":
             doubtful.append(path)

@@ -1,26 +1,32 @@
 """Which directories and files of a scan are checkpoints, finished or not."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Final
 
-from ckptsync.detect import layouts, names, side_by_side
+from ckptsync.detect import follower, formats, layouts, names, side_by_side
 from ckptsync.detect.claim import Candidate, Claim
 from ckptsync.detect.disk import Disk
 from ckptsync.detect.flags import Globs
 from ckptsync.detect.layouts import accelerate, huggingface, keras, marked, nemo, tensorflow
 from ckptsync.detect.model import Known
 from ckptsync.detect.names import base, is_counted, is_helper, is_payload, join, kind_of, parent, words
-from ckptsync.detect.numbers import guessed_step, numbers_in, series_of, split_suffix
+from ckptsync.detect.numbers import guessed_step, numbers_in, pattern, series_of, split_suffix
 from ckptsync.detect.shape import is_by_product
+from ckptsync.paths import parents
 from ckptsync.watch.excludes import final_name
 
-# Experiment trackers keep copies of checkpoints, and links to them.
-TRACKERS_DIRECTORIES: Final = ("wandb",)
+# Experiment trackers keep copies of checkpoints, and links to them. Packages ship weights.
+NOT_SEARCHED: Final = ("wandb", "mlruns", "site-packages")
+_SHORTER_THAN_A_HEADER: Final = 512
 
 
 class Finder:
-    def __init__(self, disk: Disk, markers: Sequence[str], globs: Globs, known: Iterable[Known]) -> None:
+    def __init__(
+        self, disk: Disk, markers: Sequence[str], globs: Globs, known: Iterable[Known], offered: Mapping[str, bool]
+    ) -> None:
+        self._offered = offered
+        self._above_offered = {above for path in offered if path != "." for above in ("", *parents(path))}
         self._disk = disk
         self._markers = markers
         self._globs = globs
@@ -43,7 +49,7 @@ class Finder:
             rest = []
             for name in self._disk.directories(directory):
                 path = join(directory, name)
-                if name in TRACKERS_DIRECTORIES and not self._globs:
+                if name in NOT_SEARCHED and not self._globs:
                     continue
                 if found := self._as_checkpoint(path, among_dumps):
                     self._directory_series.add(found.series)
@@ -52,15 +58,15 @@ class Finder:
                     rest.append(path)
             for path in rest:
                 name = base(path)
-                if not self._globs and series_of(path) in self._directory_series and not self._holds_saves(path):
+                if not self._globs and series_of(path) in self._directory_series and self._may_be_next(path):
                     yield self._directory(path, None)
                 else:
                     is_dump = names.is_dump_directory(name) or (among_dumps and not names.is_container(name))
                     pending.append((path, is_dump))
 
     def _as_checkpoint(self, directory: str, among_dumps: bool) -> Candidate | None:
-        is_chosen = self._globs.match(directory)
-        if self._globs and not is_chosen:
+        is_chosen = self._globs.match(directory) or (directory or ".") in self._offered
+        if not is_chosen and (self._globs or directory in self._above_offered):
             return None
         claim = next((found for layout in layouts.DIRECTORY_LAYOUTS if (found := layout(self._disk, directory))), None)
         if is_chosen:
@@ -78,29 +84,37 @@ class Finder:
         """For a directory of no known layout."""
         name, disk = base(directory), self._disk
         said = words(name)
-        if names.is_dump_directory(name) or (among_dumps and not said & names.CHECKPOINT_WORDS):
+        if names.is_dump_directory(name):
             return False
-        is_numbered = bool(numbers_in(name).counters)
         in_container = names.is_container(base(parent(directory)))
         is_plain = is_counted(name) and not said & (names.RUN_WORDS - {"run"})
-        is_likely = is_plain or (is_numbered and in_container and not said & names.RUN_WORDS)
+        is_likely = is_plain or (in_container and names.is_serial(name))
         is_slot = bool(said & names.SLOT_WORDS) or name.endswith(".ckpt")
-        is_possible = is_slot or (is_numbered and not said & names.RUN_WORDS) or bool(self._markers)
-        if not (is_likely or is_possible or self._has_only_parts(directory)):
+        if not (is_likely or is_slot or names.is_serial(name) or self._markers or self._has_only_parts(directory)):
             return False
-        skip = len(directory) + 1
         files = disk.below(directory)
-        kinds = {"dump" if is_by_product(path[skip:]) else kind_of(base(path)) for path in files}
-        has_logs = any(kind_of(base(path)) == "log" for path in files)
-        if self._holds_saves(directory) or (has_logs and not is_plain and not is_slot):
+        has_logs = ".hydra" in disk.directories(directory) or any(kind_of(base(path)) == "log" for path in files)
+        if (has_logs and not is_plain and not is_slot) or self._holds_saves(directory):
             return False
-        if "weights" in kinds or any(self._parts(directory)):
+        own = [path for path in files if not is_by_product(path[len(directory) + 1 :])]
+        if any(self._is_weights(path, among_dumps) for path in own) or any(self._parts(directory)):
             return True
+        if among_dumps and not said & names.CHECKPOINT_WORDS:
+            return False
+        kinds = {kind_of(base(path)) for path in own}
+        is_begun = not files or (kinds == {"config"} and own == files)
         if is_plain and said & names.CHECKPOINT_WORDS:
-            return kinds != {"dump"}
+            return bool(own) or is_begun
         if is_likely:
-            return "binary" in kinds or kinds <= {"config"}
-        return is_slot and in_container and kinds <= {"config"}
+            return bool(kinds & {"weights", "binary"}) or is_begun
+        if directory.isdigit():
+            return any(file.endswith((".bin", *names.TORCH_SUFFIXES)) for file in map(base, own))
+        return is_slot and in_container and is_begun
+
+    def _may_be_next(self, directory: str) -> bool:
+        """For a directory that is named like a save beside it. Samples may be drawn at steps that are not saved."""
+        files = self._disk.below(directory)
+        return not (files and all(names.is_media(base(path)) for path in files)) and not self._holds_saves(directory)
 
     def _has_only_parts(self, directory: str) -> bool:
         """`model/` and `optimizer/`, each a checkpoint by its own layout, are one save."""
@@ -112,19 +126,21 @@ class Finder:
         """Whether what is in it has steps or slots of its own, so that it is a run and not a save."""
         disk, name = self._disk, base(directory)
         step, is_plain = guessed_step(name), is_counted(name)
+        is_vague = not is_plain and not words(name) & names.SLOT_WORDS
         for inner in disk.tree(directory):
             weights = [file for file in disk.files(inner) if kind_of(file) == "weights"]
             subdirectories = [child for child in disk.directories(inner) if not names.is_dump_directory(child)]
-            for child in (*weights, *subdirectories):
-                said = words(child)
-                if is_counted(child) and not child.startswith("custom_checkpoint_"):
-                    if not is_plain or (guessed_step(child) != step and said & names.COUNTER_WORDS):
-                        return True
-                elif not is_plain and not words(name) & names.SLOT_WORDS:
-                    if said & names.SLOT_WORDS or (child in subdirectories and said & {"checkpoints", "ckpts"}):
-                        return True
-                    if child in weights and said & names.PART_WORDS and guessed_step(child) not in (None, step, 0, 1):
-                        return not any(guessed_step(file) == 0 for file in weights)
+            children = [child for child in (*weights, *subdirectories) if not child.startswith("custom_checkpoint_")]
+            for child in filter(is_counted, children):
+                if not is_plain or (guessed_step(child) != step and words(child) & names.COUNTER_WORDS):
+                    return True
+            if is_vague:
+                # `model_0.pt` and `model_1.pt` may be two ranks' files; `model_0.pt` and `model_50.pt` are not.
+                numbers = {guessed_step(file) for file in weights if words(file) & names.PART_WORDS} - {step}
+                has_steps = any((number or 0) >= max(len(weights), 2) for number in numbers)
+                has_slots = any(words(child) & names.SLOT_WORDS for child in children)
+                if has_steps or has_slots or any(map(_may_hold_a_run, subdirectories)):
+                    return True
             if inner != directory and base(inner).isdigit() and "_CHECKPOINT_METADATA" in disk.files(inner):
                 return True
         return False
@@ -155,6 +171,9 @@ class Finder:
             join(inner, name) for inner in tree for name in disk.excluded(inner) if final_name(name) is not None
         ]
         path = directory or "."
+        if disk.share == "follower":
+            claim = follower.own_part(claim, is_vouched=self._offered.get(path, False))
+            claims = list(map(follower.own_part, claims))
         claim = nemo.amend(disk, path, claim)
         return Candidate(
             path, series_of(path), tuple(disk.below(directory)), claim, tuple(tree), tuple(claims), tuple(temporaries)
@@ -162,7 +181,7 @@ class Finder:
 
     def _is_made_of(self, directory: str, parts: Sequence[str]) -> bool:
         inside = {path for part in parts for path in self._disk.below(part)}
-        has_all = all(join(directory, name) in parts for name in self._disk.directories(directory))
+        has_all = {join(directory, name) for name in self._disk.directories(directory)} <= set(parts)
         return (
             bool(parts) and has_all and all(path in inside for path in self._disk.below(directory) if is_payload(path))
         )
@@ -191,7 +210,8 @@ class Finder:
         groups += filter(None, (huggingface.export_files(disk, directory), keras.backup_files(disk, directory)))
         taken = {name for members in groups for name in members}
         free = [name for name in disk.files(directory) if name not in taken and disk.is_file(join(directory, name))]
-        weights = {name for name in free if self._is_weights(directory, name, among_dumps)}
+        weights = {name for name in free if self._is_weights(join(directory, name), among_dumps)}
+        weights.update(self._just_opened(directory, free, weights))
         groups += side_by_side.group(weights, (name for name in free if name not in weights))
         temporaries: dict[side_by_side.Key, list[str]] = {}
         for name in disk.excluded(directory):
@@ -203,20 +223,44 @@ class Finder:
             if not self._globs or any(map(self._globs.match, files)):
                 yield self._side_by_side(files, tuple(temporaries.get(side_by_side.key_of(members[0]), ())))
 
-    def _is_weights(self, directory: str, name: str, among_dumps: bool) -> bool:
-        path, kind = join(directory, name), kind_of(name)
-        if self._globs.match(path):
+    def _is_weights(self, path: str, among_dumps: bool) -> bool:
+        """By its name where that is plain, and else by what torch.save put in it."""
+        name = base(path)
+        kind, said, suffix = kind_of(name), words(name), split_suffix(name)[1]
+        if (
+            self._globs.match(path)
+            or path in self._offered
+            or (is_payload(name) and series_of(path) in self._file_series)
+        ):
             return True
-        if kind == "weights":
-            said = words(name)
-            if among_dumps:
-                return bool(said & (names.CHECKPOINT_WORDS | {"model", "optimizer"} | names.SLOT_WORDS))
-            # `shard_0001.pt` on its own is a piece of a data set.
-            return not names.stem_words(name) <= {"shard", "chunk", "part", "of"} or not numbers_in(name).ranked
-        if kind != "binary" or among_dumps or name.startswith("."):
+        if kind == "dump":
+            return suffix in names.TORCH_SUFFIXES and self._disk.read(path, formats.purpose) == "state"
+        if not is_payload(name) or (kind == "binary" and name.startswith(".")):
             return False
-        is_named = bool(numbers_in(name).counters) or bool(split_suffix(name)[1] and words(name) & names.SLOT_WORDS)
-        return is_named and names.is_container(base(directory)) and self._disk.nodes[path].size > 256
+        if among_dumps:
+            if kind == "binary" or said & (names.CHECKPOINT_WORDS | {"model", "optimizer"}):
+                return kind == "weights"
+            purpose = self._disk.read(path, formats.purpose) if said & names.TRAINING_WORDS else "data"
+            return purpose in ("state", "model") or (purpose is None and bool(said & names.SLOT_WORDS))
+        in_container = names.is_container(base(parent(path)))
+        if kind == "weights":
+            if names.stem_words(name) <= {"shard", "chunk", "part", "of"} and numbers_in(name).ranked:
+                return in_container  # Or it is a piece of a data set.
+            is_plain = in_container or suffix not in names.TORCH_SUFFIXES or bool(said & names.TRAINING_WORDS)
+            return is_plain or self._disk.read(path, formats.purpose) != "data"
+        is_named = bool(numbers_in(name).counters) or bool(suffix and said & names.SLOT_WORDS)
+        if is_named and in_container and self._disk.nodes[path].size > 256:
+            return True
+        return suffix not in (".npy", ".npz") and self._disk.read(path, formats.purpose) not in (None, "data")
+
+    def _just_opened(self, directory: str, free: Iterable[str], weights: Iterable[str]) -> Iterator[str]:
+        """Those too short to show what they are, but named like others that do."""
+        patterns = set(map(pattern, weights))
+        for name in free if patterns else ():
+            path = join(directory, name)
+            is_short = is_payload(name) and self._disk.nodes[path].size < _SHORTER_THAN_A_HEADER
+            if is_short and pattern(name) in patterns and self._disk.read(path, formats.purpose) is None:
+                yield name
 
     def _side_by_side(self, files: tuple[str, ...], temporaries: tuple[str, ...]) -> Candidate:
         main = files[0]
@@ -226,8 +270,16 @@ class Finder:
         elif claim is None:
             is_alone = len(files) == 1 and not side_by_side.is_part(base(main))
             claim = Claim("file" if len(files) == 1 else "files", alone=is_alone, listed=files)
+        if self._disk.share == "follower":
+            claim = follower.own_part(claim)
         patterns = [series_of(path) for path in files]
         series = next((self._file_series[key] for key in patterns if key in self._file_series), patterns[0])
         for key in patterns:
             self._file_series.setdefault(key, series)
         return Candidate(main, series, files, nemo.amend(self._disk, main, claim), temporaries=temporaries)
+
+
+def _may_hold_a_run(name: str) -> bool:
+    """`checkpoints` or `10-11-12`; but `0` and `rank_0` may hold one process's part of a save."""
+    numbers = numbers_in(name)
+    return bool(words(name) & {"checkpoints", "ckpts"}) or (len(numbers.counters) > 1 and not numbers.ranked)

@@ -1,15 +1,15 @@
 """Whether each save of a series is finished."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
 from ckptsync.detect import rewrite
-from ckptsync.detect.claim import Candidate, some
+from ckptsync.detect.claim import Candidate, Claim, some
 from ckptsync.detect.disk import Disk
 from ckptsync.detect.draft import Draft, own_files
 from ckptsync.detect.model import Context, Known
-from ckptsync.detect.names import base, is_essential, is_helper, join
+from ckptsync.detect.names import base, is_essential, is_helper, is_payload, join, parent
 from ckptsync.detect.numbers import numbers_in
 from ckptsync.detect.rewrite import Stamps
 from ckptsync.detect.shape import Shape
@@ -125,7 +125,7 @@ class Judge:
             draft.reason = doubt
             if not memory.held or memory.held.finished_ns <= draft.finished_ns:
                 memory.held = Sighting(draft.shape, draft.finished_ns)
-            if later and later[0].shape.matches(draft.shape):
+            if later and _is_like(draft, later[0].shape):
                 self._wake_at(later[0].changed_at + self._settle)
             return
         evidence = self._evidence(draft, draft.shape if doubt else model, later, memory)
@@ -151,15 +151,19 @@ class Judge:
             return draft.claim.unproven or self._lacking(draft, missing, "the next save has")
         if draft.claim.strips_old and self.previous(draft.candidate.path):
             return ""
-        return self._lacking(draft, model.missing_from(draft.shape), "the last save had")
+        if lacking := self._lacking(draft, model.missing_from(draft.shape), "the last save had"):
+            return lacking
+        shrunk = draft.shrunk(model)
+        return f"{some(shrunk)} is shorter than in the last save" if shrunk else ""
 
     def _lacking(self, draft: Draft, names: list[str], source: str) -> str:
         directory = draft.candidate.directories[0] if draft.candidate.directories else None
+        parts = {parent(draft.name(part.markers[0])): part for part in draft.candidate.parts if part.markers}
         missing = [
             name
             for name in names
-            if not any(claim.accounts_for(name) for claim in draft.claims[-1:])
-            and not any(_part_accounts_for(draft, name))
+            if not draft.claim.accounts_for(name)
+            and not _a_part_accounts_for(parts, name)
             and (
                 directory is None
                 or join(directory, name) in self._disk.nodes
@@ -172,9 +176,16 @@ class Judge:
         """Whether the trainer has shown that it now saves just these files."""
         if not later and self._context.trainer == "succeeded":
             return True
-        if memory.held and memory.held.shape.matches(draft.shape) and memory.held.finished_ns < draft.started_ns:
+        held = memory.held
+        # A file that has grown since it was held may be the same one, after a pause.
+        if (
+            held
+            and held.finished_ns < draft.started_ns
+            and _is_like(draft, held.shape)
+            and not _grew(draft, held.shape)
+        ):
             return True
-        if not later or not later[0].shape.matches(draft.shape):
+        if not later or not _is_like(draft, later[0].shape):
             return False
         following = later[0]
         if following.state == "finished":
@@ -211,6 +222,8 @@ class Judge:
             is_checked = all(draft.verdicts[path].state == "whole" for path in late if path in draft.verdicts)
             if (signal.conclusive and not late) or (is_usual and is_checked):
                 return f"{signal.name} vouches for it"
+        if self._disk.share == "follower" and draft.claim.vouches:
+            return "node 0's marker vouches for it"
         if not signal and len(draft.files) == 1 and not draft.candidate.directories:
             verdict = draft.verdicts[draft.files[0]]
             if verdict.state == "whole" and (draft.claim.alone or is_usual):
@@ -285,9 +298,17 @@ def _is_written_once(draft: Draft, old: list[str], memory: NameMemory) -> bool:
     return all(draft.stamps.get(path) != memory.mixed.get(path) for path in rest)
 
 
-def _part_accounts_for(draft: Draft, name: str) -> list[bool]:
-    found = []
-    for part in draft.candidate.parts:
-        prefix = draft.name(part.markers[0]).removesuffix(base(part.markers[0])) if part.markers else None
-        found.append(prefix is not None and name.startswith(prefix) and part.accounts_for(name[len(prefix) :]))
-    return found
+def _is_like(draft: Draft, other: Shape) -> bool:
+    return other.matches(draft.shape) and not draft.shrunk(other)
+
+
+def _grew(draft: Draft, before: Shape) -> bool:
+    grown = (path for path in before.shorter_than(draft.shape) if path in draft.stamps and is_payload(path))
+    return any(draft.disk.verdict(path).state == "opaque" for path in grown)
+
+
+def _a_part_accounts_for(parts: Mapping[str, Claim], name: str) -> bool:
+    directory = parent(name)
+    while directory and directory not in parts:
+        directory = parent(directory)
+    return directory in parts and parts[directory].accounts_for(name.removeprefix(f"{directory}/"))

@@ -17,6 +17,10 @@ Role = Literal["resume", "export", "archive"]
 State = Literal["finished", "settling", "unfinished", "unreadable"]
 """`settling` becomes `finished` if nothing changes. `unreadable` has a file that we are not allowed to read."""
 
+Share = Literal["whole", "lead", "follower"]
+"""How much of each save is on this disk. The `lead` node has the marker, and may lack files that it lists.
+A `follower` has only its own ranks' files, which are judged as those of an unknown layout are."""
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -63,6 +67,10 @@ class Save:
     needs: tuple[str, ...] = ()
     """Other checkpoints that its own state names, such as the best so far."""
     metrics: Mapping[str, float] = field(default_factory=dict)
+    expects: Mapping[str, int | None] | None = None
+    """The layout's list of every rank's files, here or not, each with its size if stated; None if it has none."""
+    vouches: bool = False
+    """Its marker or pointer is written only once every rank has finished."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,11 @@ class Context:
     """The destination had no checkpoint at start, so what the first scan found may have been copied, in any order."""
     trainer: Literal["unknown", "stopped", "succeeded"] = "unknown"
     """`stopped`: nothing is writing, so there is no need to wait for quiet. `succeeded`: and it exited 0."""
+    pointers: frozenset[str] = frozenset()
+    """The paths of committed trainer pointers. Torn, one of these may no longer show that it is one."""
+    share: Share = "whole"
+    offered: Mapping[str, bool] = field(default_factory=dict)
+    """For a follower: the path of each save that node 0 has offered, and its `Save.vouches`."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,16 @@ import re
 from functools import lru_cache
 from typing import Final, Literal
 
-from ckptsync.detect.numbers import EPOCH_LABELS, NAMES_CACHED, STEP_LABELS, numbers_in, split_suffix
+from ckptsync.detect.numbers import (
+    EPOCH_LABELS,
+    NAMES_CACHED,
+    STEP_LABELS,
+    guessed_step,
+    has_time,
+    metrics_in,
+    numbers_in,
+    split_suffix,
+)
 
 
 def _set(text: str) -> frozenset[str]:
@@ -17,9 +26,11 @@ LATEST_WORDS: Final = _set("last latest newest current resume")
 EXPORT_WORDS: Final = _set("best final export exported merged")
 SLOT_WORDS: Final = LATEST_WORDS | EXPORT_WORDS | _set("prev previous old")
 COUNTER_WORDS: Final = STEP_LABELS | EPOCH_LABELS
-RUN_WORDS: Final = _set("trial run version seed fold exp experiment job sweep lr task attempt node rank worker")
+RUN_WORDS: Final = _set(
+    "trial run version seed fold split exp experiment job sweep lr bs wd dim layers task attempt node rank worker"
+)
 HELPER_WORDS: Final = _set(
-    "optimizer optimizers optimiser optim opt scheduler sched scaler rng random dataloader sampler"
+    "optimizer optimizers optimiser optim opt scheduler sched scaler rng random dataloader loader sampler"
 )
 """Training state that is of no use without the weights beside it."""
 PART_WORDS: Final = HELPER_WORDS | _set(
@@ -27,22 +38,27 @@ PART_WORDS: Final = HELPER_WORDS | _set(
     "encoder decoder student state states dict extra"
 )
 """What one file of several is called."""
+TRAINING_WORDS: Final = PART_WORDS | SLOT_WORDS | COUNTER_WORDS | CHECKPOINT_WORDS
 
+_MODEL_WORDS: Final = _set("model weights params")
 _STATE_WORDS: Final = HELPER_WORDS | _set("state states")
 _CONFIG_WORDS: Final = _set(
-    "config cfg configuration args arguments hparams hyperparameters options settings tokenizer vocab merges tokens"
+    "config cfg configuration args arguments hparams hyperparameters options settings tokenizer vocab merges tokens "
+    "searcher"
 )
 _DUMP_WORDS: Final = _set(
     "pred preds prediction predictions sample samples result results output outputs logits features feats embeddings "
     "activations latents images imgs generations rollouts scores metrics stats losses history dataset datasets "
-    "labels targets plots figures videos vis traces profile report"
+    "labels targets plots figures videos vis traces profile report grads gradients"
 )
 _SPLIT_WORDS: Final = _set("eval evals evaluation test val valid validation train data cache shard chunk")
 # These are common names for a whole run's output.
 _NEUTRAL_DIRECTORIES: Final = _set("result results output outputs train")
 
-_WEIGHTS_SUFFIXES: Final = _set(
-    ".pt .pth .pth.tar .pt.tar .ckpt .chkpt .safetensors .keras .distcp .pdparams .pdopt .nemo .eqx .onnx .gguf"
+TORCH_SUFFIXES: Final = _set(".pt .pth")
+"""These hold data sets and results as often as weights."""
+_WEIGHTS_SUFFIXES: Final = TORCH_SUFFIXES | _set(
+    ".pth.tar .pt.tar .ckpt .chkpt .safetensors .keras .distcp .pdparams .pdopt .nemo .eqx .onnx .gguf"
 )
 EXPORT_SUFFIXES: Final = _set(".onnx .gguf .nemo")
 _TEXT_SUFFIXES: Final = _set(".json .yaml .yml .toml .txt .md .ini .cfg .py .sh .jinja .xml .pbtxt .gin .ipynb")
@@ -77,7 +93,7 @@ def kind_of(name: str) -> Kind:
         return "log"
     if said & {"log", "logs", "stdout", "stderr"} and suffix in ("", ".txt", ".json"):
         return "log"
-    if suffix in _MEDIA_SUFFIXES:
+    if is_media(name) or said >= {"memory", "snapshot"}:
         return "dump"
     of_a_model = bool(said & (PART_WORDS - {"g", "d", "gen", "random", "extra", "dict"} | CHECKPOINT_WORDS))
     if suffix in _WEIGHTS_SUFFIXES and (suffix == ".ckpt" or said & CHECKPOINT_WORDS):
@@ -93,8 +109,14 @@ def kind_of(name: str) -> Kind:
     if suffix in _WEIGHTS_SUFFIXES or suffix.startswith(".data-"):
         return "config" if said & _CONFIG_WORDS and not of_a_model else "weights"
     if suffix in _ARCHIVE_SUFFIXES:
-        return "weights" if of_a_model or (said & SLOT_WORDS and suffix in (".h5", ".hdf5")) else "binary"
-    return "weights" if said & CHECKPOINT_WORDS and numbers_in(name).counters and suffix != ".meta" else "binary"
+        is_step = is_counted(name) and said <= COUNTER_WORDS and suffix != ".npy"
+        return "weights" if of_a_model or is_step or (said & SLOT_WORDS and suffix in (".h5", ".hdf5")) else "binary"
+    is_named = said & CHECKPOINT_WORDS or (said & _MODEL_WORDS and said <= TRAINING_WORDS)
+    return "weights" if is_named and numbers_in(name).counters and suffix != ".meta" else "binary"
+
+
+def is_media(name: str) -> bool:
+    return split_suffix(name)[1] in _MEDIA_SUFFIXES
 
 
 def base(path: str) -> str:
@@ -120,12 +142,9 @@ def is_essential(name: str) -> bool:
     kind, said = kind_of(name), stem_words(name)
     if kind in ("log", "dump", "config") or split_suffix(name)[1] in EXPORT_SUFFIXES:
         return False
-    if said & _STATE_WORDS:
+    if said & _STATE_WORDS or name.endswith(".distcp"):
         return True
-    return kind != "text" and (numbers_in(name).ranked or (bool(said & PART_WORDS) and said <= _PLAIN_WORDS))
-
-
-_PLAIN_WORDS: Final = PART_WORDS | SLOT_WORDS | COUNTER_WORDS | CHECKPOINT_WORDS
+    return kind != "text" and (numbers_in(name).ranked or (bool(said & PART_WORDS) and said <= TRAINING_WORDS))
 
 
 def is_helper(path: str) -> bool:
@@ -135,15 +154,17 @@ def is_helper(path: str) -> bool:
 
 def _is_opt_model(said: frozenset[str]) -> bool:
     """`opt-125m.pt` and `random_init.pt` are weights; `opt_100.pt` and `random_states_0.pkl` are not."""
-    return said & HELPER_WORDS <= {"opt", "random"} and not said <= _PLAIN_WORDS | {"rank"}
+    return said & HELPER_WORDS <= {"opt", "random"} and not said <= TRAINING_WORDS | {"rank"}
 
 
+@lru_cache(NAMES_CACHED)
 def is_container(name: str) -> bool:
     """Whether a directory of this name is where checkpoints are put."""
     said = words(name)
     return bool(said & CONTAINER_WORDS) or (bool(said & CHECKPOINT_WORDS) and not numbers_in(name).counters)
 
 
+@lru_cache(NAMES_CACHED)
 def is_dump_directory(name: str) -> bool:
     said = words(_METRIC.sub("", name)) - _NEUTRAL_DIRECTORIES
     return bool(said & (_DUMP_WORDS | _SPLIT_WORDS - {"shard"})) and not said & (CHECKPOINT_WORDS | CONTAINER_WORDS)
@@ -160,4 +181,14 @@ def is_counted(name: str) -> bool:
 
 def is_export(name: str) -> bool:
     said = stem_words(name)
+    if "pretrained" in said and not is_counted(name):
+        return True
     return split_suffix(name)[1] in EXPORT_SUFFIXES or (bool(said & EXPORT_WORDS) and not said & LATEST_WORDS)
+
+
+def is_serial(name: str) -> bool:
+    """Whether a number in the name may count saves. Those of `resnet50` and `bs32_wd0.1` describe a run."""
+    said = words(name)
+    if not numbers_in(name).counters or said & RUN_WORDS:
+        return False
+    return guessed_step(name) is not None or has_time(name) or bool(said & TRAINING_WORDS or metrics_in(name))

@@ -16,7 +16,7 @@ _SUFFIX: Final = re.compile(r"\.(?:pth?\.tar|data-[0-9]+-of-[0-9]+|[a-z][a-z_]*|
 _RANDOM_ID: Final = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,}")
 _TIMESTAMP: Final = re.compile(
     r"(?<![0-9])(?:20[0-9]{2}[-_.](?:0[1-9]|1[0-2])[-_.]?[0-3][0-9]|20[2-9][0-9][01][0-9][0-3][0-9](?=[-_T][0-9]))"
-    r"(?:[-_T .:]?[0-9]{2}){0,3}(?:\.[0-9]+)?"
+    r"(?:[-+_T .:]?[0-9]{2}){0,3}(?:\+[0-9]{2})?(?:\.[0-9]+)?"
 )
 _METRIC: Final = re.compile(r"([A-Za-z][A-Za-z0-9_]*)=(-?[0-9]+\.[0-9]+(?:e[-+][0-9]+)?)")
 _BARE_METRIC: Final = re.compile(r"((?:val_|eval_)?(?:loss|acc|accuracy|score|ppl))[-_]?([0-9]+\.[0-9]+)")
@@ -26,7 +26,9 @@ STEP_LABELS: Final = frozenset(
 )
 EPOCH_LABELS: Final = frozenset({"epoch", "epochs", "ep"})
 _RANK_LABELS: Final = frozenset({"rank", "shard", "part", "of", "tp", "pp", "dp", "mp", "process", "proc", "worker"})
-_COUNTED_LABELS: Final = frozenset({"checkpoint", "ckpt", "chkpt", "model", "snapshot", "save", "weights", "e", "s"})
+_COUNTED_LABELS: Final = frozenset(
+    {"checkpoint", "ckpt", "chkpt", "chkpnt", "model", "snapshot", "save", "weights", "e", "s"}
+)
 
 
 class Number(NamedTuple):
@@ -91,11 +93,16 @@ def numbers_in(name: str) -> Numbers:
     return Numbers(tuple(whole or fractions or glued), ranked)
 
 
+def has_time(name: str) -> bool:
+    """A date, or seconds since 1970."""
+    return bool(_TIMESTAMP.search(name)) or any(len(n.text.partition(".")[0]) >= 10 for n in numbers_in(name).counters)
+
+
 def as_step(value: object) -> int | None:
     return value if isinstance(value, int) and not isinstance(value, bool) and 0 <= value < 2**63 else None
 
 
-def as_metric(value: object) -> float | None:
+def _as_metric(value: object) -> float | None:
     if isinstance(value, bool) or not isinstance(value, int | float) or abs(value) > 1e300:
         return None
     return float(value) if math.isfinite(value) else None
@@ -103,7 +110,7 @@ def as_metric(value: object) -> float | None:
 
 def finite_metrics(values: object) -> dict[str, float]:
     items = values.items() if isinstance(values, dict) else ()
-    return {str(key): metric for key, value in items if (metric := as_metric(value)) is not None}
+    return {str(key): metric for key, value in items if (metric := _as_metric(value)) is not None}
 
 
 @lru_cache(NAMES_CACHED)

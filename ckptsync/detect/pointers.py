@@ -8,7 +8,7 @@ from typing import Final
 
 from ckptsync.detect import names
 from ckptsync.detect.disk import Disk
-from ckptsync.detect.find import TRACKERS_DIRECTORIES
+from ckptsync.detect.find import NOT_SEARCHED
 from ckptsync.detect.layouts import megatron, ray, tensorflow
 from ckptsync.detect.model import TrainerPointer
 from ckptsync.detect.names import base, join, kind_of, parent
@@ -66,7 +66,7 @@ def read_pointer(disk: Disk, path: str, places: Places, was_one: bool) -> Traine
         named = _named(disk, path, text.strip(), places, was_one) if text or not node.size else None
     else:
         return None
-    if named is None or path.partition("/")[0] in TRACKERS_DIRECTORIES:
+    if named is None or any(name in NOT_SEARCHED for name in path.split("/")):
         return None
     return TrainerPointer(path, "symlink" if node.kind == "symlink" else "file", text, node.mode, node.mtime_ns, named)
 
@@ -107,8 +107,6 @@ def _named(disk: Disk, path: str, text: str, places: Places, was_one: bool) -> t
     if name == ray.TRACKER:
         listing = disk.read(path, ray.snapshot)
         listed = tuple(join(directory, entry) for entry in listing.names) if listing else ()
-        if listing and not listed:
-            return ()
         return listed if listed and places.exactly(listed[0]) else ()
     if name == megatron.TRACKER:
         return _one(places.exactly(join(directory, megatron.directory_named(text) or name)))

@@ -1,5 +1,6 @@
 """Which files of one directory make one save: `model_100.pt` and `optim_100.pt`, but not `last.pt` and `best.pt`."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
@@ -12,13 +13,16 @@ from ckptsync.detect.numbers import NAMES_CACHED, numbers_in, pattern, split_suf
 Key = tuple[object, ...]
 
 _COMPANION_WORDS: Final = names.PART_WORDS | {"meta", "metadata", "config", "args", "trainer", "training", "info"}
+_VERSION: Final = re.compile(r"-v[0-9]+(?=\.ckpt\Z)")
+"""Lightning adds one where a name is taken."""
 
 
 @lru_cache(NAMES_CACHED)
 def key_of(name: str) -> Key:
     """Equal for the files of one save."""
     counters = tuple(number.text.lstrip("0") for number in numbers_in(name).counters)
-    return counters, stem_words(name) & names.SLOT_WORDS, split_suffix(name)[1] in names.EXPORT_SUFFIXES
+    is_exported = split_suffix(name)[1] in names.EXPORT_SUFFIXES
+    return counters, stem_words(name) & names.SLOT_WORDS, is_exported, *_VERSION.findall(name)
 
 
 def is_part(name: str) -> bool:
@@ -33,10 +37,16 @@ def group(weights: Iterable[str], others: Iterable[str]) -> list[list[str]]:
     for name in weights:
         by_key[key_of(name)].append(name)
     groups = {key: _split(sorted(members, key=_precedence)) for key, members in by_key.items()}
+    saves = [members for found in groups.values() for members in found]
+    numbered = [members for members in saves if numbers_in(members[0]).counters]
+    by_stem = {stem: members for members in numbered for stem in (members[0], split_suffix(members[0])[0])}
     for name in others if groups else ():
         if kind_of(name) not in ("log", "dump") and (found := groups.get(key_of(name))):
-            next((members for members in found if _accompanies(name, members[0])), []).append(name)
-    return [members for found in groups.values() for members in found]
+            if namesake := by_stem.get(split_suffix(name)[0]):
+                namesake.append(name)
+            elif _accompanies(name, found[-1][0]):
+                found[-1].append(name)
+    return saves
 
 
 def _precedence(name: str) -> tuple[bool, bool, bool, str]:
@@ -63,7 +73,6 @@ def _split(members: list[str]) -> list[list[str]]:
 
 
 def _accompanies(name: str, main: str) -> bool:
-    said = stem_words(name)
     if numbers_in(main).counters:
-        return split_suffix(name)[0] in (main, split_suffix(main)[0]) or bool(said & _COMPANION_WORDS)
+        return bool(stem_words(name) & _COMPANION_WORDS)
     return is_part(main) and names.is_essential(name)

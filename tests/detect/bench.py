@@ -23,13 +23,10 @@ class Bench:
         self.now = _START
         self.committed: dict[str, Known] = {}
         self.series: dict[str, Known] = {}
-        self.opened: list[str] = []
+        self.pointers: frozenset[str] = frozenset()
         self.forbidden: set[str] = set()
         self.excludes = _EXCLUDES
         self._scan = Scan(str(root), self.now, {})
-        self.restart()
-
-    def restart(self) -> None:
         self.detector = Detector(self.rules, self._open)
 
     def do(self, operations: Operations, *, watching: bool = False) -> None:
@@ -62,12 +59,16 @@ class Bench:
 
     def survey(self, after: float = 0, **context: object) -> Survey:
         self.now += after
-        return self.detector.survey(self.scan(), Context(self.committed, self.series, **context))
+        return self.detector.survey(
+            self.scan(), Context(self.committed, self.series, pointers=self.pointers, **context)
+        )
 
     def cold_survey(self, after: float = 0, **context: object) -> Survey:
         """By a new detector, which leaves this one and the clock as they are."""
         detector = Detector(self.rules, self._open)
-        return detector.survey(self.scan(after), Context(self.committed, self.series, **context))
+        return detector.survey(
+            self.scan(after), Context(self.committed, self.series, pointers=self.pointers, **context)
+        )
 
     def states(self, after: float = 0, **context: object) -> dict[str, str]:
         return {save.path: save.state for save in self.survey(after, **context).saves}
@@ -75,11 +76,12 @@ class Bench:
     def save(self, path: str, after: float = 0, **context: object) -> Save:
         return {save.path: save for save in self.survey(after, **context).saves}[path]
 
-    def commit(self) -> None:
+    def commit(self, **context: object) -> None:
         """Waits, then commits whatever is finished."""
-        for save in self.survey(after=6 * SETTLE).saves:
+        for save in self.survey(after=6 * SETTLE, **context).saves:
             if save.state == "finished":
                 self.committed[save.path] = self.series[save.series] = self.known(save)
+                self.pointers |= {pointer.path for pointer in save.pointers}
 
     def known(self, save: Save) -> Known:
         files = {path: node.stamp for path in save.files if (node := self._scan.nodes[path]).kind != "dir"}
@@ -98,7 +100,6 @@ class Bench:
         return Node(kind, status.st_size, mtime_ns, stat.S_IMODE(status.st_mode), changed_at, target)
 
     def _open(self, path: str) -> BinaryIO:
-        self.opened.append(path)
         if path in self.forbidden:
             raise PermissionError(path)
         return (self.root / path).open("rb")

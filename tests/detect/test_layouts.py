@@ -47,6 +47,16 @@ CASES = {
     "fixed pair": Case(layouts.fixed_pair, "files", "model.pt", "model.pt", **GUESSED),
     "plain directory": Case(layouts.plain_directory, "directory", "step_200", "step_*", **GUESSED),
     "fixed directory": Case(layouts.fixed_directory, "directory", "last", "last", **GUESSED),
+    "opaque directory": Case(layouts.opaque_directory, "directory", "200", "*", **GUESSED),
+    "opaque file": Case(layouts.opaque_file, "file", "checkpoint-200.bin", "checkpoint-*.bin", **GUESSED),
+    "odd suffix": Case(layouts.odd_suffix, "file", "agent_200.chk", "agent_*.chk"),
+    "named in a file": Case(
+        layouts.named_in_a_file,
+        "file",
+        "experiments/chkpts/run.2024_0527_0200_49.preempt",
+        "experiments/chkpts/run.*_*_*_*.preempt",
+        pointers=("preempt/run.dat",),
+    ),
     "marker": Case(layouts.marked_directory, "marker", "step_200", "step_*", ("DONE",), rules={"markers": ("DONE",)}),
     "dcp": Case(layouts.dcp, "dcp", "step-200", "step-*", (".metadata",)),
     "dcp parts": Case(
@@ -141,7 +151,7 @@ def test_a_whole_save_is_finished_and_described(case: Case, tmp_path: Path) -> N
     assert tuple(marker.removeprefix(case.path + "/") for marker in save.markers) == case.markers
     assert tuple(pointer.path for pointer in save.pointers) == case.pointers
     assert all(pointer.names[0] == case.path for pointer in save.pointers)
-    above = {path for path in nodes if case.path.startswith(path + "/")}
+    above = {path for path in nodes if any(own.startswith(path + "/") for own in (case.path, *case.pointers))}
     assert list(save.files) == sorted(nodes.keys() - above - {*case.pointers, *case.others})
     assert save.finished_ns == max(nodes[path].mtime_ns for path in save.files if nodes[path].kind == "file")
     assert belongs_to_series(case.path, {save.series})

@@ -111,6 +111,25 @@ def fixed_directory(root: Path, step: int, seed: int = 0) -> Operations:
     yield from plain_directory(root, step, seed, name="last")
 
 
+def opaque_directory(root: Path, step: int, seed: int = 0) -> Operations:
+    for name in ("a.bin", "b.pt", "c.ckpt"):
+        yield from write(root / str(step) / name, _noise(2000, name, step, seed))
+
+
+def opaque_file(root: Path, step: int, seed: int = 0) -> Operations:
+    yield from write(root / f"checkpoint-{step}.bin", _noise(2000, step, seed))
+
+
+def odd_suffix(root: Path, step: int, seed: int = 0) -> Operations:
+    yield from torch_save(root / f"agent_{step}.chk", seed)
+
+
+def named_in_a_file(root: Path, step: int, seed: int = 0) -> Operations:
+    path = f"experiments/chkpts/run.2024_0527_{step:04d}_49.preempt"
+    yield from torch_save(root / path, seed, step=step)
+    yield from write(root / "preempt/run.dat", f"{path}\n")
+
+
 def marked_directory(root: Path, step: int, seed: int = 0) -> Operations:
     """For `--marker DONE`."""
     yield from write(root / f"step_{step}/weights.raw", _noise(600, step, seed))
@@ -182,7 +201,8 @@ def huggingface(
     directory = root / f"checkpoint-{step}"
     yield from save_pretrained(directory, step, seed, shards=shards)
     arguments = {"distributed_state": {"num_processes": ranks}} if states_ranks else {}
-    yield from write(directory / "training_args.bin", zip_of({"training_args/data.pkl": pickle.dumps(arguments, 2)}))
+    records = {"training_args/data.pkl": pickle.dumps(arguments, 2), "training_args/version": b"3\n"}
+    yield from write(directory / "training_args.bin", zip_of(records))
     for name in ("optimizer.pt", "scheduler.pt", "rng_state_0.pth" if ranks > 1 else "rng_state.pth"):
         yield from torch_save(directory / name, step, seed)
     state = {

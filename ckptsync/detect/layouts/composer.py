@@ -23,10 +23,7 @@ def claim(disk: Disk, files: Sequence[str]) -> Claim | None:
     links = tuple(pointer_link(join(directory, f"latest-{match[1]}"), match[0]) for match in matches)
     found = Claim("composer", listed=files, pointers=links)
     link = disk.nodes.get(links[0].path)
-    if link is None or link.target is None:
-        # The link can be turned off, and is gone for a moment at each save.
-        return replace(found, unproven=f"{base(links[0].path)} does not name it")
-    named = base(link.target)
+    named = base(link.target or "") if link else None
     return tracked(disk, found, files[0], tracker=links[0].path, named=named, covers=always, conclusive=False)
 
 

@@ -15,7 +15,7 @@ _SHARD: Final = re.compile(r"__([0-9]+)_[0-9]+\.distcp")
 
 def claim(disk: Disk, directory: str) -> Claim | None:
     names = disk.files(directory)
-    shards = [name for name in names if name.endswith(".distcp")]
+    shards = list(filter(is_shard, names))
     shared = join(directory, ".metadata")
     # Other tools have a `.metadata` too.
     if not shards and not disk.read(shared, shard_sizes):
@@ -43,12 +43,18 @@ def claim(disk: Disk, directory: str) -> Claim | None:
         markers=tuple(markers),
         listed=sizes,
         sized=sizes,
-        accounts_for=lambda name: markers == [shared] and name.endswith(".distcp"),
+        expects=sizes if markers == [shared] else None,
+        vouches=markers == [shared],
+        accounts_for=lambda name: markers == [shared] and is_shard(name),
     )
 
 
+def is_shard(name: str) -> bool:
+    return name.endswith(".distcp")
+
+
 def _lacks(disk: Disk, sizes: Mapping[str, int]) -> str:
-    if missing := [base(path) for path in sizes if not disk.is_present(path)]:
+    if missing := [base(path) for path in sizes if disk.lacks(path)]:
         return f"lacks {some(missing)}"
     for path, size in sizes.items():
         if disk.is_file(path) and disk.nodes[path].size != size:

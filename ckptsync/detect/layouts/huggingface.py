@@ -7,14 +7,14 @@ from typing import BinaryIO, Final, NamedTuple
 
 from ckptsync.detect.claim import Claim, Signal, some
 from ckptsync.detect.disk import Disk
-from ckptsync.detect.formats import Malformed, json_file
-from ckptsync.detect.layouts.world_size import world_size
-from ckptsync.detect.names import base, is_counted, is_helper, is_payload, join, kind_of, parent
+from ckptsync.detect.formats import Malformed, json_file, torch_zip
+from ckptsync.detect.names import base, is_helper, is_payload, join, kind_of, parent
 from ckptsync.detect.numbers import as_step, finite_metrics
 
 _MARKER: Final = "trainer_state.json"
 _ARGUMENTS: Final = "training_args.bin"
 _INCOMPLETE: Final = "checkpoint-is-incomplete.txt"
+_MOST_RANKS: Final = 1 << 18
 _NAME: Final = re.compile(r"checkpoint-[0-9]+")
 _RANK_FILE: Final = re.compile(r"rng_state_[0-9]+\.pth")
 _WEIGHTS: Final = re.compile(
@@ -53,10 +53,13 @@ def claim(disk: Disk, directory: str) -> Claim | None:
     if state is None:
         return Claim("huggingface", f"{_MARKER} is {'not whole' if marker in disk.nodes else 'missing'}")
     rank_files = [name for name in names if _RANK_FILE.fullmatch(name)]
-    ranks = disk.read(join(directory, _ARGUMENTS), world_size) if rank_files else 1
+    ranks = disk.read(join(directory, _ARGUMENTS), _world_size) if rank_files else 1
     # A single process writes `rng_state.pth`, so a numbered file means at least two.
-    expected = [f"rng_state_{rank}.pth" for rank in range(max(ranks or 0, len(rank_files), 2))] if rank_files else []
-    missing = [name for name in expected if not disk.is_present(join(directory, name))]
+    count = max(min(ranks or 0, _MOST_RANKS), len(rank_files), 2) if rank_files else 0
+    expected = [f"rng_state_{rank}.pth" for rank in range(count)]
+    missing = [name for name in expected if disk.lacks(join(directory, name))]
+    # Nothing says which of the ranks are this node's, so there a late one shows only beside the last save.
+    is_listed = ranks is not None and disk.share == "whole"
     missing += _missing_weights(disk, directory, names)
     inner = disk.directories(directory)
     if not inner and not any(is_payload(name) and not is_helper(name) for name in (*names, *disk.excluded(directory))):
@@ -64,10 +67,11 @@ def claim(disk: Disk, directory: str) -> Claim | None:
     return Claim(
         "huggingface",
         lacks=f"lacks {some(missing)}" if missing else "",
-        signal=Signal(_MARKER, disk.nodes[marker].mtime_ns, _precedes_marker, conclusive=ranks is not None),
+        signal=Signal(_MARKER, disk.nodes[marker].mtime_ns, _precedes_marker, conclusive=is_listed),
         markers=(marker,),
         listed={join(directory, name) for name in expected},
-        accounts_for=lambda name: ranks is not None and name.startswith("rng_state") and _has_rng(names),
+        accounts_for=lambda name: is_listed and name.startswith("rng_state") and _has_rng(names),
+        expects={join(directory, name): None for name in expected} if ranks and expected else None,
         step=state.step,
         role=None if inner or any(map(is_helper, (*names, *disk.excluded(directory)))) else "export",
         needs=(state.best,) if state.best else (),
@@ -111,8 +115,7 @@ def may_be_begun(disk: Disk, directory: str) -> bool:
     """Whether it holds just what the Trainer writes before `training_args.bin` gives it away."""
     names = disk.files(directory)
     return (
-        is_counted(base(directory))
-        and bool(_NAME.fullmatch(base(directory)))
+        bool(_NAME.fullmatch(base(directory)))
         and any(name in names for name in _CONFIGS)
         and all(_WEIGHTS.fullmatch(name) or _BESIDE_WEIGHTS.fullmatch(name) or name == "README.md" for name in names)
     )
@@ -135,6 +138,10 @@ def _missing_weights(disk: Disk, directory: str, names: Collection[str]) -> list
         shards = disk.read(join(directory, index), _shards)
         missing += [index] if shards is None else [s for s in shards if not disk.is_present(join(directory, s))]
     return missing
+
+
+def _world_size(file: BinaryIO, size: int) -> int | None:
+    return as_step(torch_zip.plain_values(file, size, ["num_processes"]).get("num_processes"))
 
 
 def _shards(file: BinaryIO, size: int) -> frozenset[str]:

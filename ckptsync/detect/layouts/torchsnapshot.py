@@ -38,23 +38,25 @@ def claim_marked(disk: Disk, directory: str) -> Claim | None:
     if listing is None:
         return Claim("torchsnapshot", f"{_MARKER} is not whole")
     sizes = {join(directory, name): size for name, size in listing.sizes.items()}
-    missing = [name for name in listing.sizes if not disk.is_present(join(directory, name))]
+    missing = [name for name in listing.sizes if disk.lacks(join(directory, name))]
     short = [base(path) for path, size in sizes.items() if disk.is_file(path) and disk.nodes[path].size < size]
     skip = len(join(directory, ""))
     return Claim(
         "torchsnapshot",
         lacks=f"lacks {some(missing)}" if missing else f"{some(short)} is cut short" if short else "",
         # A second save into the directory begins with new batches, which the old marker does not list.
-        signal=Signal(_MARKER, disk.nodes[marker].mtime_ns, lambda path: _is_data(path[skip:])),
+        signal=Signal(_MARKER, disk.nodes[marker].mtime_ns, lambda path: is_data(path[skip:])),
         markers=(marker,),
         listed=sizes,
         sized={path for path in disk.below(directory) if sizes.get(path) or path.startswith("batched/", skip)},
-        accounts_for=_is_data,
+        accounts_for=is_data,
+        expects=dict.fromkeys(sizes),
+        vouches=True,
         step=listing.step,
     )
 
 
-def _is_data(name: str) -> bool:
+def is_data(name: str) -> bool:
     top, slash, _ = name.partition("/")
     return bool(slash) and (top.isdigit() or top in _SHARED)
 

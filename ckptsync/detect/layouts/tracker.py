@@ -15,8 +15,12 @@ def tracked(
     if claim.lacks:
         return claim
     if named == base(save):
-        return replace(claim, signal=Signal(base(tracker), disk.nodes[tracker].mtime_ns, covers, conclusive))
-    if named and _is_later(disk, named, save):
+        signal = Signal(base(tracker), disk.nodes[tracker].mtime_ns, covers, conclusive)
+        return replace(claim, signal=signal, vouches=conclusive)
+    if not named:
+        # It can be turned off, and some trainers remove or empty it for a moment at each save.
+        return replace(claim, signal=None, unproven=f"{base(tracker)} does not name it")
+    if _is_later(disk, named, save):
         # It has moved on, perhaps past a save that was killed: judge this one as if there were no tracker.
         return replace(claim, signal=None)
     return replace(claim, lacks=f"{base(tracker)} does not name it")

@@ -161,7 +161,7 @@ def test_hdf5(tmp_path: Path, libver: str, superblock: int, user_block: int) -> 
 
 def test_the_built_files_load_in_the_real_libraries(torch: ModuleType) -> None:
     loaded = torch.load(io.BytesIO(files.torch_zip(1, size=100, step=4)))
-    assert (loaded["step"], len(loaded["weight3"])) == (4, 25)
+    assert (loaded["step"], len(loaded["3.weight"])) == (4, 25)
     with pytest.raises(RuntimeError, match="data/3"):
         torch.load(io.BytesIO(files.torch_zip(1, missing=1)))
     assert len(library("safetensors.numpy").load(files.safetensors(1, size=9))["weight"]) == 9
