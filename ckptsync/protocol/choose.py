@@ -1,8 +1,12 @@
 """Which checkpoint was asked for, and which others must come back with it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Self
 
-from ckptsync.errors import NoCheckpoint
+from ckptsync import config
+from ckptsync.errors import NoCheckpoint, UsageError
+from ckptsync.paths import shown
 from ckptsync.protocol.pointer import Entry, StoredTrainerPointer
 from ckptsync.protocol.run import Run
 from ckptsync.protocol.trainer_pointers import TrainerPointers
@@ -12,14 +16,36 @@ from ckptsync.stores.spec import Location
 
 @dataclass(frozen=True)
 class Ask:
-    """With neither field, the latest."""
+    """With no field, the latest."""
 
     step: int | None = None
     checkpoint: str | None = None
     """An id or a path."""
+    best: config.Best | None = None
+
+    @classmethod
+    def of(cls, step: int | None = None, checkpoint: str | None = None, best: str | None = None) -> Self:
+        """From what a user typed."""
+        try:
+            rule = None if best is None else config.best(best)
+        except ValueError:
+            raise UsageError("--best: it takes METRIC:min or METRIC:max, such as eval_loss:min") from None
+        if rule and rule.how_many > 1:
+            raise UsageError(f"--best chooses one checkpoint; leave out the :{rule.how_many}")
+        return cls(step, checkpoint, rule)
 
     def __bool__(self) -> bool:
-        return self.step is not None or self.checkpoint is not None
+        return self != Ask()
+
+
+def matching(run: Run, ask: Ask) -> list[Entry]:
+    """Those of its step and name."""
+    name = None if ask.checkpoint is None else ask.checkpoint.removeprefix("./").rstrip("/") or "."
+    return [
+        entry
+        for entry in run.oldest_first
+        if (ask.step is None or entry.step == ask.step) and (name is None or name in (entry.id, entry.path))
+    ]
 
 
 def find(run: Run | None, ask: Ask, where: Location) -> Entry:
@@ -27,16 +53,30 @@ def find(run: Run | None, ask: Ask, where: Location) -> Entry:
         raise NoCheckpoint(f"{where} has no checkpoint yet")
     if not ask:
         return run.latest
-    name = None if ask.checkpoint is None else ask.checkpoint.removeprefix("./").rstrip("/") or "."
-    matches = [
-        entry
-        for entry in run.entries
-        if (ask.step is None or entry.step == ask.step) and (name is None or name in (entry.id, entry.path))
-    ]
+    matches = matching(run, ask)
     if not matches:
-        wanted = f"at step {ask.step}" if name is None else repr(name)
+        wanted = f"at step {ask.step}" if ask.checkpoint is None else repr(ask.checkpoint)
         raise NoCheckpoint(f"{where} has no checkpoint {wanted}; `ckptsync ls` lists those that it has")
-    return max(matches, key=lambda entry: (not entry.abandoned, entry.role == "resume", entry.rank))
+    if ask.best is None:
+        return max(matches, key=lambda entry: (not entry.abandoned, entry.role == "resume", entry.rank))
+    live = [entry for entry in matches if not entry.abandoned]
+    if scored := best_first(live, ask.best):
+        return scored[0]
+    raise NoCheckpoint(f"no checkpoint in {where} has the metric {ask.best.metric!r}; {known_metrics(live)}")
+
+
+def best_first(entries: Iterable[Entry], rule: config.Best) -> list[Entry]:
+    """Those that have the metric. A tie goes to the earlier, since a trainer repeats its last score in later saves."""
+    sign = 1 if rule.direction == "min" else -1
+    scored = (entry for entry in entries if rule.metric in entry.metrics)
+    return sorted(scored, key=lambda entry: (sign * entry.metrics[rule.metric], entry.role != "resume", entry.rank))
+
+
+def known_metrics(entries: Iterable[Entry]) -> str:
+    names = sorted({name for entry in entries for name in entry.metrics})
+    if not names:
+        return "none has any metric yet; `ckptsync ack --metric` gives one"
+    return f"they have {', '.join(map(shown, names[:20]))}{' and more' if names[20:] else ''}"
 
 
 def before(run: Run, entry: Entry) -> list[Entry]:

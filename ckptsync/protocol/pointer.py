@@ -22,6 +22,11 @@ from ckptsync.protocol.documents import (
 Order = tuple[int, int]
 """A save's place in the run: its epoch, then when it finished, in nanoseconds. Never its step."""
 
+Outcome = Literal["done", "skipped", "failed"]
+"""What an evaluator made of a checkpoint. One that `failed` is not delivered again, and is not acknowledged either."""
+
+Consumer = Annotated[str, Field(min_length=1, max_length=100)]
+
 
 class PointerRef(Model):
     """Names a `StoredTrainerPointer`."""
@@ -76,13 +81,56 @@ class Entry(Model):
     pointers: tuple[PointerRef, ...] = ()
     needs: tuple[CheckpointPath, ...] = ()
     metrics: dict[str, float] = Field(default_factory=dict)
+    """The trainer's, and then those that evaluators gave."""
+    acks: dict[Consumer, Outcome] = Field(default_factory=dict)
     abandoned: bool = False
     """Left behind by a rollback. It comes back only by name."""
+    successor: Order | None = None
+    """Where its series went on, if retention has removed that save. A rollback to this one cuts there."""
 
     @property
     def rank(self) -> tuple[Order, int]:
         """Saves that finished in one tick of a coarse clock are told apart by their steps."""
         return self.order, self.step or 0
+
+
+class Pruned(Model):
+    """What is remembered of a checkpoint that retention has dropped."""
+
+    id: Id
+    path: CheckpointPath
+    step: Count | None
+    finished_ns: Nanoseconds
+    manifest_sha256: Sha256
+    acks: dict[Consumer, Outcome] = Field(default_factory=dict)
+    swept: bool = False
+    """Its objects are gone. Until then anyone may delete them, so a crash after the swap leaves none for good."""
+
+    @classmethod
+    def of(cls, entry: Entry) -> Self:
+        return cls(**entry.model_dump(include=set(cls.model_fields)))
+
+
+class Timing(Model):
+    """Durations in seconds, summed up."""
+
+    count: Count = 0
+    total: Annotated[float, Field(ge=0)] = 0.0
+    minimum: Annotated[float, Field(ge=0)] | None = None
+    maximum: Annotated[float, Field(ge=0)] | None = None
+
+    @property
+    def mean(self) -> float | None:
+        return self.total / self.count if self.count else None
+
+    def plus(self, seconds: float) -> "Timing":
+        seconds = max(0.0, seconds)  # The clock may have been set back.
+        return Timing(
+            count=self.count + 1,
+            total=self.total + seconds,
+            minimum=seconds if self.minimum is None else min(self.minimum, seconds),
+            maximum=max(self.maximum or 0.0, seconds),
+        )
 
 
 class PageRef(Model):
@@ -112,6 +160,16 @@ class Pointer(Document):
     """The ranks whose run directory is node 0's own, on a shared filesystem."""
     retired: dict[str, Count | None] = Field(default_factory=dict)
     """For each series, the highest step whose objects were ever deleted; null stands for all of its names."""
+    pruned: tuple[Pruned, ...] = ()
+    """The last few, and all that are still on the trainer's disk, whence they must not be sent again."""
+    wait_for: tuple[Consumer, ...] = ()
+    """The evaluators that the writer keeps checkpoints for. `prune` keeps them too."""
+    ended_in: Count | None = None
+    """The epoch in which training ended. In any later one it has not."""
+    commits: Timing = Timing()
+    restores: Timing = Timing()
+    restored_in: Count | None = None
+    """The last epoch whose restore is counted."""
     checkpoint: Entry | None = None
     history: tuple[Entry, ...] = ()
     pages: Annotated[tuple[PageRef, ...], Field(max_length=10_000)] = ()

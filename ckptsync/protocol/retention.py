@@ -1,18 +1,161 @@
-"""Which checkpoints go, and how. First the swap drops them and retires their names; only then do objects go."""
+"""Removes checkpoints. First the swap drops them and retires their names; only then do objects go.
 
-from collections.abc import Collection
+The writer and any number of `prune` processes may do this at once. A drop lands only on the very pointer that it was
+decided on, and that pointer then lists what is still to be deleted.
+"""
+
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Final
 
-from ckptsync.errors import Damaged
+from ckptsync.errors import CkptsyncError, Damaged
+from ckptsync.logger import log
 from ckptsync.protocol import keys, notes
+from ckptsync.protocol.choose import company_of, known_metrics
 from ckptsync.protocol.labels import Label
 from ckptsync.protocol.ledger import Ledger
 from ckptsync.protocol.notes import Note, NotedSave
-from ckptsync.protocol.pointer import Entry
+from ckptsync.protocol.pointer import Entry, Pruned
+from ckptsync.protocol.policy import Policy
 from ckptsync.protocol.run import Run
+from ckptsync.protocol.sweep import Sweeper
+from ckptsync.stores.base import Denied
 from ckptsync.stores.remote import Remote
 from ckptsync.world import each
+
+RECENT_REMEMBERED: Final = 64
+"""For `wait`, which may ask about a checkpoint just after it went."""
+# These two keep the pointer well under its size limit.
+MOST_REMEMBERED: Final = 20_000
+MOST_UNSWEPT: Final = 500
+_SWEEPS_AT_ONCE: Final = 4
+_FULL: Final = f"the pointer remembers {MOST_REMEMBERED} pruned checkpoints, which is the limit, so no more are pruned"
+
+
+async def due(remote: Remote, run: Run, policy: Policy) -> list[Entry]:
+    """What `policy` lets go of `run`, oldest first."""
+    protected = {entry.id for entry in (run.latest, *run.heads.values()) if entry}
+    if base := run.by_id.get(run.pointer.base or ""):
+        protected |= {base.id, *(run.owners[path].id for path in base.needs if path in run.owners)}
+    if not policy.expired(run, protected):
+        return []
+    # All that a restore would bring back: the trainer's pointers and its state name these.
+    return policy.expired(run, protected | {entry.id for entry in (await company_of(remote, run)).entries})
+
+
+async def prune(ledger: Ledger, policy: Policy, *, heeds_writer: bool = True, dry_run: bool = False) -> list[Entry]:
+    """From a process that is not the writer, and so leaves alone a series that its rules cannot judge."""
+
+    async def decide(run: Run) -> list[Entry]:
+        wait_for = (*policy.wait_for, *(run.pointer.wait_for if heeds_writer else ()))
+        return await due(ledger.remote, run, replace(policy, wait_for=wait_for, saves_of_a_name=None))
+
+    if await ledger.refresh() is None:
+        return []
+    if dry_run:
+        return await decide(ledger.run)
+    dropped: list[Entry] = []
+    while True:
+        await _sweep(ledger, [gone for gone in ledger.run.pointer.pruned if not gone.swept])
+        run = ledger.run
+        if not (entries := await decide(run)):
+            return dropped
+        if len(run.pointer.pruned) >= MOST_REMEMBERED:
+            raise CkptsyncError(f"{_FULL}; `ckptsync sync` forgets those that have left the trainer's disk")
+        dropped += await _drop(ledger, run, entries)
+
+
+class Keeper:
+    """The writer's retention."""
+
+    def __init__(self, ledger: Ledger, policy: Policy, is_on_disk: Callable[[str], bool]) -> None:
+        self._ledger = ledger
+        self._policy = policy
+        self._is_on_disk = is_on_disk
+        self._seen = {gone.id for gone in ledger.run.pointer.pruned if gone.swept}
+        self._said: set[str] = set()
+
+    async def apply(self, published: Run) -> None:
+        """To be called after each publish, with the run that the plain names now show."""
+        ledger, wait_for = self._ledger, self._policy.wait_for
+        await ledger.swap(lambda run: run if run.pointer.wait_for == wait_for else run.but(wait_for=wait_for))
+        # A newer commit frees more, but the trainer pointers in the bucket do not name that one yet.
+        entries = await due(ledger.remote, published, self._policy)
+        ids = {entry.id for entry in entries}
+        run = published
+        while entries and not await _drop(ledger, run, entries) and ledger.run is not run:
+            run = ledger.run
+            entries = [entry for entry in await due(ledger.remote, run, self._policy) if entry.id in ids]
+        await self._sweep()
+        await ledger.swap(self._forgetting)
+        self._explain(ledger.run)
+
+    async def _sweep(self) -> None:
+        """Also what a `prune` has swept since we last looked: our publish may have copied an object in its wake."""
+        pruned = self._ledger.run.pruned
+        new = [gone for gone in pruned.values() if gone.id not in self._seen]
+        try:
+            await _sweep(self._ledger, new)
+        except Denied as error:
+            self._say("may not delete, so pruned checkpoints stay stored until `ckptsync prune` is run", str(error))
+        self._seen = set(pruned)
+
+    def _forgetting(self, run: Run) -> Run:
+        def matters(gone: Pruned) -> bool:
+            is_here = run.pruned_names.get(gone.path) is gone and self._is_on_disk(gone.path)
+            return is_here or not gone.swept or gone.id not in self._seen
+
+        older, recent = run.pointer.pruned[:-RECENT_REMEMBERED], run.pointer.pruned[-RECENT_REMEMBERED:]
+        kept = tuple(filter(matters, older))
+        # Not at every commit: each swap is a write to the one object, and GCS allows one a second.
+        return run.but(pruned=(*kept, *recent)) if len(older) - len(kept) >= RECENT_REMEMBERED else run
+
+    def _explain(self, run: Run) -> None:
+        if len(run.pointer.pruned) >= MOST_REMEMBERED:
+            self._say(_FULL, "they are still on the trainer's disk; delete some there")
+        if len(run.entries) > (self._policy.keep_last or 1):
+            for metric in self._policy.unknown_metrics(run):
+                self._say(f"nothing is pruned until a checkpoint has the metric {metric!r}", known_metrics(run.entries))
+
+    def _say(self, message: str, cause: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.warning(message, cause=cause)
+
+
+def _without_heirs(run: Run, entries: list[Entry]) -> list[Entry]:
+    """The save that a name stands for goes only with all its other saves."""
+    ids = {entry.id for entry in entries}
+    staying = {entry.path for entry in run.entries if entry.id not in ids}
+    return [entry for entry in entries if entry.path not in staying or run.owners[entry.path].id != entry.id]
+
+
+async def _drop(ledger: Ledger, decided_on: Run, entries: list[Entry]) -> list[Entry]:
+    """Gives those that went: as many as there is room to remember, and none if the pointer has moved."""
+    pruned = decided_on.pointer.pruned
+    room = min(MOST_REMEMBERED - len(pruned), MOST_UNSWEPT - sum(not gone.swept for gone in pruned))
+    batch = _without_heirs(decided_on, sorted(entries, key=lambda entry: not entry.abandoned)[: max(0, room)])
+    if not batch:
+        return []
+    run = await ledger.swap(lambda run: run.without(batch) if run is decided_on else run)
+    dropped = [entry for entry in batch if entry.id not in run.by_id]
+    for entry in dropped:
+        log.info("pruned", checkpoint=entry.path, step=entry.step, bytes=entry.size)
+    return dropped
+
+
+async def _sweep(ledger: Ledger, pruned: Collection[Pruned]) -> None:
+    if pruned:
+        await each(pruned, Sweeper(ledger, ledger.run).sweep, _SWEEPS_AT_ONCE)
+        await ledger.swap(partial(_marked_swept, {gone.id for gone in pruned}))
+
+
+def _marked_swept(ids: Collection[str], run: Run) -> Run:
+    pruned = tuple(gone.but(swept=True) if gone.id in ids else gone for gone in run.pointer.pruned)
+    return run if pruned == run.pointer.pruned else run.but(pruned=pruned)
+
 
 SAVES_KEPT_OF_A_NAME: Final = 3
 

@@ -1,10 +1,10 @@
 """A run as one reading of the pointer shows it, and the changes that a swap can make to it. No I/O."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from ckptsync.protocol.pointer import Entry, Order, Pointer, PointerRef
+from ckptsync.protocol.pointer import Entry, Order, Outcome, Pointer, PointerRef, Pruned
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,23 @@ class Run:
         """The newest save of each series."""
         return heads_of(self.live)
 
+    @cached_property
+    def pruned(self) -> dict[str, Pruned]:
+        """By id."""
+        return {gone.id: gone for gone in self.pointer.pruned}
+
+    @cached_property
+    def pruned_names(self) -> dict[str, Pruned]:
+        """The last save of each name that has none left."""
+        return {gone.path: gone for gone in self.pointer.pruned if gone.path not in self.owners}
+
+    @property
+    def has_ended(self) -> bool:
+        return self.pointer.ended_in == self.pointer.epoch
+
+    def has_listed(self, save_id: str) -> bool:
+        return save_id in self.by_id or save_id in self.pruned
+
     def is_retired(self, series: str, step: int | None) -> bool:
         if series not in self.pointer.retired:
             return False
@@ -60,15 +77,36 @@ class Run:
     def cutoff(self, base: Entry, others: Iterable[Order] = ()) -> Order | None:
         """Where the run moved on from `base`: the order of its successor in its series, among `others` too."""
         series = (entry.order for entry in self.entries if entry.series == base.series and entry.role != "archive")
-        return min((order for order in (*series, *others) if order > base.order), default=None)
+        orders = (*series, *others, base.successor or base.order)
+        return min((order for order in orders if order > base.order), default=None)
 
     def but(self, entries: Iterable[Entry] | None = None, **changes: object) -> "Run":
         return Run(self.pointer.but(**changes), self.entries if entries is None else tuple(entries))
 
-    def with_commit(self, entry: Entry) -> "Run":
-        if entry.id in self.by_id:
+    def ended(self) -> "Run":
+        return self if self.has_ended else self.but(ended_in=self.pointer.epoch)
+
+    def with_commit(self, entry: Entry, seconds: float = 0.0) -> "Run":
+        """`seconds` is how long the commit took."""
+        # A swap whose reply was lost is tried again, and by then `prune` may have deleted the files.
+        if self.has_listed(entry.id):
             return self
-        return self.but((*self.entries, entry), checkpoint=entry if displaces(entry, self.latest) else self.latest)
+        latest = entry if displaces(entry, self.latest) else self.latest
+        return self.but((*self.entries, entry), checkpoint=latest, commits=self.pointer.commits.plus(seconds))
+
+    def with_restore(self, seconds: float) -> "Run":
+        if self.pointer.restored_in == self.pointer.epoch:
+            return self
+        return self.but(restores=self.pointer.restores.plus(seconds), restored_in=self.pointer.epoch)
+
+    def with_acks(self, ids: Iterable[str], consumer: str, outcome: Outcome, metrics: Mapping[str, float]) -> "Run":
+        changed = {}
+        for entry in (self.by_id[save_id] for save_id in ids if save_id in self.by_id):
+            said = "done" if entry.acks.get(consumer) == "done" else outcome
+            acked = entry.but(acks={**entry.acks, consumer: said}, metrics={**entry.metrics, **metrics})
+            if acked != entry:
+                changed[entry.id] = acked
+        return self._replacing(changed) if changed else self
 
     def with_pointer(self, save_id: str, ref: PointerRef) -> "Run":
         entry = self.by_id.get(save_id)
@@ -94,10 +132,20 @@ class Run:
 
     def without(self, dropped: Collection[Entry]) -> "Run":
         ids = {entry.id for entry in dropped}
-        run = self.but(entry for entry in self.entries if entry.id not in ids)
+        pruned = [Pruned.of(entry) for entry in self.oldest_first if entry.id in ids]
+        run = self.but((entry for entry in self.entries if entry.id not in ids), pruned=(*self.pointer.pruned, *pruned))
         for entry in dropped:
             run = run.retiring(entry.series, entry.step)
-        return run
+        return run._replacing(self._predecessors_of(ids))
+
+    def _predecessors_of(self, ids: Collection[str]) -> dict[str, Entry]:
+        """Each save that stays while its successor goes, with a note of where that was."""
+        noted, before = {}, dict[str, Entry]()
+        for entry in (entry for entry in self.oldest_first if entry.role != "archive"):
+            last, before[entry.series] = before.get(entry.series), entry
+            if last and entry.id in ids and last.id not in ids:
+                noted[last.id] = last.but(successor=min(entry.order, last.successor or entry.order))
+        return noted
 
     def _replacing(self, changed: dict[str, Entry]) -> "Run":
         latest = self.latest and changed.get(self.latest.id, self.latest)
