@@ -4,10 +4,9 @@ import asyncio
 from collections.abc import Collection
 from typing import NoReturn
 
-import structlog
-
 from ckptsync.group.lead import Lead, LostPart, MissingPart
 from ckptsync.intake import Intake
+from ckptsync.logger import log
 from ckptsync.progress import Transfer
 from ckptsync.protocol.commit import Attempt, Attempts, StartOver, Stored, TooLarge, record_pointer
 from ckptsync.protocol.housekeeper import Housekeeper
@@ -17,8 +16,6 @@ from ckptsync.transfer.backlog import Waiting, is_ahead
 from ckptsync.transfer.jobs import SourceChanged
 from ckptsync.unfinished import Unfinished
 from ckptsync.world import Pulse, race, together
-
-log = structlog.get_logger()
 
 
 class Committer:

@@ -4,11 +4,10 @@ import asyncio
 from collections.abc import Callable
 from typing import Final, NoReturn
 
-import structlog
-
 from ckptsync.committer import Committer
 from ckptsync.group.follower import Follower
 from ckptsync.intake import Intake
+from ckptsync.logger import log
 from ckptsync.mirror import Mirror
 from ckptsync.protocol.catalog import signature
 from ckptsync.protocol.heartbeat import Verdict
@@ -17,8 +16,6 @@ from ckptsync.standing import Standing
 from ckptsync.state import EpochRecord
 from ckptsync.unfinished import Unfinished
 from ckptsync.world import Pulse, together, wait_at_most
-
-log = structlog.get_logger()
 
 # However busy the trainer, scanning takes at most a fifth of a core.
 _REST_FACTOR: Final = 4

@@ -9,14 +9,13 @@ from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, 
 from pathlib import Path
 from typing import Final, NoReturn
 
-import structlog
-
 from ckptsync import flushes
 from ckptsync.config import Settings
 from ckptsync.disk import Disk, Shield, hides_open_deletes
 from ckptsync.errors import UsageError
 from ckptsync.group.launcher import with_place
 from ckptsync.life import Life
+from ckptsync.logger import log
 from ckptsync.progress import Progress
 from ckptsync.protocol.heartbeat import Verdict
 from ckptsync.runtime import connected
@@ -24,8 +23,6 @@ from ckptsync.session import Session
 from ckptsync.state import State, default_destination, locked, node_root, require_apart, state_root
 from ckptsync.watch.events import Events
 from ckptsync.world import race
-
-log = structlog.get_logger()
 
 _TICK: Final = 1.0
 

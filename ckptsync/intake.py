@@ -7,11 +7,10 @@ from functools import partial
 from typing import Final, NoReturn
 from weakref import WeakKeyDictionary
 
-import structlog
-
 from ckptsync import paths
 from ckptsync.detect.model import Save, TrainerPointer
 from ckptsync.errors import cause_of
+from ckptsync.logger import log
 from ckptsync.progress import SkipReason
 from ckptsync.protocol.catalog import signature
 from ckptsync.protocol.pointer import Entry, Order
@@ -22,8 +21,6 @@ from ckptsync.transfer.jobs import Source, SourceChanged
 from ckptsync.transfer.pins import Pin, Pins
 from ckptsync.watch.scan import Scan
 from ckptsync.world import Pulse, together
-
-log = structlog.get_logger()
 
 _EXPLANATIONS: Final[dict[SkipReason, str]] = {
     "deleted": "it was deleted before it could be stored",
@@ -74,7 +71,8 @@ class Intake:
         scan, on_disk = look.scan, set()
         unfinished = {save.path: save for save in look.survey.saves if save.state != "finished"}
         for save in look.survey.saves:
-            if save.state != "finished":
+            # It may have been pruned in the moment since the look.
+            if save.state != "finished" or self._session.catalog.is_pruned(save, scan):
                 continue
             if entry := self._session.catalog.entry_of(save, scan):
                 self._note_late_pointers(save, entry)

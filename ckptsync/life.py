@@ -5,20 +5,17 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Final, NoReturn
 
-import structlog
-
 from ckptsync.coordinator import Coordinator
 from ckptsync.errors import CkptsyncError, NotOurs
 from ckptsync.group.joining import group_ended, hear_knock
 from ckptsync.group.passenger import Passenger
+from ckptsync.logger import log
 from ckptsync.protocol.choose import Ask
 from ckptsync.protocol.epochs import become_writer
 from ckptsync.protocol.heartbeat import Verdict
 from ckptsync.protocol.resume import ResumePoint, resume
 from ckptsync.session import Session, Trainer
 from ckptsync.world import race, together, wait_at_most
-
-log = structlog.get_logger()
 
 _TIME_FOR_LAST_WORD: Final = 2.0
 

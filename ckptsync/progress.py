@@ -33,6 +33,7 @@ class Progress:
     lag_bytes: int = 0
     pending_files: int = 0
     waiting_checkpoints: int = 0
+    settling_checkpoints: int = 0
     unfinished: dict[str, str] = field(default_factory=dict)
     """The reason for each checkpoint not judged finished."""
     missing_nodes: tuple[int, ...] = ()

@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
+from contextvars import copy_context
+from functools import partial
 from typing import Any, TypeVar
 
 from ckptsync.config import Settings
@@ -36,7 +38,7 @@ class _Threads:
 
     async def run(self, call: Callable[[], T]) -> T:
         future: Future[T] = Future()
-        self._calls.put((future, call))
+        self._calls.put((future, partial(copy_context().run, call)))
         if not self._idle.acquire(blocking=False):
             self._started += 1
             threading.Thread(target=self._serve, daemon=True).start()

@@ -6,7 +6,7 @@ from typing import Literal
 
 from ckptsync.config import Settings
 from ckptsync.detect import Detector
-from ckptsync.detect.model import Survey
+from ckptsync.detect.model import Save, Survey
 from ckptsync.group.borrowed import Borrowed, without
 from ckptsync.group.place import Group
 from ckptsync.protocol.catalog import Catalog
@@ -29,6 +29,8 @@ class Look:
     survey: Survey
     whole: Scan
     """With the files that are borrowed from other nodes."""
+    pruned: tuple[Save, ...] = ()
+    """Still on disk, though retention has dropped them. They are not in the survey."""
 
 
 class Session:
@@ -48,7 +50,8 @@ class Session:
         self.catalog = Catalog(self.ledger, state, self.group)
         self.link = Link(settings.connections, settings.bwlimit)
         self.mover = Mover(remote, self.link, "checkpoint")
-        self.scanner = Scanner(self.world.disk, root, compile_excludes(settings.exclude))
+        self.excludes = compile_excludes(settings.exclude)
+        self.scanner = Scanner(self.world.disk, root, self.excludes)
         self._detector = self._new_detector()
         self._first_sync: bool | None = None
 
@@ -80,4 +83,6 @@ class Session:
         context = replace(await self.catalog.context(scan), first_sync=self._first_sync, trainer=trainer)
         if self.group.share != "whole":
             context = replace(context, share=self.group.share, offered=self.offered)
-        return Look(scan, await self.world.offload(lambda: self._detector.survey(scan, context)), whole)
+        found = await self.world.offload(lambda: self._detector.survey(scan, context))
+        survey, pruned = self.catalog.sift(found, scan)
+        return Look(scan, survey, whole, pruned)

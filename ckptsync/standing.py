@@ -2,17 +2,14 @@
 
 from collections.abc import Collection, Iterator
 
-import structlog
-
 from ckptsync.group.place import named
 from ckptsync.intake import Intake, last_change
+from ckptsync.logger import log
 from ckptsync.mirror import Mirror
 from ckptsync.paths import shown
 from ckptsync.protocol.heartbeat import Verdict
 from ckptsync.session import Look, Session
 from ckptsync.transfer.backlog import Waiting, is_ahead
-
-log = structlog.get_logger()
 
 _MOST_NAMED = 10
 _STUCK_AFTER = 60.0
@@ -55,6 +52,7 @@ class Standing:
         progress.pending_files = len(changes) + len(self._unreadable)
         progress.pending_files += sum(node.kind != "dir" for waiting in backlog for node in waiting.nodes.values())
         progress.waiting_checkpoints = len(backlog)
+        progress.settling_checkpoints = sum(save.state == "settling" for save in self._intake.unfinished.values())
         progress.unfinished = {path: save.reason for path, save in self._intake.unfinished.items()}
         progress.local_step = self._newest_step
         if run.latest:

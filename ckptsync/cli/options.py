@@ -15,6 +15,9 @@ OptionalDest = Annotated[
 ]
 Step = Annotated[int | None, typer.Option(metavar="N", min=0, help="The checkpoint of this step.")]
 Named = Annotated[str | None, typer.Option(metavar="ID|PATH", help="The checkpoint of this id or path.")]
+BestBy = Annotated[
+    str | None, typer.Option("--best", metavar="METRIC:min|max", help="The checkpoint that is best by this metric.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Timeout = Annotated[str | None, typer.Option(metavar="DURATION", help="Give up after this long.")]
 

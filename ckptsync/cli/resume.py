@@ -1,7 +1,7 @@
 from typing import TYPE_CHECKING
 
 from ckptsync.cli.frame import command, print_path
-from ckptsync.cli.options import WRITER, Named, OptionalDest, RunDir, Step
+from ckptsync.cli.options import WRITER, BestBy, Named, OptionalDest, RunDir, Step
 
 if TYPE_CHECKING:
     from ckptsync.config import Settings
@@ -9,11 +9,16 @@ if TYPE_CHECKING:
 
 @command(*WRITER, drains=True)
 def resume(
-    settings: "Settings", run_dir: RunDir, dest: OptionalDest = None, step: Step = None, checkpoint: Named = None
+    settings: "Settings",
+    run_dir: RunDir,
+    dest: OptionalDest = None,
+    step: Step = None,
+    checkpoint: Named = None,
+    best: BestBy = None,
 ) -> None:
     """Make a run directory ready for the trainer, and take the run over.
 
-    Prints the checkpoint's local path, or nothing on a first start. --step and --checkpoint roll the run back.
+    Prints the checkpoint's local path, or nothing on a first start. Naming one rolls the run back.
     """
     from pathlib import Path
 
@@ -21,8 +26,10 @@ def resume(
     from ckptsync.life import Life
     from ckptsync.protocol.choose import Ask
 
+    ask = Ask.of(step, checkpoint, best)
+
     async def task(life: Life) -> Path | None:
-        point = await life.resume(Ask(step, checkpoint))
+        point = await life.resume(ask)
         await life.hand_over()
         return Path(life.session.root, point.path) if point else None
 

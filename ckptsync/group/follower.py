@@ -4,11 +4,10 @@ import asyncio
 from collections.abc import Collection
 from typing import Final, NoReturn
 
-import structlog
-
 from ckptsync.group import messages, window
-from ckptsync.group.messages import Call, Cannot, Offers, Part, answer_key
+from ckptsync.group.messages import Call, Cannot, Offer, Offers, Part, answer_key
 from ckptsync.intake import Intake
+from ckptsync.logger import log
 from ckptsync.progress import Transfer
 from ckptsync.protocol import keys
 from ckptsync.protocol.commit import Attempt, Attempts, StartOver, TooLarge
@@ -19,8 +18,6 @@ from ckptsync.transfer.backlog import Waiting
 from ckptsync.transfer.jobs import SourceChanged
 from ckptsync.unfinished import Unfinished
 from ckptsync.world import Pulse, race, together, wait_at_most
-
-log = structlog.get_logger()
 
 _EAGER_POLL: Final = 0.1
 _IDLE_POLL: Final = 1.0
@@ -94,13 +91,22 @@ class Follower:
                 # What an earlier process of node 0 said as it left is no news of the one that may be starting.
                 self._has_closed = offers.state == "closed" and self._offers is not None
                 self._offers, self._heard_at = offers, self._world.now()
-                self._intake.offered({offer.path: offer.vouches for offer in offers.waiting})
+            self._pass_offers_on()
             await self._settle_accounts()
             self._changed.fire()
             await asyncio.sleep(session.group.pace(_EAGER_POLL, 1000))
             if not self._is_eager():
                 rest = session.group.pace(min(_IDLE_POLL, session.settings.heartbeat), 200)
                 await wait_at_most(rest, self._changed.until(self._is_eager))
+
+    def _pass_offers_on(self) -> None:
+        """A marker vouches for one save. Once that is found, what comes next under its name is on its own."""
+
+        def is_found(offer: Offer) -> bool:
+            return any(window.matches(each.save, offer) for each in self._intake.backlog)
+
+        offers = reversed(self._offers.waiting) if self._offers else ()
+        self._intake.offered({offer.path: offer.vouches and not is_found(offer) for offer in offers})
 
     def _is_eager(self) -> bool:
         has_saves = any(not waiting.trouble for waiting in self._intake.backlog) or self._intake.is_expecting_any
@@ -115,8 +121,9 @@ class Follower:
     async def _settle_accounts(self) -> None:
         run, backlog, offers = self._session.ledger.run, self._intake.backlog, self._offers
         for save_id, waiting in list(self._answered.items()):
-            if entry := run.by_id.get(save_id):
-                log.info("committed", checkpoint=entry.path, step=entry.step, latest=entry == run.latest)
+            if run.has_listed(save_id):
+                is_latest = run.latest is not None and run.latest.id == save_id
+                log.info("committed", checkpoint=waiting.save.path, step=waiting.save.step, latest=is_latest)
                 self._session.progress.commits += 1
                 self._session.progress.observe_commit(self._world.now() - waiting.seen_at)
                 self._attempts.forget(waiting.signature)

@@ -7,12 +7,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Final, NoReturn
 
-import structlog
-
 from ckptsync.errors import CkptsyncError, Damaged, GroupEnded, UsageError
 from ckptsync.group import messages
 from ckptsync.group.messages import Announcement, Offers
 from ckptsync.group.place import named
+from ckptsync.logger import log
 from ckptsync.protocol import keys
 from ckptsync.protocol.heartbeat import last_of
 from ckptsync.protocol.run import Run
@@ -20,8 +19,6 @@ from ckptsync.session import Session
 from ckptsync.stores.base import Expect
 from ckptsync.watch.scanner import STAGING_NAME
 from ckptsync.world import each
-
-log = structlog.get_logger()
 
 WIDTH: Final = 64
 _BEATS_UNTIL_STALE: Final = 10

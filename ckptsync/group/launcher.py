@@ -6,12 +6,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Final, NamedTuple
 
-import structlog
-
 from ckptsync.config import Settings
 from ckptsync.errors import UsageError
-
-log = structlog.get_logger()
+from ckptsync.logger import log
 
 # Above this are SLURM's batch, extern and interactive steps, which run on one node of the job only.
 _LAST_ORDINARY_STEP: Final = 0xFFFFFFF0

@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import Collection, Mapping
 from typing import Final, Literal, NoReturn
 
-import structlog
-
 from ckptsync.errors import CkptsyncError, Damaged
 from ckptsync.group import messages
 from ckptsync.group.joining import WIDTH
@@ -13,6 +11,7 @@ from ckptsync.group.messages import Call, Cannot, Offer, Offers, Part, answer_ke
 from ckptsync.group.place import named
 from ckptsync.group.window import offer_of
 from ckptsync.intake import Intake
+from ckptsync.logger import log
 from ckptsync.protocol import keys
 from ckptsync.protocol.commit import Attempt, StartOver
 from ckptsync.session import Session
@@ -20,8 +19,6 @@ from ckptsync.stores.base import Expect, Stat
 from ckptsync.transfer.backlog import Waiting
 from ckptsync.transfer.jobs import SourceChanged
 from ckptsync.world import Pulse, each, wait_at_most
-
-log = structlog.get_logger()
 
 _MOST_OFFERED: Final = 16
 _MOST_TAKEN: Final = 64
@@ -76,7 +73,7 @@ class Lead:
             # The trainer has begun this name again, so another node's part may be of the second try.
             if not offer.is_reused and self._intake.is_overwritten(waiting):
                 raise SourceChanged
-            lacking = lacks(waiting, answers.parts)
+            lacking = [path for path in lacks(waiting, answers.parts) if not self._session.excludes(path)]
             missing = answers.missing() or (answers.empty_handed() if lacking else [])
             self._session.progress.missing_nodes = tuple(missing)
             if not missing and not lacking:

@@ -2,12 +2,9 @@
 
 import asyncio
 
-import structlog
-
+from ckptsync.logger import log
 from ckptsync.protocol.heartbeat import Verdict
 from ckptsync.session import Session
-
-log = structlog.get_logger()
 
 
 class Passenger:

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Final
 
-import structlog
 from pydantic import Field
 
-from ckptsync.detect.model import Context, Known, Save
+from ckptsync.detect.model import Context, Known, Save, Survey
 from ckptsync.errors import Damaged
 from ckptsync.group.place import Group
+from ckptsync.logger import log
+from ckptsync.protocol import pruned
 from ckptsync.protocol.documents import Document
 from ckptsync.protocol.ledger import Ledger
 from ckptsync.protocol.manifest import Manifest, Member
@@ -21,8 +22,6 @@ from ckptsync.transfer.jobs import Source
 from ckptsync.transfer.mover import Mover
 from ckptsync.watch.scan import Node, Scan, Stamp
 from ckptsync.world import each
-
-log = structlog.get_logger()
 
 _SPARES: Final = 32
 
@@ -46,6 +45,7 @@ class Catalog:
         self._named_otherwise: dict[str, Entry] = {}
         self._state = state
         self._known: dict[str, Known | None] = {}
+        self._scan: Scan | None = None
         self._copies = state.load("copies", _Copies) or _Copies()
 
     async def context(self, scan: Scan) -> Context:
@@ -64,6 +64,7 @@ class Catalog:
         return Context(
             committed={known.path: known for known in self._loaded(run.owners.values())},
             series={known.series: known for known in self._loaded(run.heads.values())},
+            pointers=frozenset(ref.path for entry in wanted.values() for ref in entry.pointers),
         )
 
     def entry_of(self, save: Save, scan: Scan) -> Entry | None:
@@ -73,6 +74,17 @@ class Catalog:
         if entry is None or not self.is_unchanged(entry, scan):
             return None
         return entry
+
+    def sift(self, survey: Survey, scan: Scan) -> tuple[Survey, tuple[Save, ...]]:
+        """Takes out what retention has dropped."""
+        self._scan = scan
+        return pruned.sift(self._ledger.found, survey, scan, self._copies.stamps)
+
+    def is_pruned(self, save: Save, scan: Scan) -> bool:
+        return pruned.is_pruned(self._ledger.found, save, scan, self._copies.stamps)
+
+    def has_path(self, path: str) -> bool:
+        return self._scan is None or path in self._scan.nodes
 
     def is_unchanged(self, entry: Entry, scan: Scan) -> bool:
         known = self._known.get(entry.id)
@@ -140,7 +152,8 @@ class Catalog:
             self.remember(entry, await self._ledger.manifest(entry))
         except Damaged as error:
             # Its files here then count as a new save, which mends the damage.
-            log.error("a stored checkpoint is damaged", checkpoint=entry.path, cause=str(error))
+            if await self._ledger.still_lists(entry):
+                log.error("a stored checkpoint is damaged", checkpoint=entry.path, cause=str(error))
             self._known[entry.id] = None
 
 

@@ -247,4 +247,5 @@ async def store_pointer(ledger: Ledger, save_id: str, found: StoredTrainerPointe
 async def record_pointer(ledger: Ledger, save_id: str, found: TrainerPointer) -> None:
     """For a trainer pointer that came to name a checkpoint after its commit."""
     ref = await store_pointer(ledger, save_id, StoredTrainerPointer.of(found))
-    await ledger.swap(lambda run: run.with_pointer(save_id, ref))
+    if save_id not in (await ledger.swap(lambda run: run.with_pointer(save_id, ref))).by_id:
+        await ledger.remote.tidy(keys.trainer_pointer(save_id, ref.sha256))  # It was pruned meanwhile.

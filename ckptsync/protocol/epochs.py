@@ -2,8 +2,6 @@
 
 from typing import NoReturn
 
-import structlog
-
 from ckptsync.detect.model import Save
 from ckptsync.errors import NotOurs
 from ckptsync.group.joining import Applicant, Roll, group_ended, is_knocked
@@ -13,8 +11,6 @@ from ckptsync.protocol.run import Run
 from ckptsync.session import Look, Session
 from ckptsync.state import EpochRecord
 from ckptsync.world import race
-
-log = structlog.get_logger()
 
 
 def is_current(record: EpochRecord | None, run: Run) -> bool:

@@ -5,18 +5,16 @@ import os
 from contextlib import suppress
 from typing import Annotated, Final, NoReturn
 
-import structlog
 from pydantic import Field
 
 from ckptsync.errors import Damaged
+from ckptsync.logger import log
 from ckptsync.protocol import keys
 from ckptsync.protocol.documents import Count, Document, Id, Model, Seconds
 from ckptsync.protocol.ledger import Ledger
 from ckptsync.protocol.pointer import Pointer
 from ckptsync.stores.base import Expect
 from ckptsync.stores.remote import Remote
-
-log = structlog.get_logger()
 
 LONGEST_WAIT: Final = 120.0
 _MISSED_BEATS: Final = 3
@@ -40,6 +38,8 @@ class Heartbeat(Document):
     lag_seconds: float = 0
     lag_bytes: Count = 0
     pending_files: Count = 0
+    coming: Count = 0
+    """Checkpoints that are waiting to commit, or that lack only their settle time."""
     local_step: Count | None = None
     unfinished: dict[str, str] = Field(default_factory=dict)
     missing_nodes: tuple[Count, ...] = ()
@@ -89,6 +89,7 @@ class Heart:
             lag_seconds=progress.lag(now),
             lag_bytes=progress.lag_bytes,
             pending_files=progress.pending_files,
+            coming=progress.waiting_checkpoints + progress.settling_checkpoints,
             local_step=progress.local_step,
             unfinished=dict(list(progress.unfinished.items())[-_MOST_LISTED:]),
             missing_nodes=progress.missing_nodes,

@@ -4,20 +4,18 @@ import asyncio
 from collections.abc import Callable, Collection, Container
 from typing import Final, NoReturn
 
-import structlog
-
 from ckptsync.errors import Damaged
 from ckptsync.group.sweep import sweep
+from ckptsync.logger import log
 from ckptsync.protocol import notes, retention
 from ckptsync.protocol.notes import Note
+from ckptsync.protocol.policy import Policy
 from ckptsync.protocol.publish import Publisher
 from ckptsync.protocol.run import Run
 from ckptsync.session import Session
 from ckptsync.stores.base import Conflict, Denied, NotFound
 from ckptsync.unfinished import Unfinished
 from ckptsync.world import Pulse, each
-
-log = structlog.get_logger()
 
 _PAUSE_AFTER_CONFLICT: Final = 0.2
 
@@ -34,6 +32,7 @@ class Housekeeper:
         self._remote = session.remote
         self._changed = changed
         self._publisher = Publisher(session.ledger)
+        self._keeper = retention.Keeper(session.ledger, Policy.of(session.settings), session.catalog.has_path)
         self._published: dict[str, str] = {}
         self._to_close: list[Note] = []
         self._to_purge: list[Note] = []
@@ -100,7 +99,8 @@ class Housekeeper:
                 try:
                     await self._publisher.checkpoint(run, entry)
                 except Damaged as error:
-                    log.error("a stored checkpoint is damaged", checkpoint=entry.path, cause=str(error))
+                    if await self._ledger.still_lists(entry):
+                        log.error("a stored checkpoint is damaged", checkpoint=entry.path, cause=str(error))
                 self._published[entry.path] = entry.id
             await self._publisher.trainer_pointers(run)
         except Denied as error:
@@ -113,8 +113,7 @@ class Housekeeper:
         if self._session.group.others or not self._has_swept:
             await sweep(self._ledger, self._under_way)
             self._has_swept = True
-        if expired := retention.expired(run):
-            await retention.drop(self._ledger, expired)
+        await self._keeper.apply(run)
         self._settled = run
 
     async def _close(self, note: Note) -> None:

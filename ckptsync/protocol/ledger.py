@@ -35,7 +35,8 @@ class Ledger:
 
     @property
     def run(self) -> Run:
-        assert self.found is not None
+        if self.found is None:
+            raise NotOurs(f"the pointer of {self.remote.location} was deleted")
         return self.found
 
     async def refresh(self) -> Run | None:
@@ -66,6 +67,11 @@ class Ledger:
                 return False
             self.nonce = opened.pointer.nonce
             return True
+
+    async def still_lists(self, entry: Entry) -> bool:
+        """To be asked when its objects are missing: that is no damage if it has been pruned since we looked."""
+        run = await self.refresh()
+        return run is not None and entry.id in run.by_id
 
     async def manifest(self, entry: Entry | Pruned) -> Manifest:
         if entry.id in self._manifests:

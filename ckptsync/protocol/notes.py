@@ -6,17 +6,14 @@ The next writer, on any machine, finds what to finish or clear by listing the no
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-import structlog
-
 from ckptsync.errors import Damaged
+from ckptsync.logger import log
 from ckptsync.protocol import keys
 from ckptsync.protocol.documents import CheckpointPath, Count, Document, Id, Model, RelativePath
 from ckptsync.protocol.manifest import Manifest
 from ckptsync.stores.base import MIN_PART_SIZE, Condition, Expect, Metadata, Stat
 from ckptsync.stores.remote import Remote
 from ckptsync.world import each
-
-log = structlog.get_logger()
 
 
 class NotedSave(Model):

@@ -10,9 +10,8 @@ import posixpath
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-import structlog
-
 from ckptsync.errors import Damaged
+from ckptsync.logger import log
 from ckptsync.protocol import keys, notes
 from ckptsync.protocol.labels import Label
 from ckptsync.protocol.ledger import Ledger
@@ -22,8 +21,6 @@ from ckptsync.protocol.run import Run
 from ckptsync.protocol.trainer_pointers import TrainerPointers
 from ckptsync.stores.base import Condition, Conflict, Expect, KeyRefused, Stat
 from ckptsync.world import each
-
-log = structlog.get_logger()
 
 
 def _condition(seen: Stat | None) -> Condition:
@@ -128,7 +125,7 @@ class Publisher:
             return
         label = Label.of(seen.metadata)
         homes: Sequence[str] = []
-        if label.kind == "checkpoint" and label.save:
+        if label.kind == "checkpoint" and label.save and label.save not in self._ledger.run.pruned:
             homes = [keys.home(label.save, label.node or 0, key)]
         elif label.kind == "foreign":
             homes = [

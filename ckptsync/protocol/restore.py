@@ -4,9 +4,8 @@ import posixpath
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
-import structlog
-
 from ckptsync.errors import Damaged
+from ckptsync.logger import log
 from ckptsync.progress import Transfer
 from ckptsync.protocol.ledger import Ledger
 from ckptsync.protocol.manifest import Manifest, Member
@@ -16,8 +15,6 @@ from ckptsync.protocol.target import Target
 from ckptsync.transfer.jobs import Source
 from ckptsync.transfer.mover import Mover
 from ckptsync.world import each
-
-log = structlog.get_logger()
 
 Filter = Callable[[str], bool]
 View = Callable[[Manifest], list[Member]]

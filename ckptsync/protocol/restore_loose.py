@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Final
 
-import structlog
-
 from ckptsync import paths
 from ckptsync.detect import belongs_to_series
 from ckptsync.errors import Damaged
+from ckptsync.logger import log
 from ckptsync.protocol import keys
 from ckptsync.protocol.labels import Label
 from ckptsync.protocol.restore import Filter
@@ -23,8 +22,6 @@ from ckptsync.transfer.jobs import Source
 from ckptsync.transfer.mover import Mover
 from ckptsync.watch.scan import Kind, Node
 from ckptsync.world import each
-
-log = structlog.get_logger()
 
 _READS_BEFORE_DAMAGED: Final = 4
 

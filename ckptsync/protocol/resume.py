@@ -3,13 +3,12 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-import structlog
-
 from ckptsync import paths
 from ckptsync.detect.model import Save
 from ckptsync.errors import CkptsyncError, Damaged, UsageError
 from ckptsync.group.joining import Applicant, Roll, knock
 from ckptsync.group.on_disk import borrowed_from, parts_on_disk
+from ckptsync.logger import log
 from ckptsync.protocol import notes
 from ckptsync.protocol.choose import Ask, Company, before, company_of, find
 from ckptsync.protocol.heartbeat import LONGEST_WAIT
@@ -24,8 +23,6 @@ from ckptsync.protocol.target import Target
 from ckptsync.session import Look, Session
 from ckptsync.state import EpochRecord
 from ckptsync.world import race
-
-log = structlog.get_logger()
 
 
 @dataclass(frozen=True)

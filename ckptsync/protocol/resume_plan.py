@@ -83,9 +83,13 @@ def plan_resume(
         entry = stored.get(save.path)
         if entry and opened.owners[entry.path].id == entry.id and not opened.by_id[entry.id].abandoned:
             staying[save.path] = Staying(save, entry.order)
+    for save in look.pruned:
+        head = opened.heads.get(save.series)
+        if save.state == "finished" and head and comes_before(save, head, head.finished_ns):
+            staying[save.path] = Staying(save, just_before(save, head))
     leaving = [
         (save, "it is not part of the run as it resumes" if save.state == "finished" else f"unfinished: {save.reason}")
-        for save in (*look.survey.saves, *look.survey.remains)
+        for save in (*look.survey.saves, *look.survey.remains, *look.pruned)
         if save.path not in staying
     ]
     intent = Intent(from_epoch=epoch, rollback_to=asked.id if asked else None)

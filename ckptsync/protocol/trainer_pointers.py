@@ -3,14 +3,11 @@
 from collections.abc import Container, Iterable
 from typing import Final
 
-import structlog
-
 from ckptsync.errors import Damaged
+from ckptsync.logger import log
 from ckptsync.protocol import keys
 from ckptsync.protocol.pointer import Entry, PointerRef, StoredTrainerPointer
 from ckptsync.stores.remote import Remote
-
-log = structlog.get_logger()
 
 _STATES_TRIED: Final = 100
 
