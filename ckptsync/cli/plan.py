@@ -1,0 +1,141 @@
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Final
+
+from ckptsync.cli.frame import command
+from ckptsync.cli.options import DETECTING, Json, RunDir
+from ckptsync.errors import UsageError
+from ckptsync.paths import shown
+
+if TYPE_CHECKING:
+    from ckptsync.config import Settings
+    from ckptsync.detect.model import Save, Survey
+    from ckptsync.watch.scan import Scan
+
+_MOST_SERIES: Final = 20
+_MOST_OF_A_SERIES: Final = 3
+_MOST_LINES: Final = 12
+
+
+@command(*DETECTING)
+def plan(settings: "Settings", run_dir: RunDir, as_json: Json = False) -> None:
+    """Show what a first sync would take for a checkpoint, and why. Touches nothing."""
+    import json
+    import time
+
+    from ckptsync.detect import Detector
+    from ckptsync.detect.model import Context
+    from ckptsync.disk import Disk
+    from ckptsync.state import run_directory
+    from ckptsync.watch.excludes import compile_excludes
+    from ckptsync.watch.scanner import Scanner
+
+    root, disk = run_directory(run_dir), Disk()
+    if not root.exists():
+        raise UsageError(f"{shown(str(root))} does not exist; give the directory that the trainer writes into")
+    detector = Detector(settings.rules, lambda path: disk.open(f"{root}/{path}"))
+    scan = Scanner(disk, str(root), compile_excludes(settings.exclude)).scan(time.time())
+    survey = detector.survey(scan, Context(first_sync=True))
+    print(json.dumps(_document(scan, survey)) if as_json else "\n".join(_lines(scan, survey)))
+
+
+def _latest(survey: "Survey") -> str | None:
+    """What is only settling counts, since a sync would wait for it."""
+    whole = [save for save in survey.saves if save.state in ("finished", "settling")]
+    resumable = [save for save in whole if save.role == "resume"]
+    return (resumable or whole)[-1].path if whole else None
+
+
+def _files(scan: "Scan", paths: Sequence[str]) -> list[str]:
+    return [path for path in paths if scan.nodes[path].kind != "dir"]
+
+
+def _size(scan: "Scan", paths: Sequence[str]) -> int:
+    return sum(scan.nodes[path].size for path in paths if scan.nodes[path].kind == "file")
+
+
+def _excluded(scan: "Scan") -> list[str]:
+    return sorted(path + "/" * (node.kind == "dir") for path, node in scan.excluded.items())
+
+
+def _document(scan: "Scan", survey: "Survey") -> dict[str, object]:
+    fields = ("path", "series", "step", "layout", "role", "state", "reason", "markers", "needs", "metrics")
+    return {
+        "latest": _latest(survey),
+        "checkpoints": [
+            {field: getattr(save, field) for field in fields}
+            | {"size": _size(scan, save.files), "files": _files(scan, save.files)}
+            for save in survey.saves
+        ],
+        "pointers": [{"path": each.path, "kind": each.kind, "names": each.names} for each in survey.pointers],
+        "loose": survey.loose,
+        "excluded": _excluded(scan),
+        "unreadable": scan.unreadable,
+    }
+
+
+def _lines(scan: "Scan", survey: "Survey") -> Iterator[str]:
+    by_series: dict[str, list[Save]] = {}
+    for save in reversed(survey.saves):
+        by_series.setdefault(save.series, []).append(save)
+    for series, saves in reversed(list(by_series.items())[:_MOST_SERIES]):
+        yield f"Series {shown(series)}"
+        yield from _series(scan, saves[::-1])
+    if len(by_series) > _MOST_SERIES:
+        yield f"... and {len(by_series) - _MOST_SERIES} older series; --json lists all"
+    pointers = [
+        f"{shown(each.path)} -> {shown(each.names[0]) if each.names else 'no checkpoint here, so it is held back'}"
+        for each in survey.pointers
+    ]
+    yield from _section("Trainer pointers, stored only after what they name", pointers)
+    yield from _section("Loose files, copied as they change", _loose(scan, survey.loose))
+    yield from _section("Excluded", list(map(shown, _excluded(scan))))
+    yield from _section("UNREADABLE", [f"{shown(path)}: {cause}" for path, cause in scan.unreadable.items()])
+    if latest := _latest(survey):
+        yield f"`latest` would be {shown(latest)}"
+    elif survey.saves:
+        yield "No checkpoint is finished."
+    else:
+        yield "No checkpoint found. If there is one, name it with --checkpoint-glob or --marker."
+
+
+def _series(scan: "Scan", saves: Sequence["Save"]) -> Iterator[str]:
+    """The newest few that are finished, and the newest few that are not."""
+    finished = [save.path for save in saves if save.state == "finished"]
+    others = [save.path for save in saves if save.state != "finished"]
+    chosen = {*finished[-_MOST_OF_A_SERIES:], *others[-_MOST_OF_A_SERIES:]}
+    for hidden, what in ((finished[:-_MOST_OF_A_SERIES], "finished"), (others[:-_MOST_OF_A_SERIES], "not finished")):
+        if hidden:
+            yield f"  ... {len(hidden)} older, {what}; --json lists all"
+    for save in saves:
+        if save.path in chosen:
+            facts = [save.layout, *([] if save.step is None else [f"step {save.step}"]), _amount(scan, save.files)]
+            facts += ["a best or final model"] if save.role == "export" else []
+            yield f"  {shown(save.path)}  ({', '.join(facts)})"
+            yield f"    {save.state}: {shown(save.reason)}"
+
+
+def _loose(scan: "Scan", paths: Sequence[str]) -> list[str]:
+    if len(paths) <= _MOST_LINES:
+        return list(map(shown, paths))
+    groups = defaultdict(list)
+    for path in paths:
+        top, slash, _ = path.partition("/")
+        groups[f"{top}/" if slash else f"*.{path.rpartition('.')[2]}" if "." in path else path].append(path)
+    ordered = sorted(groups.items(), key=lambda group: -_size(scan, group[1]))
+    return [f"{shown(name)}  ({_amount(scan, each)})" if each[1:] else shown(each[0]) for name, each in ordered]
+
+
+def _amount(scan: "Scan", paths: Sequence[str]) -> str:
+    import humanize
+
+    count = len(_files(scan, paths))
+    return f"{count} file{'s' * (count != 1)}, {humanize.naturalsize(_size(scan, paths), binary=True)}"
+
+
+def _section(title: str, lines: Sequence[str]) -> Iterator[str]:
+    if lines:
+        yield title
+    yield from (f"  {line}" for line in lines[:_MOST_LINES])
+    if len(lines) > _MOST_LINES:
+        yield f"  ... and {len(lines) - _MOST_LINES} more; --json lists all"
