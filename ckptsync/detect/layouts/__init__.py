@@ -14,6 +14,7 @@ from ckptsync.detect.layouts import (
     composer,
     dcp,
     deepspeed,
+    explicit,
     huggingface,
     keras,
     lightning,
@@ -30,6 +31,7 @@ FilesLayout = Callable[[Disk, Sequence[str]], Claim | None]
 
 # In each list the first to answer wins, so a trainer comes before the library that it saves with.
 DIRECTORY_LAYOUTS: Final[Sequence[DirectoryLayout]] = (
+    explicit.claim,
     ray.claim,
     accelerate.claim,
     huggingface.claim,
