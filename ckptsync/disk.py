@@ -160,7 +160,8 @@ class Disk:
         if self.shield is not None or not os.path.isdir("/proc/self/fd"):
             raise OSError(errno.ENOTSUP, "an open file cannot serve as a pin here")
         descriptor = os.open(path, os.O_RDONLY)
-        return f"/proc/{os.getpid()}/fd/{descriptor}", lambda: os.close(descriptor)
+        # Not `getpid`: inside a PID namespace, `/proc` may go by the numbers of the one outside.
+        return f"{os.path.realpath('/proc/self')}/fd/{descriptor}", lambda: os.close(descriptor)
 
     def rename(self, source: str, path: str) -> None:
         self.make_dirs(os.path.dirname(path))

@@ -4,12 +4,11 @@ import os
 from collections.abc import Callable
 from typing import Final
 
-import structlog
 from watchdog import events
 from watchdog.observers import Observer
 from watchdog.observers.api import BaseObserver
 
-log = structlog.get_logger()
+from ckptsync.logger import log
 
 # No modify events: with them the kernel reports every write, and a busy trainer costs us a core.
 _WANTED: Final[list[type[events.FileSystemEvent]]] = [

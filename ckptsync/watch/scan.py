@@ -41,4 +41,4 @@ class Scan:
     excluded: Mapping[str, Node] = field(default_factory=dict)
     """Never synced, but evidence: a temporary file shows a save under way. Such a directory is not entered."""
     unreadable: Mapping[str, str] = field(default_factory=dict)
-    """Directories that could not be listed, each with the cause."""
+    """Directories that could not be listed in full, each with the cause."""

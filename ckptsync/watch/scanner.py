@@ -1,11 +1,14 @@
 """Walks the run directory. Scans are the truth; events only say when to take one."""
 
 import posixpath
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Final
 
 from ckptsync.detect.model import Save
 from ckptsync.disk import Disk
+from ckptsync.errors import cause_of
+from ckptsync.paths import shown
 from ckptsync.watch.excludes import Excludes
 from ckptsync.watch.scan import Node, Scan
 
@@ -38,21 +41,30 @@ class Scanner:
         pending = [start]
         while pending:
             directory = pending.pop()
-            try:
-                for name in self._disk.names(posixpath.join(self._root, directory)):
-                    path = posixpath.join(directory, name)
-                    node = self._disk.node(f"{self._root}/{path}")
-                    if node is None or path == STAGING_NAME:
-                        continue
-                    if self._is_excluded(path, node):
-                        excluded[path] = self._dated(path, node, now)
-                        continue
-                    nodes[path] = self._dated(path, self._portable(path, node), now)
-                    if node.kind == "dir":
-                        pending.append(path)
-            except OSError as error:
-                unreadable[directory or "."] = error.strerror or str(error)
+            for path, node in self._entries(directory, unreadable):
+                if self._is_excluded(path, node):
+                    excluded[path] = self._dated(path, node, now)
+                    continue
+                nodes[path] = self._dated(path, self._portable(path, node), now)
+                if node.kind == "dir":
+                    pending.append(path)
         return Scan(self._root, now, nodes, excluded, unreadable)
+
+    def _entries(self, directory: str, unreadable: dict[str, str]) -> Iterator[tuple[str, Node]]:
+        try:
+            names = self._disk.names(posixpath.join(self._root, directory))
+        except OSError as error:
+            unreadable[directory or "."] = cause_of(error)
+            return
+        for name in names:
+            path = posixpath.join(directory, name)
+            try:
+                if path != STAGING_NAME and (node := self._disk.node(f"{self._root}/{path}")):
+                    yield path, node
+            except OSError as error:
+                # One bad entry, such as a dead mount, must not hide the checkpoints that sort after it.
+                if not self._excludes(f"{path}/"):
+                    unreadable.setdefault(directory or ".", f"{shown(name)}: {cause_of(error)}")
 
     def _is_excluded(self, path: str, node: Node) -> bool:
         # Matching costs more than the `stat`, so a path that the last scan took is not matched again.
