@@ -23,6 +23,7 @@ _LARGEST_FILE: Final = 1 << 20
 
 class Address(NamedTuple):
     host: str
+    """Empty for every interface, IPv4 and IPv6."""
     port: int
 
 
@@ -33,7 +34,7 @@ def _address(value: object) -> Address:
     if match is None or int(match[2]) > 65535:
         raise ValueError("it takes HOST:PORT, such as 127.0.0.1:9090, or :9090 for every interface")
     # A bare port must not open the machine to the network.
-    return Address("127.0.0.1" if match[1] is None else match[1] or "0.0.0.0", int(match[2]))
+    return Address("127.0.0.1" if match[1] is None else match[1], int(match[2]))
 
 
 class Best(NamedTuple):
@@ -104,6 +105,7 @@ class Settings(BaseModel):
     requeue: bool = False
     restarts: Annotated[int, Field(ge=0)] = 0
     stall_timeout: Interval | None = None
+    grace: Duration = 120.0
 
     workers: Annotated[int, Field(ge=1, le=64)] = 2
     connections: Annotated[int, Field(ge=1, le=512)] = 16

@@ -1,9 +1,12 @@
 """On a terminal, a few lines below the log that show the transfer and the lag."""
 
+import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import humanize
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, ConsoleRenderable, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -13,9 +16,31 @@ from ckptsync.paths import shown
 from ckptsync.progress import Progress, Transfer
 
 
-def live_view(progress: Progress) -> Live:
+class _View(Live):
+    """Draws only while we have the terminal: after `&` or `bg` it would rub out the shell's prompt."""
+
+    def process_renderables(self, renderables: list[ConsoleRenderable]) -> list[ConsoleRenderable]:
+        return super().process_renderables(renderables) if _is_in_foreground() else renderables
+
+
+def _is_in_foreground() -> bool:
+    try:
+        return os.tcgetpgrp(2) == os.getpgrp()
+    except OSError:
+        return False
+
+
+@contextmanager
+def live_view(progress: Progress) -> Iterator[None]:
     console = Console(stderr=True, highlight=False, soft_wrap=True)
-    return Live(console=console, get_renderable=lambda: _render(progress), transient=True, redirect_stdout=False)
+    view = _View(console=console, get_renderable=lambda: _render(progress), transient=True, redirect_stdout=False)
+    view.start()
+    console.show_cursor()  # Or Ctrl-Z or SIGKILL would leave the shell without one.
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # The terminal was closed.
+            view.stop()
 
 
 def _render(progress: Progress) -> RenderableType:

@@ -6,18 +6,17 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import TCPServer
 from typing import Final, get_args
 
-import structlog
-from prometheus_client import CollectorRegistry, Histogram, exposition
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, exposition
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from ckptsync.config import Address
 from ckptsync.errors import CkptsyncError, cause_of
+from ckptsync.logger import log
 from ckptsync.progress import Progress, SkipReason
-
-log = structlog.get_logger()
 
 _BUCKETS: Final = (0.25, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600)
 _STUCK_AFTER: Final = 60.0
@@ -42,6 +41,10 @@ class _Readings(Collector):
             ("pinned_bytes", "Bytes held on disk until they are stored.", progress.pinned_bytes),
         ):
             yield GaugeMetricFamily(f"ckptsync_{name}", meaning, value)
+        missing = GaugeMetricFamily("ckptsync_node_missing", "A node that a commit waits for.", labels=["rank"])
+        for rank in progress.missing_nodes:
+            missing.add_metric([str(rank)], 1)
+        yield missing
         for name, meaning, value in (
             ("commits", "Checkpoints committed.", progress.commits),
             ("uploaded_bytes", "Bytes sent to the store.", progress.uploaded_bytes),
@@ -55,20 +58,28 @@ class _Readings(Collector):
         yield skipped
         requests = CounterMetricFamily("ckptsync_store_requests", "Requests to the store.", labels=["op", "outcome"])
         counts = dict(progress.requests)
-        for labels, count in ({(op, "error"): 0 for op, _ in counts} | counts).items():
+        for labels, count in ({(op, "error"): 0 for op in ("put", *(op for op, _ in counts))} | counts).items():
             requests.add_metric(labels, count)
         yield requests
 
 
 class _Server(ThreadingHTTPServer):
     def __init__(self, address: Address, progress: Progress) -> None:
-        self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        host = address.host or ("::" if socket.has_dualstack_ipv6() else "0.0.0.0")
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self.progress = progress
         self.registry = CollectorRegistry()
         self.registry.register(_Readings(progress))
+        ProcessCollector(registry=self.registry)
         progress.observe_commit = self._histogram("commit", "From a save being found finished to its commit.").observe
         progress.observe_restore = self._histogram("restore", "A whole restore.").observe
-        super().__init__(address, _Handler)
+        super().__init__((host, address.port), _Handler)
+
+    def server_bind(self) -> None:
+        if self.address_family == socket.AF_INET6:
+            self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
+        # Not `HTTPServer`'s, which asks the DNS for our name and can wait many seconds for it.
+        TCPServer.server_bind(self)
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
         return Histogram(f"ckptsync_{name}_duration_seconds", meaning, buckets=_BUCKETS, registry=self.registry)
@@ -118,7 +129,7 @@ def serving(address: Address, progress: Progress) -> Iterator[None]:
             f"cannot serve metrics on {address.host}:{address.port}: {cause_of(error)}; give another --metrics"
         ) from error
     threading.Thread(target=server.serve_forever, args=[0.2], daemon=True).start()
-    log.info("serving metrics", host=address.host, port=server.server_port)
+    log.info("serving metrics", host=server.server_address[0], port=server.server_address[1])
     try:
         yield
     finally:

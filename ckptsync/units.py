@@ -21,6 +21,8 @@ def seconds(value: object) -> float:
 def size(value: object) -> int:
     """`500M` is binary, as it is to rsync and Docker. Only `500MB` is decimal."""
     text = re.sub(r"(?i)([kmgt])i?$", r"\1iB", str(value).strip().removesuffix("/s"))
+    if re.search(r"[KMGT]b$", text):
+        raise ValueError("a small b may mean bits; give it in bytes, such as 500M or 500MB")
     try:
         if not re.fullmatch(r"(?i)[0-9]*\.?[0-9]+\s*([kmgt]i?)?b?", text):
             raise ValueError

@@ -66,13 +66,15 @@ def _parameter(flag: Flag) -> inspect.Parameter:
 
 
 def _run(body: Callable[..., None], flags: dict[str, Any], arguments: dict[str, Any]) -> None:
-    import structlog
-
     from ckptsync import logs
     from ckptsync.config import Settings, load_settings
 
-    settings = Settings(verdict_file=flags.get("verdict_file") or os.environ.get("CKPTSYNC_VERDICT_FILE") or None)
-    logs.configure("text")
+    def unchecked(name: str) -> Any:
+        return flags.get(name) or os.environ.get(f"CKPTSYNC_{name.upper()}") or None
+
+    # An error in the settings must itself reach the verdict file, and a collector that takes only JSON.
+    settings = Settings(verdict_file=unchecked("verdict_file"))
+    logs.configure(unchecked("log_format") or "text")
     try:
         settings = load_settings(flags)
         logs.configure(settings.log_format)
@@ -81,9 +83,7 @@ def _run(body: Callable[..., None], flags: dict[str, Any], arguments: dict[str, 
     except BrokenPipeError:
         os._exit(128 + signal.SIGPIPE)
     except (CkptsyncError, OSError) as error:
-        message = str(error) if isinstance(error, CkptsyncError) else _described(error)
-        structlog.get_logger().error(message)
-        _write_verdict(settings, [message])
+        report_failure(settings, str(error) if isinstance(error, CkptsyncError) else _described(error))
         raise typer.Exit(error.exit_code if isinstance(error, CkptsyncError) else 1) from None
     finally:
         signals.ignore()
@@ -93,11 +93,17 @@ def _described(error: OSError) -> str:
     return f"{error.filename}: {cause_of(error)}" if error.filename else cause_of(error)
 
 
+def report_failure(settings: "Settings", message: str) -> None:
+    from ckptsync.logger import log
+
+    log.error(message)
+    _write_verdict(settings, [message])
+
+
 def report(settings: "Settings", verdict: "Verdict") -> None:
     """Say what is safe and what is not, as the last lines."""
-    import structlog
+    from ckptsync.logger import log
 
-    log = structlog.get_logger()
     for line in verdict.lines:
         (log.error if line.startswith("NOT safe") else log.info)(line)
     _write_verdict(settings, sorted(verdict.lines, key=lambda line: not line.startswith("NOT safe")))
@@ -121,16 +127,12 @@ def shown_progress(settings: "Settings", *, live: bool = True) -> Iterator["Prog
     from ckptsync.progress import Progress
 
     progress = Progress()
-    if live and sys.stderr.isatty() and settings.log_format == "text":
+    # A script's `ckptsync watch &` has no stdin, and shares the terminal with a trainer's own progress bar.
+    if live and os.isatty(0) and os.isatty(2) and settings.log_format == "text":
         from ckptsync.live_view import live_view
 
-        view = live_view(progress)
-        view.start()
-        try:
+        with live_view(progress):
             yield progress
-        finally:
-            with suppress(OSError):  # The terminal was closed.
-                view.stop()
     else:
         yield progress
 

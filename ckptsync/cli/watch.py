@@ -1,16 +1,19 @@
 from typing import TYPE_CHECKING
 
 from ckptsync.cli.frame import command, conclude
-from ckptsync.cli.options import RESUME, RETENTION, SYNCING, WRITER, OptionalDest, RunDir
+from ckptsync.cli.options import RESUME, RETENTION, SYNCING, WRITER, Flag, OptionalDest, RunDir
 
 if TYPE_CHECKING:
     from ckptsync.config import Settings
 
+_FENCE = Flag("fence-file", "FILE", "If the run is another writer's, create this file, and exit 4 only at SIGTERM.")
 
-@command(RESUME, *SYNCING, *RETENTION, *WRITER, drains=True)
+
+@command(RESUME, *SYNCING, *RETENTION, *WRITER, _FENCE, drains=True)
 def watch(settings: "Settings", run_dir: RunDir, dest: OptionalDest = None) -> None:
     """Sync a run directory until SIGTERM or SIGINT, then drain and exit."""
     from ckptsync import daemon
+    from ckptsync.cli.fence import staying_if_fenced
     from ckptsync.cli.writer import live
     from ckptsync.life import Life
     from ckptsync.protocol.choose import Ask
@@ -21,4 +24,4 @@ def watch(settings: "Settings", run_dir: RunDir, dest: OptionalDest = None) -> N
             await life.resume(Ask())
         return await daemon.watch(life)
 
-    conclude(settings, live(run_dir, settings, task, for_ever=True))
+    conclude(settings, live(run_dir, settings, lambda life: staying_if_fenced(life, task(life)), for_ever=True))

@@ -1,0 +1,38 @@
+"""`watch --fence-file`: a writer that has lost the run says so in a file, and stays until it is told to stop.
+
+A pod's trainer can probe for the file. A sidecar that exited at once would be waiting for its restart when the pod
+ends, and its exit code would be lost.
+"""
+
+import asyncio
+from collections.abc import Awaitable
+
+import typer
+
+from ckptsync import flushes
+from ckptsync.cli.frame import report_failure
+from ckptsync.errors import NotOurs, cause_of
+from ckptsync.life import Life
+from ckptsync.logger import log
+from ckptsync.protocol.heartbeat import Verdict
+from ckptsync.world import race
+
+
+async def staying_if_fenced(life: Life, watching: Awaitable[Verdict]) -> Verdict:
+    session, fence_file = life.session, life.session.settings.fence_file
+    try:
+        return await watching
+    except NotOurs as error:
+        if fence_file is None:
+            raise
+        try:
+            fence_file.touch()
+        except OSError as failure:
+            log.error("cannot create the fence file", path=str(fence_file), cause=cause_of(failure))
+            raise error from None
+        report_failure(session.settings, str(error))
+        refusal = Verdict(safe=False, lines=(f"NOT safe: {error}",))
+    session.progress.ready = False
+    log.info("fenced; staying until SIGTERM", fence_file=str(fence_file))
+    await race(life._stopping.wait(), flushes.keep_answering(session.state.root, lambda: asyncio.sleep(0, refusal)))
+    raise typer.Exit(NotOurs.exit_code)
