@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Final, NoReturn
 
-import structlog
 from pydantic import Field
 
 from ckptsync.errors import cause_of
-from ckptsync.protocol import keys
+from ckptsync.logger import log
 from ckptsync.protocol.documents import Document
 from ckptsync.protocol.loose import LooseStore
 from ckptsync.session import Session
@@ -18,8 +18,6 @@ from ckptsync.transfer.blocks import MAX_FILE_SIZE
 from ckptsync.transfer.jobs import SourceChanged
 from ckptsync.watch.scan import Node, Scan
 from ckptsync.world import Pulse, together, wait_at_most
-
-log = structlog.get_logger()
 
 _QUIET_BEFORE_SENDING: Final = 0.5
 _PAUSE_AFTER_TROUBLE: Final = 30.0
@@ -143,7 +141,7 @@ class Mirror:
         try:
             if node.size > MAX_FILE_SIZE:
                 raise KeyRefused("a file may have at most 5 TiB")
-            await self.store.put(path, node, keys.plain(path, node.kind))
+            await self.store.put(path, node)
         except (SourceChanged, Conflict, NotFound):
             change.not_before = self._world.now() + _QUIET_BEFORE_SENDING
             change.spoiled_tries += 1
@@ -160,10 +158,20 @@ class Mirror:
             self._session.settings.loose_interval, min(_REST_FACTOR * (now - began), 300)
         )
         change.trouble, change.since, change.spoiled_tries = None, began, 0
+        if node.target is not None:
+            await self._world.offload(lambda: self._warn_if_it_leads_out(path))
         if _version(change.node) == _version(node):
             self._release(self.changes.pop(path))
         elif was_awaited:
             self._release(change)
+
+    def _warn_if_it_leads_out(self, link: str) -> None:
+        """`checkpoints -> /scratch/me` is common, and its owner may think that what is there is safe."""
+        root, disk = self._session.root, self._world.disk
+        place = disk.real_path(f"{root}/{link}")
+        with suppress(OSError):
+            if not f"{place}/".startswith(f"{root}/") and (found := disk.node(place)) and found.kind == "dir":
+                log.warning("a link leads out of the run directory; what is there is NOT synced", path=link, to=place)
 
     def _give_up_for_now(self, path: str, change: Change, trouble: str) -> None:
         if trouble != change.trouble:
