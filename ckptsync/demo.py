@@ -5,9 +5,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Final
 
@@ -63,17 +64,18 @@ class _Stage:
     @contextmanager
     def _started(self, module: str, *arguments: str) -> Iterator[subprocess.Popen[bytes]]:
         print(f"   $ {module if module == 'ckptsync' else f'python -m {module}'} {' '.join(arguments)}", flush=True)
+        command = [sys.executable, "-P", "-m", module, *arguments]
         # Through a pipe, so that ckptsync draws no live view for SIGKILL to leave on the terminal.
-        with subprocess.Popen(["sed", "-u", "s/^/     /"], stdin=subprocess.PIPE) as indent:
-            command = [sys.executable, "-P", "-m", module, *arguments]
-            process = subprocess.Popen(
-                command, cwd=self._directory, env=self._env, stdout=indent.stdin, stderr=indent.stdin
-            )
+        with subprocess.Popen(
+            command, cwd=self._directory, env=self._env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        ) as process:
+            echo = threading.Thread(target=_echo, args=[process.stdout])
+            echo.start()
             try:
                 yield process
             finally:
                 process.kill()
-                process.wait()
+                echo.join()
 
     def _perform(self, module: str, *arguments: str) -> None:
         with self._started(module, *arguments) as process:
@@ -89,6 +91,12 @@ class _Stage:
             if watcher.poll() is not None or time.monotonic() > deadline:
                 raise CkptsyncError("the demo failed: no checkpoint was committed; the lines above say why")
             time.sleep(0.1)
+
+
+def _echo(lines: Iterable[bytes]) -> None:
+    for line in lines:
+        with suppress(BrokenPipeError):  # Reading on keeps the command from blocking on a full pipe.
+            print(f"     {line.decode(errors='replace')}", end="", flush=True)
 
 
 def _require_success(process: subprocess.Popen[bytes]) -> None:
