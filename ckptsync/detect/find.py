@@ -8,7 +8,7 @@ from ckptsync.detect import follower, formats, layouts, names, side_by_side
 from ckptsync.detect.claim import Candidate, Claim
 from ckptsync.detect.disk import Disk
 from ckptsync.detect.flags import Globs
-from ckptsync.detect.layouts import accelerate, huggingface, keras, marked, nemo, tensorflow
+from ckptsync.detect.layouts import accelerate, explicit, huggingface, keras, marked, nemo, tensorflow
 from ckptsync.detect.model import Known
 from ckptsync.detect.names import base, is_counted, is_helper, is_payload, join, kind_of, parent, words
 from ckptsync.detect.numbers import guessed_step, numbers_in, pattern, series_of, split_suffix
@@ -26,7 +26,10 @@ class Finder:
         self, disk: Disk, markers: Sequence[str], globs: Globs, known: Iterable[Known], offered: Mapping[str, bool]
     ) -> None:
         self._offered = offered
-        self._above_offered = {above for path in offered if path != "." for above in ("", *parents(path))}
+        self._certain = {"" if path == "." else path for path in offered}
+        """Checkpoints whatever their names and the flags say: node 0 has offered them, or the API saved them."""
+        self._certain.update(parent(path) for path in disk.nodes if path.endswith(explicit.MARKER))
+        self._above_certain = {above for path in self._certain if path for above in ("", *parents(path))}
         self._disk = disk
         self._markers = markers
         self._globs = globs
@@ -65,8 +68,8 @@ class Finder:
                     pending.append((path, is_dump))
 
     def _as_checkpoint(self, directory: str, among_dumps: bool) -> Candidate | None:
-        is_chosen = self._globs.match(directory) or (directory or ".") in self._offered
-        if not is_chosen and (self._globs or directory in self._above_offered):
+        is_chosen = self._globs.match(directory) or directory in self._certain
+        if not is_chosen and (self._globs or directory in self._above_certain):
             return None
         claim = next((found for layout in layouts.DIRECTORY_LAYOUTS if (found := layout(self._disk, directory))), None)
         if is_chosen:
@@ -114,7 +117,8 @@ class Finder:
     def _may_be_next(self, directory: str) -> bool:
         """For a directory that is named like a save beside it. Samples may be drawn at steps that are not saved."""
         files = self._disk.below(directory)
-        return not (files and all(names.is_media(base(path)) for path in files)) and not self._holds_saves(directory)
+        has_only_samples = bool(files) and all(names.is_media(base(path)) for path in files)
+        return not (has_only_samples or directory in self._above_certain or self._holds_saves(directory))
 
     def _has_only_parts(self, directory: str) -> bool:
         """`model/` and `optimizer/`, each a checkpoint by its own layout, are one save."""
@@ -159,7 +163,7 @@ class Finder:
         parts = list(self._parts(directory))
         claim = claim or self._unknown(directory)
         claims = [part for _, part in parts]
-        if self._markers:
+        if self._markers and claim.layout != "explicit":
             if own := marked.claim(disk, directory, self._markers):
                 # The user's marker replaces the layout's, but a file list still has to add up.
                 claims += [claim] if claim.signal else []
@@ -171,7 +175,7 @@ class Finder:
             join(inner, name) for inner in tree for name in disk.excluded(inner) if final_name(name) is not None
         ]
         path = directory or "."
-        if disk.share == "follower":
+        if disk.share == "follower" and claim.layout != "explicit":
             claim = follower.own_part(claim, is_vouched=self._offered.get(path, False))
             claims = list(map(follower.own_part, claims))
         claim = nemo.amend(disk, path, claim)
@@ -229,7 +233,7 @@ class Finder:
         kind, said, suffix = kind_of(name), words(name), split_suffix(name)[1]
         if (
             self._globs.match(path)
-            or path in self._offered
+            or path in self._certain
             or (is_payload(name) and series_of(path) in self._file_series)
         ):
             return True

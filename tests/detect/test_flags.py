@@ -2,6 +2,7 @@
 
 import pytest
 
+from ckptsync.detect.layouts import explicit
 from ckptsync.errors import UsageError
 from tests.detect.bench import SETTLE, Bench
 from tests.detect.test_directories import expand, fill
@@ -76,3 +77,12 @@ def test_a_marker_at_the_end_of_a_run_does_not_make_the_run_a_checkpoint(tmp_pat
 def test_a_flag_that_cannot_work_is_refused(rules, tmp_path):
     with pytest.raises(UsageError, match="such as"):
         Bench(tmp_path, **rules)
+
+
+@pytest.mark.parametrize("rules", [{}, {"markers": ("DONE",)}, {"checkpoint_globs": ("*.ckpt",)}], ids=str)
+def test_a_save_made_through_the_api_needs_no_flag_and_heeds_none(rules, tmp_path):
+    bench = Bench(tmp_path, **rules)
+    bench.put("100/mine/step_1/w.raw")
+    bench.put(f"100/mine/{explicit.MARKER}", '{"step": 7, "files": {"step_1/w.raw": 1}}')
+    bench.put("100/.tmp-ckptsync-0123/w.raw")
+    assert bench.states() == {"100/mine": "finished"}
