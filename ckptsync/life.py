@@ -30,7 +30,7 @@ class Life:
         self.rescan = asyncio.Event()
         """Anyone may set it, to say that the disk has probably changed."""
         self.is_writer = asyncio.Event()
-        self._stopping = asyncio.Event()
+        self.stopping = asyncio.Event()
         self._trainer_succeeded = False
         self._has_group_ended = False
         self._coordinator: Writer | None = None
@@ -38,7 +38,7 @@ class Life:
     def stop(self, *, trainer_succeeded: bool = False) -> None:
         """Begin the drain. A second call is the same shutdown."""
         self._trainer_succeeded |= trainer_succeeded
-        self._stopping.set()
+        self.stopping.set()
 
     async def resume(self, ask: Ask) -> ResumePoint | None:
         """None on a first start."""
@@ -48,7 +48,7 @@ class Life:
             return await resume(self.session, ask)
 
         async def interrupted() -> NoReturn:
-            await self._stopping.wait()
+            await self.stopping.wait()
             raise CkptsyncError("stopped before the resume was done; run it again, and it carries on")
 
         try:
@@ -106,7 +106,7 @@ class Life:
         if self._coordinator is None:
             cause = session.progress.store_trouble or "it had not yet been opened"
             return Verdict(safe=False, lines=(f"NOT safe: nothing has reached {session.remote.location}: {cause}",))
-        verdict = self._coordinator.verdict(everything=self._stopping.is_set())
+        verdict = self._coordinator.verdict(everything=self.stopping.is_set())
         await self._say_last_word(verdict)
         if self._has_group_ended:
             for line in verdict.lines:
@@ -126,8 +126,8 @@ class Life:
         self.is_writer.set()
 
         async def until_drained() -> None:
-            await race(self._stopping.wait(), task(coordinator))
-            if self._stopping.is_set():
+            await race(self.stopping.wait(), task(coordinator))
+            if self.stopping.is_set():
                 await coordinator.drain()
 
         await race(coordinator.work(), until_drained(), self._mind_the_group())
@@ -136,12 +136,12 @@ class Life:
         """What is under way may still commit, so the end of the group is a drain like any other."""
         if self.session.group.nodes > 1:
             await hear_knock(self.session)
-            self._has_group_ended = not self._stopping.is_set()
+            self._has_group_ended = not self.stopping.is_set()
             self.stop()
         await asyncio.Future()
 
     async def _run_out_of_time(self) -> None:
-        await self._stopping.wait()
+        await self.stopping.wait()
         timeout = self.session.settings.drain_timeout
         log.info("draining", timeout=timeout)
         await asyncio.sleep(timeout)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Container
 from typing import Final, NoReturn
 
 from ckptsync.errors import Damaged
-from ckptsync.group.sweep import sweep
+from ckptsync.group.leftovers import clear_answers
 from ckptsync.logger import log
 from ckptsync.protocol import notes, retention
 from ckptsync.protocol.notes import Note
@@ -111,7 +111,7 @@ class Housekeeper:
                 await self._close(note)
         # Once even for a single node, since a group may have had the run before it.
         if self._session.group.others or not self._has_swept:
-            await sweep(self._ledger, self._under_way)
+            await clear_answers(self._ledger, self._under_way)
             self._has_swept = True
         await self._keeper.apply(run)
         self._settled = run

@@ -11,7 +11,7 @@ from ckptsync.protocol.notes import Note
 from ckptsync.world import each
 
 
-async def sweep(ledger: Ledger, under_way: Callable[[], Container[str]]) -> None:
+async def clear_answers(ledger: Ledger, under_way: Callable[[], Container[str]]) -> None:
     remote = ledger.remote
     by_save: dict[str, list[str]] = defaultdict(list)
     for item in await remote.list(keys.ANSWERS):
