@@ -8,11 +8,13 @@ from pathlib import Path
 
 from ckptsync.config import Settings
 from ckptsync.disk import Disk
+from ckptsync.errors import UsageError
 from ckptsync.progress import Progress
 from ckptsync.protocol.choose import Ask
 from ckptsync.protocol.download import download
 from ckptsync.protocol.ledger import Ledger
 from ckptsync.protocol.pointer import Entry
+from ckptsync.protocol.restore import Restorer
 from ckptsync.protocol.target import Target
 from ckptsync.runtime import connected
 from ckptsync.state import State, locked, require_apart, state_root
@@ -31,15 +33,30 @@ class Reader:
         self, directory: Path, ask: Ask, *, everything: bool = False, only: Sequence[str] = ()
     ) -> Entry | None:
         """None if the run has no checkpoint. Its loose files are restored all the same."""
+        wanted = compile_patterns("--only", only) if only else None
+        with self._target(directory) as target:
+            return await download(self.ledger, self.mover, target, ask, everything=everything, only=wanted)
+
+    async def fetch(self, directory: Path, entry: Entry, only: Sequence[str] = ()) -> None:
+        """One checkpoint's own files, and nothing else of the run."""
+        wanted = compile_patterns("--only", only) if only else None
+        with self._target(directory) as target:
+            restorer = Restorer(self.ledger, self.mover, target, wanted)
+            await restorer.checkpoint(entry)
+            if not restorer.files:
+                raise UsageError(f"{', '.join(only)} matches no file of {entry.path!r}")
+            await restorer.finish([])
+
+    @contextmanager
+    def _target(self, directory: Path) -> Iterator[Target]:
         remote = self.ledger.remote
         require_apart(directory, remote.location)
-        wanted = compile_patterns("--only", only) if only else None
         root = state_root(directory, self.settings.state_dir)
         disk = remote.world.disk
         with locked(root, directory):
             target = Target(str(directory), State.of(disk, root, remote.location), f"restore-{time.time():.0f}")
             try:
-                return await download(self.ledger, self.mover, target, ask, everything=everything, only=wanted)
+                yield target
             finally:
                 # A download leaves nothing beside its directory, unless it was cut short or moved something aside.
                 disk.remove_if_empty(target.staging)

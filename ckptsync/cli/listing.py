@@ -1,26 +1,54 @@
-"""A checkpoint as the commands print it."""
+"""A checkpoint as the commands print it, and the API's `Destination` as they use it."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
+import humanize
+
+from ckptsync.api.checkpoint import Checkpoint
+from ckptsync.api.destination import Destination
+from ckptsync.api.engine import Engine
+from ckptsync.config import Settings
+from ckptsync.paths import shown
+from ckptsync.progress import Progress
 from ckptsync.protocol import keys
+from ckptsync.protocol.in_place import plain_key
 from ckptsync.protocol.pointer import Entry
 from ckptsync.stores.spec import Location
+
+
+def destination(settings: Settings, progress: Progress | None = None) -> Destination:
+    """It logs as the command does."""
+    return Destination._on(Engine(settings, progress, is_guest=False))
 
 
 def iso(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def as_json(entry: Entry, location: Location) -> dict[str, object]:
+def as_json(save: Entry | Checkpoint, location: Location) -> dict[str, object]:
+    entry = save._entry if isinstance(save, Checkpoint) else save
+    # The plain name would give a later save's bytes.
+    is_replaced = isinstance(save, Checkpoint) and save._is_replaced
     return {
         "id": entry.id,
         "path": entry.path,
         "step": entry.step,
-        "url": location.url("" if entry.path == "." else keys.plain(entry.path)),
+        "url": location.url(keys.home(entry.id, 0, plain_key(entry)) if is_replaced else plain_key(entry)),
         "size": entry.size,
         "committed_at": iso(entry.committed_at),
         "series": entry.series,
         "role": entry.role,
         "abandoned": entry.abandoned,
         "metrics": entry.metrics,
+        "acks": entry.acks,
     }
+
+
+def print_table(checkpoints: Sequence[Checkpoint], latest: Checkpoint | None = None) -> None:
+    width = max((len(shown(each.path)) for each in checkpoints), default=0)
+    for each in checkpoints:
+        note = "latest" if each == latest else "abandoned" if each.abandoned else ""
+        step, size = "-" if each.step is None else each.step, humanize.naturalsize(each.size, binary=True)
+        when = f"{each.committed_at:%Y-%m-%dT%H:%M:%SZ}"
+        print(f"{shown(each.path):{width}}  step {step:<8} {size:>10}  {when}  {each.id}  {note}".rstrip())

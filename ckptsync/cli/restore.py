@@ -2,9 +2,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ckptsync.cli.frame import command, complete, print_path, shown_progress
-from ckptsync.cli.options import MOVING, READING, STATE, Dest, Named, Step
-from ckptsync.errors import NoCheckpoint
+from ckptsync.cli.frame import command, print_path, shown_progress
+from ckptsync.cli.options import MOVING, READING, STATE, BestBy, Dest, Named, Step
+from ckptsync.errors import NoCheckpoint, UsageError
 
 if TYPE_CHECKING:
     from ckptsync.config import Settings
@@ -17,23 +17,26 @@ def restore(
     directory: Annotated[str, typer.Argument(metavar="DIR", help="Where to put the run's files.")],
     step: Step = None,
     checkpoint: Named = None,
+    best: BestBy = None,
     everything: Annotated[bool, typer.Option("--all", help="Every checkpoint.")] = False,
     only: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Just the files that match.")] = None,
     missing_ok: Annotated[bool, typer.Option("--missing-ok", help="Exit 0 if there is no such checkpoint.")] = False,
 ) -> None:
     """Download the newest checkpoint, or another, with the loose files. Prints its local path."""
-    from ckptsync.protocol.choose import Ask
-    from ckptsync.reading import reader
+    from ckptsync.cli.listing import destination
     from ckptsync.state import run_directory
 
-    place = run_directory(directory)
+    place, is_named = run_directory(directory), step is not None or checkpoint is not None
+    if best is not None and is_named:
+        raise UsageError("--best chooses the checkpoint; give it without --step and --checkpoint")
     try:
-        with shown_progress(settings) as progress, reader(settings, progress) as source:
-            entry = complete(source.restore(place, Ask(step, checkpoint), everything=everything, only=only or ()))
-        if entry is None:
+        with shown_progress(settings) as progress, destination(settings, progress) as stored:
+            chosen = stored.best(best) if best is not None else stored.get(step, name=checkpoint) if is_named else None
+            path = stored.restore(place, chosen, everything=everything, only=only or ())
+        if path is None:
             raise NoCheckpoint(f"{settings.location} has no checkpoint yet; --missing-ok accepts that")
     except NoCheckpoint:
         if not missing_ok:
             raise
     else:
-        print_path(place / entry.path)
+        print_path(path)

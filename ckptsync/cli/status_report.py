@@ -1,18 +1,24 @@
 """What `status` prints."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Final, Self
 
 import humanize
 
 from ckptsync.cli import listing
 from ckptsync.errors import NoCheckpoint
 from ckptsync.paths import shown
+from ckptsync.protocol.ending import WriterState, writer_state
 from ckptsync.protocol.heartbeat import Heartbeat, last_of
 from ckptsync.protocol.ledger import Ledger
+from ckptsync.protocol.pointer import Timing
 from ckptsync.protocol.run import Run
 from ckptsync.stores.spec import Location
+
+_OUTCOMES: Final = ("done", "skipped", "failed", "pending")
+_MOST_RANKS: Final = 32
 
 
 @dataclass(frozen=True)
@@ -30,10 +36,14 @@ class Report:
         return cls(remote.location, run, await last_of(remote, run.pointer), remote.world.now())
 
     @property
-    def state(self) -> Literal["running", "stopped", "silent"]:
-        if self.beat and self.beat.verdict:
-            return "stopped"
-        return "running" if self.beat and not self.beat.is_overdue(self.now) else "silent"
+    def state(self) -> WriterState:
+        return writer_state(self.beat, self.now)
+
+    @property
+    def consumers(self) -> dict[str, Counter[str]]:
+        """For each evaluator that is waited for or has been heard from, the outcomes of the live checkpoints."""
+        names = {*self.run.pointer.wait_for, *(name for entry in self.run.live for name in entry.acks)}
+        return {name: Counter(entry.acks.get(name, "pending") for entry in self.run.live) for name in sorted(names)}
 
     def as_json(self) -> dict[str, object]:
         latest, beat = self.run.latest, self.beat
@@ -45,6 +55,12 @@ class Report:
             "checkpoints": len(self.run.entries),
             "size": sum(entry.size for entry in self.run.entries),
             "epoch": self.run.pointer.epoch,
+            "ended": self.run.has_ended,
+            "nodes": len(self.run.pointer.members),
+            "missing_nodes": list(beat.missing_nodes) if beat else [],
+            "commits": _timing_as_json(self.run.pointer.commits),
+            "restores": _timing_as_json(self.run.pointer.restores),
+            "consumers": {name: {each: counts[each] for each in _OUTCOMES} for name, counts in self.consumers.items()},
             "writer": {"state": self.state, "seen_at": beat and listing.iso(beat.at), **said},
         }
 
@@ -61,12 +77,25 @@ class Report:
             yield "stored", f"{len(run.entries)} checkpoints, {_size(sum(entry.size for entry in run.entries))}"
         else:
             yield "latest", "no checkpoint yet"
+        if run.has_ended:
+            yield "training", "has ended"
+        for label, timing in (("commits", run.pointer.commits), ("restores", run.pointer.restores)):
+            if timing.count:
+                figures = f"mean {timing.mean:.2f} s, min {timing.minimum:.2f} s, max {timing.maximum:.2f} s"
+                yield label, f"{timing.count}: {figures}, total {timing.total:.2f} s"
+        for name, counts in self.consumers.items():
+            outcomes = ", ".join(f"{counts[each]} {each}" for each in _OUTCOMES if counts[each]) or "nothing to do"
+            yield "evaluator", f"{name}: {outcomes}{' (waited for)' if name in run.pointer.wait_for else ''}"
         tenure = f"writer epoch {run.pointer.epoch}"
         if beat is None:
             yield "writer", f"never heard from ({tenure})"
             return
         state = "SILENT: killed or cut off" if self.state == "silent" else self.state
         yield "writer", f"{state}; last heard from {self._ago(beat.at)} ({beat.host}, pid {beat.pid}, {tenure})"
+        if (nodes := len(run.pointer.members)) > 1:
+            more = " and more" if beat.missing_nodes[_MOST_RANKS:] else ""
+            ranks = ", ".join(map(str, beat.missing_nodes[:_MOST_RANKS])) + more
+            yield "nodes", f"{nodes}; BEHIND: {ranks}" if ranks else f"{nodes}; no commit waits for any"
         if beat.verdict:
             yield from (("verdict", line) for line in beat.verdict.lines)
             return
@@ -78,6 +107,16 @@ class Report:
 
     def _ago(self, then: float) -> str:
         return humanize.naturaltime(max(0.0, self.now - then))
+
+
+def _timing_as_json(timing: Timing) -> dict[str, float | None]:
+    return {
+        "count": timing.count,
+        "mean_seconds": timing.mean,
+        "min_seconds": timing.minimum,
+        "max_seconds": timing.maximum,
+        "total_seconds": timing.total,
+    }
 
 
 def _size(size: int) -> str:

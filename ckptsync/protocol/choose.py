@@ -7,7 +7,7 @@ from typing import Self
 from ckptsync import config
 from ckptsync.errors import NoCheckpoint, UsageError
 from ckptsync.paths import shown
-from ckptsync.protocol.pointer import Entry, StoredTrainerPointer
+from ckptsync.protocol.pointer import Entry, Pruned, StoredTrainerPointer
 from ckptsync.protocol.run import Run
 from ckptsync.protocol.trainer_pointers import TrainerPointers
 from ckptsync.stores.remote import Remote
@@ -37,15 +37,10 @@ class Ask:
     def __bool__(self) -> bool:
         return self != Ask()
 
-
-def matching(run: Run, ask: Ask) -> list[Entry]:
-    """Those of its step and name."""
-    name = None if ask.checkpoint is None else ask.checkpoint.removeprefix("./").rstrip("/") or "."
-    return [
-        entry
-        for entry in run.oldest_first
-        if (ask.step is None or entry.step == ask.step) and (name is None or name in (entry.id, entry.path))
-    ]
+    def matches(self, save: Entry | Pruned) -> bool:
+        """By its step and its name."""
+        name = None if self.checkpoint is None else self.checkpoint.removeprefix("./").rstrip("/") or "."
+        return self.step in (None, save.step) and name in (None, save.id, save.path)
 
 
 def find(run: Run | None, ask: Ask, where: Location) -> Entry:
@@ -53,10 +48,11 @@ def find(run: Run | None, ask: Ask, where: Location) -> Entry:
         raise NoCheckpoint(f"{where} has no checkpoint yet")
     if not ask:
         return run.latest
-    matches = matching(run, ask)
+    matches = list(filter(ask.matches, run.oldest_first))
     if not matches:
         wanted = f"at step {ask.step}" if ask.checkpoint is None else repr(ask.checkpoint)
-        raise NoCheckpoint(f"{where} has no checkpoint {wanted}; `ckptsync ls` lists those that it has")
+        why = ", as retention has removed it" if any(map(ask.matches, run.pointer.pruned)) else ""
+        raise NoCheckpoint(f"{where} has no checkpoint {wanted}{why}; `ckptsync ls` lists those that it has")
     if ask.best is None:
         return max(matches, key=lambda entry: (not entry.abandoned, entry.role == "resume", entry.rank))
     live = [entry for entry in matches if not entry.abandoned]

@@ -35,9 +35,17 @@ async def download(
         await restorer.finish(pointers)
     elif only and chosen:
         raise UsageError(f"--only matches no file of {chosen.path!r}, and no loose file")
-    if damaged := [*restorer.damaged, *loose.damaged]:
+    if damaged := [*await _unless_pruned(ledger, run, restorer.damaged), *loose.damaged]:
         raise Damaged(f"all else is restored, but these are damaged: {', '.join(map(repr, damaged[:10]))}")
     return chosen
+
+
+async def _unless_pruned(ledger: Ledger, run: Run | None, names: list[str]) -> list[str]:
+    """One that retention took while we read is not damaged."""
+    now = await ledger.refresh() if names else None
+    if run is None or now is None:
+        return names
+    return [name for name in names if run.owners[name].id in now.by_id]
 
 
 async def _restore_chosen(

@@ -25,8 +25,6 @@ Order = tuple[int, int]
 Outcome = Literal["done", "skipped", "failed"]
 """What an evaluator made of a checkpoint. One that `failed` is not delivered again, and is not acknowledged either."""
 
-Consumer = Annotated[str, Field(min_length=1, max_length=100)]
-
 
 class PointerRef(Model):
     """Names a `StoredTrainerPointer`."""
@@ -82,7 +80,7 @@ class Entry(Model):
     needs: tuple[CheckpointPath, ...] = ()
     metrics: dict[str, float] = Field(default_factory=dict)
     """The trainer's, and then those that evaluators gave."""
-    acks: dict[Consumer, Outcome] = Field(default_factory=dict)
+    acks: dict[str, Outcome] = Field(default_factory=dict)
     abandoned: bool = False
     """Left behind by a rollback. It comes back only by name."""
     successor: Order | None = None
@@ -102,7 +100,8 @@ class Pruned(Model):
     step: Count | None
     finished_ns: Nanoseconds
     manifest_sha256: Sha256
-    acks: dict[Consumer, Outcome] = Field(default_factory=dict)
+    acks: dict[str, Outcome] = Field(default_factory=dict)
+    abandoned: bool = False
     swept: bool = False
     """Its objects are gone. Until then anyone may delete them, so a crash after the swap leaves none for good."""
 
@@ -162,7 +161,7 @@ class Pointer(Document):
     """For each series, the highest step whose objects were ever deleted; null stands for all of its names."""
     pruned: tuple[Pruned, ...] = ()
     """The last few, and all that are still on the trainer's disk, whence they must not be sent again."""
-    wait_for: tuple[Consumer, ...] = ()
+    wait_for: tuple[str, ...] = ()
     """The evaluators that the writer keeps checkpoints for. `prune` keeps them too."""
     ended_in: Count | None = None
     """The epoch in which training ended. In any later one it has not."""

@@ -5,18 +5,17 @@ decided on, and that pointer then lists what is still to be deleted.
 """
 
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Final
 
-from ckptsync.errors import CkptsyncError, Damaged
+from ckptsync.errors import CkptsyncError, NoCheckpoint, UsageError
 from ckptsync.logger import log
 from ckptsync.protocol import keys, notes
 from ckptsync.protocol.choose import company_of, known_metrics
 from ckptsync.protocol.labels import Label
 from ckptsync.protocol.ledger import Ledger
-from ckptsync.protocol.notes import Note, NotedSave
+from ckptsync.protocol.notes import Note
 from ckptsync.protocol.pointer import Entry, Pruned
 from ckptsync.protocol.policy import Policy
 from ckptsync.protocol.run import Run
@@ -53,7 +52,10 @@ async def prune(ledger: Ledger, policy: Policy, *, heeds_writer: bool = True, dr
         return await due(ledger.remote, run, replace(policy, wait_for=wait_for, saves_of_a_name=None))
 
     if await ledger.refresh() is None:
-        return []
+        raise NoCheckpoint(f"nothing has been synced to {ledger.remote.location} yet")
+    if ledger.run.entries and (unknown := policy.unknown_metrics(ledger.run)):
+        known = known_metrics(ledger.run.entries)
+        raise UsageError(f"--keep-best: no checkpoint has the metric {unknown[0]!r}, so none is pruned; {known}")
     if dry_run:
         return await decide(ledger.run)
     dropped: list[Entry] = []
@@ -65,6 +67,14 @@ async def prune(ledger: Ledger, policy: Policy, *, heeds_writer: bool = True, dr
         if len(run.pointer.pruned) >= MOST_REMEMBERED:
             raise CkptsyncError(f"{_FULL}; `ckptsync sync` forgets those that have left the trainer's disk")
         dropped += await _drop(ledger, run, entries)
+
+
+async def clear_leftovers(remote: Remote, *, dry_run: bool = False) -> dict[str, int]:
+    """Delete what writers have set aside: replaced loose files, and unfinished saves. Gives each key's size."""
+    sizes = {item.key: item.size for item in await remote.list("_epochs/")}
+    if not dry_run:
+        await each(sizes, remote.delete)
+    return sizes
 
 
 class Keeper:
@@ -155,38 +165,6 @@ async def _sweep(ledger: Ledger, pruned: Collection[Pruned]) -> None:
 def _marked_swept(ids: Collection[str], run: Run) -> Run:
     pruned = tuple(gone.but(swept=True) if gone.id in ids else gone for gone in run.pointer.pruned)
     return run if pruned == run.pointer.pruned else run.but(pruned=pruned)
-
-
-SAVES_KEPT_OF_A_NAME: Final = 3
-
-
-def expired(run: Run) -> list[Entry]:
-    """A checkpoint with a name of its own is kept for ever; of a name that is overwritten, the newest few."""
-    protected = {run.pointer.base, run.latest.id if run.latest else None}
-    return [
-        entry
-        for saves in run.saves_of.values()
-        for entry in [save for save in saves if not save.abandoned][:-SAVES_KEPT_OF_A_NAME]
-        if entry.id not in protected
-    ]
-
-
-async def drop(ledger: Ledger, entries: Collection[Entry]) -> None:
-    async def note_of(entry: Entry) -> Note:
-        plain_keys: list[str] = []
-        with suppress(Damaged):
-            manifest = await ledger.manifest(entry)
-            members = sorted(manifest.files, key=lambda member: member.path not in manifest.markers)
-            plain_keys = [member.plain_key for member in members if member.kind != "dir"]
-        save = NotedSave(path=entry.path, series=entry.series, step=entry.step, plain_keys=tuple(plain_keys))
-        note = Note(id=entry.id, save=save)
-        await notes.write(ledger.remote, note)
-        return note
-
-    written = await each(entries, note_of)
-    await ledger.swap(lambda run: run.without(entries) if any(entry.id in run.by_id for entry in entries) else run)
-    for note in written:
-        await purge(ledger.remote, note)
 
 
 async def retire(ledger: Ledger, doomed: Collection[Note]) -> None:

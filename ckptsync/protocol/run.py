@@ -122,7 +122,10 @@ class Run:
             if entry.id in damaged or (cutoff is not None and entry.order >= cutoff)
         }
         changed[base.id] = base.but(abandoned=False)
-        return self.but(checkpoint=base)._replacing(changed)
+        pruned = tuple(
+            gone.but(abandoned=True) if gone.finished_ns > base.finished_ns else gone for gone in self.pointer.pruned
+        )
+        return self.but(checkpoint=base, pruned=pruned)._replacing(changed)
 
     def retiring(self, series: str, step: int | None) -> "Run":
         highest = self.pointer.retired.get(series, 0)

@@ -1,0 +1,61 @@
+"""Checks what a caller passes, before any of it reaches the bucket."""
+
+import math
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, SupportsFloat, SupportsIndex
+
+from ckptsync.config import Settings, load_settings
+from ckptsync.detect.numbers import as_step, finite_metrics
+from ckptsync.errors import UsageError
+from ckptsync.logger import to_host
+
+Place = str | os.PathLike[str]
+
+
+def settings_of(dest: Place | None, given: Mapping[str, object]) -> Settings:
+    """A directory is made absolute now, since the caller may change its working directory later."""
+    settings = load_settings({**given, "dest": None if dest is None else os.fspath(dest)})
+    if settings.dest is not None and settings.location.scheme == "file":
+        return settings.model_copy(update={"dest": str(settings.location)})
+    return settings
+
+
+def step_of(step: SupportsIndex) -> int:
+    try:
+        found = as_step(operator.index(step))
+    except TypeError:
+        found = None
+    if found is None:
+        raise UsageError(f"a step must be a whole number from 0, not {step!r}")
+    return found
+
+
+def metrics_of(metrics: Mapping[str, SupportsFloat] | None, log: Any = to_host) -> dict[str, float]:
+    """Takes tensors too. A diverged run's NaN is left out, so that it is never the best and stops nobody."""
+    found = {}
+    for name, value in (metrics or {}).items():
+        try:
+            number = float(value)
+        except OverflowError:
+            number = math.inf
+        except (TypeError, ValueError, RuntimeError):  # RuntimeError: a tensor of several elements.
+            raise UsageError(f"the metric {name!r} must be one number, not {value!r:.100}") from None
+        if not (isinstance(name, str) and name and name.isprintable()):
+            raise UsageError(f"a metric's name must be printable text, not {name!r}")
+        if not finite_metrics({name: number}):
+            log.warning("a metric is not finite, and is left out", metric=name)
+        else:
+            found[name] = number
+    return found
+
+
+def several(values: str | Iterable[str]) -> tuple[str, ...]:
+    return (values,) if isinstance(values, str) else tuple(values)
+
+
+def timeout_of(timeout: float | None) -> float | None:
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+        raise UsageError(f"a timeout must be a number of seconds, or None, not {timeout!r}")
+    return timeout

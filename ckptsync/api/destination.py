@@ -1,0 +1,241 @@
+"""A run's destination, for those who use its checkpoints."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final, Literal, Self, SupportsFloat, overload
+
+from ckptsync.api.arguments import Place, settings_of, several, step_of, timeout_of
+from ckptsync.api.checkpoint import Checkpoint
+from ckptsync.api.engine import Engine
+from ckptsync.errors import NoCheckpoint, UsageError
+from ckptsync.protocol import ending, evaluators, retention
+from ckptsync.protocol.choose import Ask, find
+from ckptsync.protocol.ending import WriterState
+from ckptsync.protocol.heartbeat import last_of
+from ckptsync.protocol.pointer import Entry, Timing
+from ckptsync.protocol.policy import Policy
+from ckptsync.protocol.run import Run
+from ckptsync.reading import Reader
+from ckptsync.state import run_directory
+
+_POLL: Final = 1.0
+
+
+@dataclass(frozen=True)
+class Status:
+    latest: Checkpoint | None
+    ended: bool
+    writer: WriterState
+    """`running`, `stopped`, or `silent` if it was killed or cut off."""
+    lag_seconds: float
+    """The age of the oldest change that was not yet safe, when the writer was last heard from."""
+    missing_nodes: tuple[int, ...]
+    """The ranks that a commit is waiting for."""
+    commits: Timing
+    """From a save being seen finished to its commit, over the whole run: count, mean, minimum, maximum, total."""
+    restores: Timing
+    """The same for each resume from a stored checkpoint."""
+
+
+class Destination:
+    """The stored side of a run: `Destination("s3://bucket/prefix")`.
+
+    `settings` are the command line's, such as `endpoint_url="..."`, and beat the CKPTSYNC_ variables, which also give
+    the default `url`. Every call reads the destination afresh, and blocks. It may be shared by threads, and pickled.
+    """
+
+    def __init__(self, url: Place | None = None, **settings: object) -> None:
+        self._engine = Engine(settings_of(url, settings))
+
+    @classmethod
+    def _on(cls, engine: Engine) -> Self:
+        destination = cls.__new__(cls)
+        destination._engine = engine
+        return destination
+
+    def __repr__(self) -> str:
+        return f"Destination({self.url!r})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End its thread and its worker processes now, and not when it is collected. A later call starts them anew."""
+        self._engine.close()
+
+    @property
+    def url(self) -> str:
+        return str(self._engine.location)
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """All that are committed, oldest first, with those that a rollback has abandoned."""
+        run = self._run()
+        return [self._wrap(entry) for entry in (run.oldest_first if run else ())]
+
+    @overload
+    def latest(self, *, missing_ok: Literal[False] = False) -> Checkpoint: ...
+    @overload
+    def latest(self, *, missing_ok: bool) -> Checkpoint | None: ...
+    def latest(self, *, missing_ok: bool = False) -> Checkpoint | None:
+        """The one that a trainer would resume from. `missing_ok` gives None for none, never for an outage."""
+        return self._find(Ask(), missing_ok)
+
+    @overload
+    def best(self, by: str, *, missing_ok: Literal[False] = False) -> Checkpoint: ...
+    @overload
+    def best(self, by: str, *, missing_ok: bool) -> Checkpoint | None: ...
+    def best(self, by: str, *, missing_ok: bool = False) -> Checkpoint | None:
+        """`by` is `METRIC:min` or `METRIC:max`. A tie goes to the earlier one."""
+        return self._find(Ask.of(best=by), missing_ok)
+
+    @overload
+    def get(
+        self, step: int | None = None, *, name: str | None = None, missing_ok: Literal[False] = False
+    ) -> Checkpoint: ...
+    @overload
+    def get(self, step: int | None = None, *, name: str | None = None, missing_ok: bool) -> Checkpoint | None: ...
+    def get(self, step: int | None = None, *, name: str | None = None, missing_ok: bool = False) -> Checkpoint | None:
+        """The newest of that step, or whose path or id is `name`."""
+        return self._find(Ask(None if step is None else step_of(step), name), missing_ok)
+
+    def restore(
+        self,
+        directory: Place,
+        checkpoint: Checkpoint | None = None,
+        *,
+        everything: bool = False,
+        only: str | Iterable[str] = (),
+    ) -> Path | None:
+        """Download the run as it was at `checkpoint`, by default the latest, with trainer pointers and loose files.
+
+        Gives the checkpoint's local path, or None if the run has none yet. `everything` adds all other checkpoints.
+        """
+        place, ask = run_directory(directory), Ask(checkpoint=checkpoint.id if checkpoint else None)
+        entry = self._engine.run(lambda source: source.restore(place, ask, everything=everything, only=several(only)))
+        return place / entry.path if entry else None
+
+    def follow(
+        self,
+        consumer: str | None = None,
+        *,
+        newest: bool = False,
+        retry_failed: bool = False,
+        timeout: float | None = None,
+    ) -> Iterator[Checkpoint]:
+        """Each checkpoint as it commits, earlier ones first, until the run has ended.
+
+        It leaves out what `consumer` has marked with `Checkpoint.ack` or `fail`, so a restart carries on. `newest`
+        skips all but each series' newest. After `timeout` seconds with nothing new it raises `NoCheckpoint`.
+        """
+        name, patience = None if consumer is None else evaluators.check_consumer(consumer), timeout_of(timeout)
+        feed = evaluators.Feed(name, newest, retry_failed)
+        call = self._engine.amend if name and newest else self._engine.run
+
+        def deliver() -> Iterator[Checkpoint]:
+            while entry := call(lambda source: feed.next(source.ledger, self._poll, patience)):
+                yield self._wrap(entry, name)
+
+        return deliver()
+
+    def ack(
+        self,
+        consumer: str,
+        step: int | None = None,
+        *,
+        name: str | None = None,
+        metrics: Mapping[str, SupportsFloat] | None = None,
+    ) -> None:
+        """`Checkpoint.ack`, by step or by path or id. Raises `UsageError` if that could mean several."""
+        ask = Ask(None if step is None else step_of(step), name)
+        if not ask:
+            raise UsageError("say which checkpoint is done: give its step, or its path or id")
+        save = self._engine.run(lambda source: evaluators.to_acknowledge(source.ledger, ask, consumer))
+        if isinstance(save, Entry):
+            self._wrap(save).ack(metrics, consumer=consumer)
+        elif consumer not in save.acks:
+            self._engine.log.warning(evaluators.PRUNED_FIRST, checkpoint=save.path)
+
+    def wait(
+        self, step: int, consumers: str | Iterable[str] = (), *, timeout: float | None = None
+    ) -> Checkpoint | None:
+        """Block until `step` is committed, and acknowledged by all `consumers`. None if it has since been pruned.
+
+        Raises `NoCheckpoint` after `timeout` seconds, or if the run ends without it.
+        """
+        number, names = step_of(step), [evaluators.check_consumer(name) for name in several(consumers)]
+        patience = timeout_of(timeout)
+        save = self._engine.run(lambda source: evaluators.wait(source.ledger, number, names, self._poll, patience))
+        return self._wrap(save) if isinstance(save, Entry) else None
+
+    def finish(self, *, timeout: float | None = None) -> None:
+        """Mark the run as ended, so that `follow` returns. It first waits for a running watcher to catch up."""
+        self._engine.amend(lambda source: ending.finish(source.ledger, timeout_of(timeout)))
+
+    def prune(
+        self,
+        *,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_best: str | Iterable[str] = (),
+        wait_for: str | Iterable[str] = (),
+        wait: bool = True,
+        dry_run: bool = False,
+    ) -> list[Checkpoint]:
+        """Remove the checkpoints that no rule keeps, and give them. It is safe beside a running watcher.
+
+        With `wait=False` it does not keep those that the watcher's own `wait_for` is holding.
+        """
+        given = {"keep_last": keep_last, "keep_every": keep_every, "keep_best": keep_best, "wait_for": wait_for}
+        given = {name: value for name, value in given.items() if value not in (None, ())}
+        checked = settings_of(None, given)
+        policy = Policy.of(self._engine.settings.model_copy(update={name: getattr(checked, name) for name in given}))
+        call = self._engine.run if dry_run else self._engine.amend
+        entries = call(lambda source: retention.prune(source.ledger, policy, heeds_writer=wait, dry_run=dry_run))
+        return [self._wrap(entry) for entry in entries]
+
+    def clear_leftovers(self, *, dry_run: bool = False) -> dict[str, int]:
+        """Delete all under `_epochs/`: unfinished saves, and loose files that were replaced. Gives each key's size."""
+        return self._engine.run(lambda source: retention.clear_leftovers(source.ledger.remote, dry_run=dry_run))
+
+    def status(self) -> Status:
+        """Raises `NoCheckpoint` if nothing has been synced yet."""
+
+        async def read(source: Reader) -> Status:
+            remote, run = source.ledger.remote, await source.ledger.refresh()
+            if run is None:
+                raise NoCheckpoint(f"nothing has been synced to {remote.location} yet")
+            beat = await last_of(remote, run.pointer)
+            return Status(
+                latest=self._wrap(run.latest) if run.latest else None,
+                ended=run.has_ended,
+                writer=ending.writer_state(beat, remote.world.now()),
+                lag_seconds=beat.lag_seconds if beat else 0.0,
+                missing_nodes=beat.missing_nodes if beat else (),
+                commits=run.pointer.commits,
+                restores=run.pointer.restores,
+            )
+
+        return self._engine.run(read)
+
+    @property
+    def _poll(self) -> float:
+        settings = self._engine.settings
+        return settings.poll if "poll" in settings.model_fields_set else _POLL
+
+    def _run(self) -> Run | None:
+        return self._engine.run(lambda source: source.ledger.refresh())
+
+    def _wrap(self, entry: Entry, consumer: str | None = None) -> Checkpoint:
+        return Checkpoint._of(entry, self._engine, consumer)
+
+    def _find(self, ask: Ask, missing_ok: bool) -> Checkpoint | None:
+        try:
+            return self._wrap(find(self._run(), ask, self._engine.location))
+        except NoCheckpoint:
+            if missing_ok:
+                return None
+            raise
