@@ -1,0 +1,24 @@
+"""Notices a trainer that has hung, by its writing nothing."""
+
+import asyncio
+from typing import Final
+
+from ckptsync.session import Session
+from ckptsync.watch.scanner import Scanner
+
+_LOOKS: Final = 8
+
+
+async def until_stalled(session: Session, timeout: float) -> None:
+    """Counts looks, not seconds: a job that was suspended for an hour has not hung."""
+    # Not the watcher's scanner: an excluded log and a temporary directory are signs of life too.
+    scanner = Scanner(session.world.disk, session.root, lambda path: False)
+
+    def look() -> object:
+        return {path: node.stamp for path, node in scanner.scan(session.world.now()).nodes.items()}
+
+    last, unchanged = await session.world.offload(look), 0
+    while unchanged < _LOOKS:
+        await asyncio.sleep(timeout / _LOOKS)
+        found = await session.world.offload(look)
+        last, unchanged = found, unchanged + 1 if found == last else 0

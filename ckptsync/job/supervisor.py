@@ -1,0 +1,219 @@
+"""Resume, run, drain; and then decide whether the run has ended, starts again, or goes back in the queue."""
+
+import asyncio
+import itertools
+import os
+import signal
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Final
+
+import structlog
+
+from ckptsync import signals
+from ckptsync.errors import CkptsyncError, NotOurs, NotSafe
+from ckptsync.group.joining import knock
+from ckptsync.job.command import Command
+from ckptsync.job.schedulers import requeue
+from ckptsync.job.sidecar import Sidecar
+from ckptsync.job.stall import until_stalled
+from ckptsync.life import Life
+from ckptsync.protocol.choose import Ask
+from ckptsync.protocol.heartbeat import Verdict
+from ckptsync.protocol.resume import ResumePoint
+from ckptsync.protocol.run import Run
+from ckptsync.session import Session
+from ckptsync.world import Pulse, race, wait_at_most
+
+log = structlog.get_logger()
+
+STALLED: Final = 124
+"""The exit code, as `timeout` has it."""
+_FRUITLESS_STARTS: Final = 3
+_TIME_TO_BE_REQUEUED: Final = 60.0
+_TIME_FOR_A_REQUEST: Final = 10.0
+_TICK: Final = 0.2
+
+
+@dataclass(frozen=True)
+class Job:
+    argv: list[str]
+    open_files: int
+    """The soft limit that we were started with."""
+    requeue: list[str] | None
+    """The scheduler's command."""
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    code: int
+    succeeded: bool
+    """It exited 0 by itself. After a signal, 0 may mean no more than that it has saved."""
+    verdict: Verdict
+    is_fenced: bool
+
+
+class Supervisor:
+    def __init__(self, session: Session, job: Job, report: Callable[[Verdict], None]) -> None:
+        self._session = session
+        self._settings = session.settings
+        self._job = job
+        self._report = report
+        self._command: Command | None = None
+        self._received: list[int] = []
+        self._signalled = Pulse()
+
+    def on_signal(self, number: int) -> None:
+        self._received.append(number)
+        self._signalled.fire()
+        if self._command:
+            self._command.relay(number)
+        log.info("got a signal", signal=signal.Signals(number).name)
+
+    async def run(self) -> int:
+        """The exit code."""
+        outcome: _Outcome | None = None
+        for restarts in itertools.count():
+            point = await race(Life(self._session).resume(Ask()), self._signalled.until(lambda: self._received))
+            if self._received:
+                log.warning("stopped before the command had started")
+                break
+            outcome = await self._attempt(point, restarts)
+            self._report(outcome.verdict)
+            if outcome.succeeded or outcome.is_fenced or self._received or restarts == self._settings.restarts:
+                break
+            log.warning("restarting the command", restart=restarts + 1, of=self._settings.restarts)
+        return await self._conclude(outcome) if outcome else 128 + self._received[0]
+
+    @property
+    def _is_warned(self) -> bool:
+        return any(number in signals.WARNING for number in self._received)
+
+    @property
+    def _is_cancelled(self) -> bool:
+        return any(number in signals.STOPPING for number in self._received)
+
+    async def _attempt(self, point: ResumePoint | None, restarts: int) -> _Outcome:
+        env, grace = self._environment(point, restarts), self._settings.grace
+        self._command = command = Command(self._session.world, self._job.argv, env, self._job.open_files)
+        sidecar, succeeded = Sidecar(self._session), False
+        log.info("started the command")
+        try:
+            with closing(command):
+                instead = await self._attend(command, sidecar)
+                code = await command.exited()
+                succeeded = code == 0 and instead is None and not self._received
+                (log.info if code == 0 else log.warning)("the command exited", code=code)
+                await command.clear_up(grace)
+        finally:
+            self._command = None
+            # Only now does the drain's clock start: the time that the trainer took to save is not ours.
+            verdict = await sidecar.drain(trainer_succeeded=succeeded)
+        # Whatever the command's own code, 4 tells a restart policy that this node is not where the trouble is.
+        if sidecar.is_fenced or sidecar.group_ended.is_set():
+            return _Outcome(NotOurs.exit_code, False, verdict, sidecar.is_fenced)
+        return _Outcome(instead or code, succeeded, verdict, False)
+
+    def _environment(self, point: ResumePoint | None, restarts: int) -> dict[str, str]:
+        ours = {
+            "CKPTSYNC_RESUME_FROM": point and os.path.normpath(f"{self._session.root}/{point.path}"),
+            "CKPTSYNC_RESUME_STEP": point and point.step,
+            "CKPTSYNC_RESTART_COUNT": restarts,
+            "CKPTSYNC_NODES": self._session.group.nodes,
+            "CKPTSYNC_NODE_RANK": self._session.group.rank,
+            "CKPTSYNC_STATE_DIR": self._settings.state_dir and self._settings.state_dir.resolve(),  # For `flush`.
+        }
+        return {name: str(value) for name, value in {**os.environ, **ours}.items() if value is not None}
+
+    async def _attend(self, command: Command, sidecar: Sidecar) -> int | None:
+        """Until the command exits. If we had to stop it: the exit code that stands in for its own, or 0 for none."""
+
+        async def exited() -> None:
+            await command.exited()
+
+        reasons: list[Awaitable[int | None]] = [exited(), self._until_group_ends(sidecar)]
+        if self._job.requeue:
+            reasons.append(self._until_time_to_requeue())
+        # The other nodes of a healthy group may write nothing at all.
+        if self._settings.stall_timeout and self._session.group.rank == 0:
+            reasons.append(self._until_stalled(self._settings.stall_timeout))
+        instead: int | None = await race(*reasons)
+        if instead is not None:
+            await command.stop(self._settings.grace)
+        return instead
+
+    async def _until_group_ends(self, sidecar: Sidecar) -> int:
+        await sidecar.group_ended.wait()
+        log.warning("stopping the command, since another node of its group has failed or been replaced")
+        return NotOurs.exit_code
+
+    async def _until_stalled(self, timeout: float) -> int:
+        await until_stalled(self._session, timeout)
+        log.error("stopping the command, which has stalled", wrote_nothing_for=timeout)
+        return STALLED
+
+    async def _until_time_to_requeue(self) -> int:
+        """For a trainer that saves on the warning and trains on, or that takes no notice of it."""
+        await self._signalled.until(lambda: self._is_warned)
+        warned_ns = self._session.world.now() * 1e9
+
+        async def saved() -> None:
+            while not ((latest := self._session.ledger.run.latest) and latest.finished_ns > warned_ns):
+                await asyncio.sleep(_TICK)
+            await asyncio.sleep(self._settings.settle)  # It may be on its way out, and must not get a second signal.
+
+        await wait_at_most(self._settings.grace, saved())
+        if self._is_cancelled:
+            await asyncio.Future()  # It has been told to stop already.
+        log.info("stopping the command, so that the job can be requeued")
+        return 0
+
+    async def _conclude(self, outcome: _Outcome) -> int:
+        code = outcome.code or (0 if outcome.verdict.safe else NotSafe.exit_code)
+        is_node_0 = self._session.group.rank == 0
+        if outcome.is_fenced:
+            return code
+        if outcome.succeeded:
+            if is_node_0 and outcome.verdict.safe:
+                marking = self._session.ledger.swap(Run.ended)
+                await _briefly(marking, "the run is not marked as ended; `ckptsync finish` does that")
+        elif not self._received:
+            # Their trainers would wait for ours until the time limit.
+            await _briefly(knock(self._session, self._session.ledger.run), "the other nodes were not told to stop")
+        elif self._job.requeue and self._is_warned and is_node_0:
+            is_requeued = await self._requeue(self._job.requeue, outcome.verdict)
+            return code or (0 if is_requeued else CkptsyncError.exit_code)
+        return code
+
+    async def _requeue(self, argv: list[str], verdict: Verdict) -> bool:
+        try:
+            self._require_worth_requeuing(verdict)
+            log.info("requeuing the job", command=" ".join(argv))
+            await self._session.world.offload(lambda: requeue(argv))
+        except CkptsyncError as error:
+            log.error("the job is NOT requeued", cause=str(error))
+            return False
+        # LSF acts a moment later, and a job that has exited by then may count as done.
+        await wait_at_most(_TIME_TO_BE_REQUEUED, self._signalled.until(lambda: self._is_cancelled))
+        return True
+
+    def _require_worth_requeuing(self, verdict: Verdict) -> None:
+        run = self._session.ledger.run
+        if self._is_cancelled:
+            raise CkptsyncError("it was cancelled, or ran out of time, after the warning")
+        if not verdict.safe:
+            raise CkptsyncError("its last save is not safe; send the warning earlier, and raise --drain-timeout")
+        if run.pointer.epoch - (run.latest.order[0] if run.latest else 0) >= _FRUITLESS_STARTS:
+            raise CkptsyncError(
+                f"its last {_FRUITLESS_STARTS} starts have stored no checkpoint, so it would go round for ever; "
+                "have the trainer save on the warning, or give it more time"
+            )
+
+
+async def _briefly(request: Awaitable[object], otherwise: str) -> None:
+    """For what comes after the verdict, and must neither hold up the exit nor change its code."""
+    try:
+        await asyncio.wait_for(request, _TIME_FOR_A_REQUEST)
+    except (CkptsyncError, TimeoutError) as error:
+        log.warning(otherwise, cause=str(error) or "the store does not answer")
