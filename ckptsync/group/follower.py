@@ -201,7 +201,10 @@ class Follower:
     def _match(self, call: Call) -> Waiting | None:
         offer = call.offer
         matching = [each for each in self._namesakes(call) if window.matches(each.save, offer)]
-        current = [each for each in matching if offer.is_reused or not self._intake.is_overwritten(each)]
+        # A pinned save that was replaced before the call came may be any number of saves behind node 0's.
+        current = [
+            each for each in matching if (each.is_on_disk if offer.is_reused else not self._intake.is_overwritten(each))
+        ]
         return max(current, key=lambda each: each.rank, default=None)
 
     def _has_no_files(self, call: Call) -> bool:

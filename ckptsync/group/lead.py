@@ -42,6 +42,7 @@ class Lead:
         self._changed = changed
         self._offers: dict[Waiting, Offer] = {}
         self._call: Call | None = None
+        self._paired: tuple[str, set[int]] = ("", set())
         self._written: Offers | None = None
         self._turn = asyncio.Lock()
         self.state: Literal["open", "draining", "closed"] = "open"
@@ -73,12 +74,29 @@ class Lead:
             # The trainer has begun this name again, so another node's part may be of the second try.
             if not offer.is_reused and self._intake.is_overwritten(waiting):
                 raise SourceChanged
+            if offer.is_reused:
+                await self._pair(waiting, attempt.id, answers)
             lacking = [path for path in lacks(waiting, answers.parts) if not self._session.excludes(path)]
             missing = answers.missing() or (answers.empty_handed() if lacking else [])
             self._session.progress.missing_nodes = tuple(missing)
             if not missing and not lacking:
                 return answers.parts
             await self._mind_silence(waiting, answers, missing, lacking)
+
+    async def _pair(self, waiting: Waiting, save_id: str, answers: "_Answers") -> None:
+        """Files of a reused name are one save only if ours were still on disk after the other node had chosen its own.
+
+        No window of time can tell that: either node may have missed any number of saves.
+        """
+        if self._paired[0] != save_id:
+            self._paired = (save_id, set())
+        paired = self._paired[1]
+        chosen = answers.at_work() - paired
+        if chosen:
+            await self._intake.fresh_look()
+        if not waiting.is_on_disk and (chosen or set(answers.missing()) - paired):
+            raise SourceChanged
+        paired |= chosen
 
     def withdraw(self) -> None:
         """Only once the save is committed or set aside, so that a node that reads no call finds it in the pointer."""
@@ -183,6 +201,10 @@ class _Answers:
             raise StartOver from error
         if part:
             self.parts[rank] = part.but(files=tuple(member.but(node=rank) for member in part.files))
+
+    def at_work(self) -> set[int]:
+        """The nodes that have chosen their files."""
+        return {rank for rank in self._session.group.others if self._has(rank, "note")}
 
     def empty_handed(self) -> list[int]:
         return [rank for rank in self._session.group.others if rank not in self.parts]

@@ -56,7 +56,7 @@ class Publisher:
 
         body = [key for key in outdated if key not in markers]
         # What vouches for the old files goes before the first of them is replaced. One lone file changes atomically.
-        withdrawn = [key for key in markers if seen[key]] + stale if body or stale else []
+        withdrawn = [key for key in reversed(markers) if seen[key]] + stale if body or stale else []
         for key in dict.fromkeys([*withdrawn, *outdated]):
             await self._preserve(key, seen[key], earlier)
         if len(members) + len(stale) > 1 and any(seen.values()):
