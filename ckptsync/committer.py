@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Collection
 from typing import NoReturn
 
+from ckptsync.early.sender import EarlySender
 from ckptsync.group.lead import Lead, LostPart, MissingPart
 from ckptsync.intake import Intake
 from ckptsync.logger import log
@@ -28,12 +29,14 @@ class Committer:
         self._attempts = Attempts(session.state)
         self._housekeeper = Housekeeper(session, unfinished, changed, self._attempts.ids.values)
         self._lead = Lead(session, intake, changed) if session.group.others else None
+        self._early = EarlySender(session, intake, changed)
         self._notes: dict[str, Note] = {}
         self._is_draining = False
 
     @property
     def is_idle(self) -> bool:
-        return not self._intake.dropped and not self._intake.late_pointers and self._housekeeper.is_idle
+        has_chores = self._intake.dropped or self._intake.late_pointers
+        return not has_chores and self._housekeeper.is_idle and self._early.is_idle
 
     async def take_stock(self, on_disk: Collection[str]) -> None:
         """Carry on the uploads of saves that are still here, by their signatures, and clear away all others."""
@@ -50,6 +53,9 @@ class Committer:
         if self._lead:
             self._lead.state = "draining"
 
+    def stop_guessing(self) -> None:
+        self._early.stop()
+
     async def close(self) -> None:
         if self._lead:
             await self._lead.close()
@@ -60,9 +66,10 @@ class Committer:
         self._backlog.reset_turns()
 
     async def keep_committing(self) -> None:
-        offering = [self._lead.keep_offering()] if self._lead else []
+        # In a group a save's id comes with node 0's call, which is too late for an early start.
+        alongside = self._lead.keep_offering() if self._lead else self._early.keep_sending()
         await together(
-            self._commit_in_turn(), self._keep_recording_pointers(), self._housekeeper.keep_house(), *offering
+            self._commit_in_turn(), self._keep_recording_pointers(), self._housekeeper.keep_house(), alongside
         )
 
     async def _commit_in_turn(self) -> NoReturn:
@@ -99,7 +106,7 @@ class Committer:
         self._backlog.start(waiting)
         progress.transfer = transfer = Transfer("uploading", waiting.save.path, waiting.size)
         try:
-            attempt = Attempt(self._session, self._attempts, waiting)
+            attempt = Attempt(self._session, self._attempts, waiting, early=self._early)
             self._notes[attempt.id] = attempt.note
             stored: Stored | None = await race(
                 self._store(waiting, attempt), self._changed.until(lambda: self._should_give_way(waiting, transfer))

@@ -158,4 +158,5 @@ class Coordinator:
 
     async def _keep_unfinished(self) -> None:
         assert self._look is not None
+        self._committer.stop_guessing()
         await self._unfinished.keep(self._look)

@@ -111,11 +111,18 @@ class Intake:
         """When it was begun, unless that was before we started; and when its name was last saved, if it was."""
         return self._timings[waiting]
 
+    @property
+    def scan(self) -> Scan | None:
+        return self._scan
+
+    def is_reused_name(self, path: str) -> bool:
+        return not any(map(str.isdigit, paths.name(path))) or self.pins.was_overwritten(path)
+
     def is_reused(self, waiting: Waiting) -> bool:
         path = waiting.save.path
-        if path in self._session.ledger.run.owners or not any(map(str.isdigit, paths.name(path))):
+        if path in self._session.ledger.run.owners or self.is_reused_name(path):
             return True
-        return self.pins.was_overwritten(path) or any(o.save.path == path for o in self.backlog if o is not waiting)
+        return any(o.save.path == path for o in self.backlog if o is not waiting)
 
     def is_overwritten(self, waiting: Waiting) -> bool:
         assert self._scan is not None

@@ -64,6 +64,9 @@ class Follower:
     def drain(self) -> None:
         self.expect_no_more()
 
+    def stop_guessing(self) -> None:
+        """Nothing is sent early in a group."""
+
     async def close(self) -> None:
         """Node 0 tells a node that has left by its silence."""
 
@@ -208,11 +211,11 @@ class Follower:
         return max(current, key=lambda each: each.rank, default=None)
 
     def _has_no_files(self, call: Call) -> bool:
-        """Only where node 0 can check that against a file list, and this node had none last time either."""
+        """Only where node 0 takes that for an answer, and this node had none last time either."""
         offer = call.offer
         is_writing = any(window.has_its_name(save, offer) for save in self._intake.unfinished.values())
         had_files = offer.series in self._newest_listed or self._session.catalog.has_files_in(offer.series)
-        return offer.has_file_list and not is_writing and not had_files and not self._namesakes(call)
+        return offer.may_be_without and not is_writing and not had_files and not self._namesakes(call)
 
     async def _store(self, call: Call, waiting: Waiting) -> None:
         # One id must never stand for two sets of files.

@@ -52,7 +52,8 @@ class Offer(Model):
     series: str
     vouches: bool
     """Its marker was written after every rank had finished."""
-    has_file_list: bool
+    may_be_without: bool
+    """A node may answer that it has no files of it."""
     is_reused: bool
     not_before_ns: Nanoseconds | None
     not_after_ns: Nanoseconds | None

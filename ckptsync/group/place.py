@@ -31,7 +31,7 @@ class Group:
 
     def own(self, manifest: Manifest) -> list[Member]:
         """The members that this node's trainer wrote, or will write again. None, if the nodes were cut otherwise."""
-        if self.share == "whole":
+        if self.share == "whole" and manifest.nodes == 1:
             return manifest.view()
         if manifest.nodes != self.nodes - len(self.sharing) or not self.all_write:
             return []

@@ -32,7 +32,8 @@ def offer_of(
         is_file=save.path in waiting.nodes and waiting.nodes[save.path].kind != "dir",
         series=save.series,
         vouches=save.vouches,
-        has_file_list=save.expects is not None,
+        # A best or final model is usually written by one rank alone.
+        may_be_without=save.expects is not None or save.role == "export",
         is_reused=is_reused,
         not_before_ns=not_before,
         not_after_ns=not_after,

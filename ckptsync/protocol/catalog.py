@@ -108,6 +108,10 @@ class Catalog:
             save.path, save.series, save.step, save.layout, save.role, save.finished_ns, stamps
         )
 
+    def newest(self) -> list[Known]:
+        """The newest commit of each series."""
+        return self._loaded(self._ledger.run.heads.values())
+
     def has_files_in(self, series: str) -> bool:
         """Whether this node has a part in the newest save of the series."""
         head = self._ledger.run.heads.get(series)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ckptsync.detect.model import TrainerPointer
+from ckptsync.early.sender import EarlySender
 from ckptsync.errors import CkptsyncError
 from ckptsync.group.messages import Call, Part, answer_key
 from ckptsync.protocol import keys, notes
@@ -74,9 +75,17 @@ class Committed:
 
 
 class Attempt:
-    def __init__(self, session: Session, attempts: Attempts, waiting: Waiting, call: Call | None = None) -> None:
+    def __init__(
+        self,
+        session: Session,
+        attempts: Attempts,
+        waiting: Waiting,
+        call: Call | None = None,
+        early: EarlySender | None = None,
+    ) -> None:
         """A node other than 0 only uploads, under the id of node 0's `call`."""
         self._call = call
+        self._early = early
         self._rank = session.group.rank
         self._session = session
         self._remote = session.remote
@@ -88,9 +97,8 @@ class Attempt:
             attempts.forget(waiting.signature)
         self._is_resumed = waiting.signature in attempts.ids
         if not self._is_resumed:
-            attempts.begin(
-                waiting.signature, call.id if call else f"{session.ledger.run.pointer.epoch}-{session.world.token()}"
-            )
+            given = call.id if call else early.id_for(waiting) if early else None
+            attempts.begin(waiting.signature, given or f"{session.ledger.run.pointer.epoch}-{session.world.token()}")
         self.id = attempts.ids[waiting.signature]
         self._journal = attempts.journal(waiting.signature)
         files = {path: keys.plain(path) for path, node in waiting.nodes.items() if node.kind == "file"}
@@ -197,12 +205,21 @@ class Attempt:
 
     async def _store_file(self, path: str, source: Source) -> tuple[str, list[str]]:
         plain = keys.plain(path)
-        label = Label("checkpoint", save=self.id, node=self._rank, mtime_ns=self._waiting.nodes[path].mtime_ns)
+        home = keys.home(self.id, self._rank, plain)
+        # Node 0 draws a new id when its files change. Another node cannot, so its label tells its files apart.
+        mtime_ns = self._waiting.nodes[path].mtime_ns if self._call else None
+        label = Label("checkpoint", save=self.id, node=self._rank, mtime_ns=mtime_ns)
         # A marker under its plain name would vouch for a save that may never commit.
-        if path not in self._save.markers and self.is_fresh and not (self._call and path in self._call.taken):
+        may_be_plain = (
+            path not in self._save.markers and self.is_fresh and not (self._call and path in self._call.taken)
+        )
+        if self._early:
+            await self._early.hand_over(path, source, self.id, [home, plain] if may_be_plain else [home], self._journal)
+        if may_be_plain and self._journal.parts(home) is None:
             with suppress(Conflict, KeyRefused):
                 return plain, await self._create(plain, source, label)
-        home = keys.home(self.id, self._rank, plain)
+        if self._journal.parts(plain):
+            await self._remote.discard(plain)  # Begun before a restart, while the name was still free.
         try:
             return home, await self._create(home, source, label)
         except KeyRefused as error:

@@ -126,8 +126,10 @@ class Ledger:
     def _adopt(self, pointer: Pointer, version: Version) -> None:
         self._pages = {ref.id: self._pages[ref.id] for ref in pointer.pages}
         run = Run(pointer, (*(entry for page in self._pages.values() for entry in page), *pointer.history))
-        if run.entries and (run.latest is None or run.latest.id not in run.by_id):
-            raise Damaged(f"{self.remote.location.url(keys.POINTER)} has a history, but its newest is not in it")
+        if (run.entries or run.latest) and (run.latest is None or run.latest.id not in run.by_id):
+            raise Damaged(
+                f"{self.remote.location.url(keys.POINTER)} does not have its newest checkpoint in its history"
+            )
         self.found, self._version = run, version
 
     async def _try(self, changed: Run) -> bool:

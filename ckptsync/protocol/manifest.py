@@ -98,10 +98,10 @@ class Manifest(Document):
         leaves = {member.path for member in self.files if member.kind != "dir"}
         if len({(member.node, member.path) for member in self.files}) < len(self.files):
             raise ValueError("a path is listed twice")
-        for member in self.files:
+        for path in (self.path, *(member.path for member in self.files)):
             # A file below a link would be written wherever the link leads.
-            if not leaves.isdisjoint(paths.parents(member.path)):
-                raise ValueError(f"{member.path!r} lies below a file or a link")
+            if not leaves.isdisjoint(paths.parents(path)):
+                raise ValueError(f"{path!r} lies below a file or a link")
         return self
 
     @property

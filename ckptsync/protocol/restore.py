@@ -52,6 +52,11 @@ class Restorer:
             self._ledger.remote.progress.transfer = Transfer("restoring", entry.path, size)
             try:
                 await each(missing, partial(self._stage, manifest, staging), self._mover.width)
+            except Damaged:
+                # The one before it may need the room.
+                await self._world.outwait_cancelled()
+                await self._world.offload(partial(self._disk.remove, staging))
+                raise
             finally:
                 self._ledger.remote.progress.transfer = None
             await self._world.offload(partial(self._place, manifest, missing, staging))

@@ -104,7 +104,10 @@ class LooseRestorer:
         fetched = await self._remote.read(stored.key, paths.MAX_PATH_BYTES - 1)
         if fetched is None or not fetched.data or b"\0" in fetched.data:
             raise Damaged(f"{self._remote.location.url(stored.key)} does not hold a link's target")
-        self._disk.symlink(os.fsdecode(fetched.data), staged)
+        text = os.fsdecode(fetched.data)
+        if not paths.link_stays_inside(stored.path, text):
+            log.warning("restoring a link that leads out of the run directory", path=stored.path, target=text)
+        self._disk.symlink(text, staged)
 
     async def _stage_file(self, stored: _Stored, staged: str) -> _Stored:
         self._target.needs_room_for(stored.stat.size, repr(stored.path))

@@ -190,10 +190,10 @@ async def _carry_out(session: Session, plan: Plan, look: Look) -> Plan:
     for path in dangling:
         target.move_aside(path, "it names a checkpoint that is not here")
     await restorer.finish(pointers)
-    if session.group.share == "whole":
-        return plan
     here = [*restorer.restored.values(), *(run.owners[path] for path in plan.staying if path in run.owners)]
-    borrowed = await borrowed_from(session, here, [pointer.path for pointer in pointers])
+    # One node, too, borrows from a run that had several: it may never write their shards again.
+    is_whole = session.group.share == "whole"
+    borrowed = await borrowed_from(session, here, [] if is_whole else [pointer.path for pointer in pointers])
     return replace(plan, record=plan.record.but(borrowed=borrowed))
 
 

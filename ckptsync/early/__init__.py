@@ -1,0 +1,1 @@
+"""Sends a large file while the trainer is still writing it."""

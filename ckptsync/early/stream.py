@@ -1,0 +1,104 @@
+"""One file's upload in parts, begun before the file is finished. It never makes an object: only a commit does."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+from ckptsync.protocol import notes
+from ckptsync.protocol.labels import Label
+from ckptsync.protocol.notes import Note
+from ckptsync.session import Session
+from ckptsync.stores.base import MAX_PARTS, MIN_PART_SIZE, StoreError
+from ckptsync.transfer import jobs
+from ckptsync.transfer.blocks import Block, block_size_for, cut
+from ckptsync.transfer.jobs import Source, SourceChanged
+from ckptsync.transfer.journal import Journal
+from ckptsync.watch.scan import Stamp
+from ckptsync.world import each
+
+
+class Stream:
+    def __init__(self, session: Session, save_id: str, key: str) -> None:
+        self._session = session
+        self._remote = session.remote
+        self.save_id = save_id
+        self.key = key
+        self._note = Note(id=session.world.token(), uploads=(key,))
+        self._upload: str | None = None
+        self._opening = asyncio.create_task(self._open())
+        self._sending: dict[int, asyncio.Task[None]] = {}
+        self._written = 0
+        self._is_refused = False
+        self.sent: dict[int, tuple[str, str]] = {}
+        """Each part's hash and receipt, by its number."""
+
+    async def _open(self) -> None:
+        label = Label("checkpoint", save=self.save_id, node=0).metadata()
+        with suppress(StoreError):  # The commit will meet the same refusal, and report it.
+            await notes.write(self._remote, self._note)
+            self._upload = await self._remote.request("begin", lambda store: store.begin(self.key, label))
+
+    def feed(self, path: str, written: int, room: int) -> None:
+        """Begin to send up to `room` more of the whole blocks among the file's first `written` bytes."""
+        if written < self._written:
+            self.sent.clear()  # The trainer has begun the file again.
+        self._written = written
+        if self._upload is None or self._is_refused or written // MIN_PART_SIZE > MAX_PARTS:
+            return
+        source = Source(f"{self._session.root}/{path}", Stamp(written, 0), may_grow=True)
+        numbers = (n for n in range(1, written // MIN_PART_SIZE + 1) if n not in self.sent and n not in self._sending)
+        for _, number in zip(range(room), numbers, strict=False):
+            block = Block(number, (number - 1) * MIN_PART_SIZE, MIN_PART_SIZE)
+            self._sending[number] = asyncio.create_task(self._send(source, block, self._upload))
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._sending)
+
+    async def _send(self, source: Source, block: Block, upload: str) -> None:
+        try:
+            async with self._session.link.slot("checkpoint", block.length):
+                job = partial(jobs.put_part, source, block, None, self.key, upload)
+                self.sent[block.number] = await self._remote.work("put_part", job)
+            self._session.progress.uploaded_bytes += block.length
+        except SourceChanged:
+            pass
+        except (StoreError, OSError):
+            self._is_refused = True
+        finally:
+            del self._sending[block.number]
+
+    async def hand_over(self, source: Source, journal: Journal) -> bool:
+        """Give the commit the parts that the finished file still matches. False if this upload is of no use to it."""
+        await asyncio.wait([self._opening])
+        size, upload = source.stamp.size, self._upload
+        if upload is None or self._is_refused or size <= MIN_PART_SIZE or block_size_for(size) != MIN_PART_SIZE:
+            return False
+        journal.began(self.key, upload)
+
+        async def keep_if_unchanged(block: Block) -> None:
+            # Not while a part is on its way, or it could land on top of the right one.
+            if sending := self._sending.get(block.number):
+                await asyncio.wait([sending])
+            sent = self.sent.get(block.number)
+            if sent and await self._remote.work(None, partial(jobs.hash_block, source, block)) == sent[0]:
+                journal.sent(self.key, upload, block.number, *sent)
+
+        await each(cut(size), keep_if_unchanged, self._session.link.slots)
+        return True
+
+    def cancel(self) -> None:
+        for task in (self._opening, *self._sending.values()):
+            task.cancel()
+
+    async def discard(self) -> None:
+        await asyncio.wait([self._opening])
+        self.cancel()
+        await asyncio.gather(*self._sending.values(), return_exceptions=True)
+        await self._session.world.outwait_cancelled()
+        await self._remote.discard(self.key)
+        await self.close()
+
+    async def close(self) -> None:
+        """Once its parts are gone, or a commit's own note covers them."""
+        await notes.close(self._remote, self._note)

@@ -1,0 +1,97 @@
+"""A large file goes up while it is being written, and counts only if the finished file still matches."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support.cli import tree
+from tests.support.files import safetensors, torch_zip
+from tests.support.layouts import finish, huggingface
+
+BLOCK = 8 << 20
+
+
+def sent(watcher):
+    return watcher.metric("uploaded_bytes_total")
+
+
+def write_all_but_the_end(watcher, file, data):
+    """Returns once its first three blocks have gone up."""
+    before = sent(watcher)
+    file.write(data[: 3 * BLOCK + 100])
+    file.flush()
+    watcher.wait_until(lambda: sent(watcher) >= before + 3 * BLOCK, "three blocks to be sent early")
+
+
+@pytest.fixture
+def run(tmp_path):
+    (tmp_path / "run").mkdir()
+    return tmp_path / "run"
+
+
+def test_in_place_by_rename_and_overwritten_each_is_sent_once_and_mostly_early(cli, bucket, run):
+    ckptsync = cli.on(bucket)
+    watcher = ckptsync.watch(run, "--metrics", "127.0.0.1:0", "--poll", "1h")
+    total = 0
+    for number, name in enumerate(("step_1.pt", "step_2.pt.tmp", "last.pt", "last.pt"), 1):
+        data = torch_zip(number, size=3 * BLOCK + 5000)
+        with (run / name).open("wb") as file:
+            write_all_but_the_end(watcher, file, data)
+            assert len(watcher.events("committed")) == number - 1
+            file.write(data[file.tell() :])
+        (run / name).rename(run / name.removesuffix(".tmp"))
+        watcher.wait_until(lambda number=number: len(watcher.events("committed")) == number, "the commit")
+        total += len(data)
+        assert sent(watcher) == total
+    watcher.stop()
+    assert ckptsync.restored("--all") == tree(run)
+
+
+def test_a_block_that_is_rewritten_after_it_was_sent_is_sent_again(cli, bucket, run):
+    ckptsync = cli.on(bucket)
+    watcher = ckptsync.watch(run, "--metrics", "127.0.0.1:0")
+    data = torch_zip(1, size=3 * BLOCK + 5000)
+    with (run / "step_1.pt").open("wb") as file:
+        write_all_but_the_end(watcher, file, data[:BLOCK] + bytes(100) + data[BLOCK + 100 :])
+        os.pwrite(file.fileno(), data[BLOCK : BLOCK + 100], BLOCK)
+        file.write(data[file.tell() :])
+    watcher.wait_for("committed")
+    assert sent(watcher) == len(data) + BLOCK
+    assert ckptsync.restored() == {"step_1.pt": data}
+
+
+def test_a_temporary_file_that_has_its_size_before_its_bytes(cli, local_bucket, run):
+    ckptsync = cli.on(local_bucket)
+    watcher = ckptsync.watch(run, "--metrics", "127.0.0.1:0")
+    data, save = safetensors(1, size=5 * BLOCK), run / "checkpoint-1"
+    save.mkdir()
+    with (save / ".tmpAb3xYz").open("wb") as file:
+        file.truncate(len(data))
+        write_all_but_the_end(watcher, file, data)
+        file.write(data[file.tell() :])
+    (save / ".tmpAb3xYz").rename(save / "model.safetensors")
+    finish(huggingface(run.with_name("rest"), 1))
+    for name in sorted(os.listdir(run.with_name("rest") / "checkpoint-1"), key="trainer_state.json".__eq__):
+        if name != "model.safetensors":
+            (save / name).write_bytes((run.with_name("rest") / "checkpoint-1" / name).read_bytes())
+    watcher.wait_for("committed")
+    assert sent(watcher) < len(data) + BLOCK
+    assert ckptsync.restored() == tree(run)
+
+
+@pytest.mark.parametrize("end", [signal.SIGTERM, signal.SIGKILL])
+def test_a_save_that_never_finishes_leaves_no_object_and_no_open_upload(cli, minio, s3_bucket, run, end):
+    ckptsync, name = cli.on(s3_bucket), s3_bucket.url.split("/")[2]
+    watcher = ckptsync.watch(run, "--metrics", "127.0.0.1:0")
+    with (run / "step_1.pt").open("wb") as file:
+        write_all_but_the_end(watcher, file, torch_zip(1, size=4 * BLOCK))
+    assert minio.client.list_multipart_uploads(Bucket=name)["Uploads"]
+    watcher.signal(end)
+    watcher.wait(None)
+    if end == signal.SIGKILL:
+        (run / "step_1.pt").unlink()
+        ckptsync.sync(run)
+    assert "Uploads" not in minio.client.list_multipart_uploads(Bucket=name)
+    assert s3_bucket.open().stat("step_1.pt") is None
+    assert ckptsync.listed() == []
