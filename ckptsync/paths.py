@@ -1,5 +1,6 @@
 """Relative paths within a run directory."""
 
+import itertools
 import os
 import posixpath
 from collections.abc import Iterator
@@ -17,9 +18,15 @@ def is_inside(path: str) -> bool:
     return size <= MAX_PATH_BYTES and "\0" not in path and all(part not in ("", ".", "..") for part in path.split("/"))
 
 
+def doubles_back(target: str) -> bool:
+    """Whether `..` follows a name. That name may be a link, so the text alone does not say where the whole leads."""
+    return ".." in itertools.dropwhile(lambda part: part in ("", ".", ".."), target.split("/"))
+
+
 def link_stays_inside(path: str, target: str) -> bool:
+    """Holds through any chain of links that each pass."""
     resolved = posixpath.normpath(posixpath.join(posixpath.dirname(path), target))
-    return bool(target) and (resolved == "." or is_inside(resolved)) and "\0" not in target
+    return bool(target) and (resolved == "." or is_inside(resolved)) and not doubles_back(target)
 
 
 def parents(path: str) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typing import Final
 from ckptsync.detect.model import Save
 from ckptsync.disk import Disk
 from ckptsync.errors import cause_of
-from ckptsync.paths import shown
+from ckptsync.paths import doubles_back, shown
 from ckptsync.watch.excludes import Excludes
 from ckptsync.watch.scan import Node, Scan
 
@@ -74,10 +74,14 @@ class Scanner:
         return self._excludes(f"{path}/" if node.kind == "dir" else path)
 
     def _portable(self, path: str, node: Node) -> Node:
-        """An absolute link into the run directory would dangle after a restore to another place."""
-        if node.target is None or not node.target.startswith("/"):
+        """An absolute link into the run directory would dangle after a restore to another place.
+
+        One like `a/../b` is resolved too, since a restore cannot tell from its text that it stays inside.
+        """
+        if node.target is None or not (node.target.startswith("/") or doubles_back(node.target)):
             return node
-        directory, name = posixpath.split(node.target.rstrip("/"))
+        node = replace(node, target=(whole := posixpath.join(self._root, posixpath.dirname(path), node.target)))
+        directory, name = posixpath.split(whole.rstrip("/"))
         target = posixpath.normpath(posixpath.join(self._disk.real_path(directory or "/"), name))
         if not f"{target}/".startswith(f"{self._root}/"):
             return node
