@@ -63,12 +63,20 @@ def _lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _not_a_switch(value: object) -> object:
+    """`keep-last = true` would read as 1, and delete all the others."""
+    if isinstance(value, bool):
+        raise ValueError("it takes a number")
+    return value
+
+
 def _endpoint(url: str) -> str:
     if not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", url.strip()):
         raise ValueError("it takes a URL such as https://host:9000, with no user name in it")
     return url.strip().rstrip("/")
 
 
+Whole = Annotated[int, BeforeValidator(_not_a_switch)]
 Several = Annotated[tuple[str, ...], BeforeValidator(_several)]
 LocalPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
 
@@ -78,7 +86,7 @@ class Settings(BaseModel):
 
     dest: str | None = None
     resume: bool = False
-    take_over: Annotated[int, Field(ge=1)] | None = None
+    take_over: Annotated[Whole, Field(ge=1)] | None = None
     drain_timeout: Duration = 60.0
     state_dir: LocalPath | None = None
 
@@ -90,25 +98,25 @@ class Settings(BaseModel):
     loose_interval: Duration = 5.0
     pin_budget: Size | None = None
 
-    nodes: Annotated[int, Field(ge=1, le=16384)] | None = None
-    node_rank: Annotated[int, Field(ge=0)] | None = None
+    nodes: Annotated[Whole, Field(ge=1, le=16384)] | None = None
+    node_rank: Annotated[Whole, Field(ge=0)] | None = None
     writers: Annotated[Literal["all", "0"], BeforeValidator(lambda value: _lower(str(value)))] = "all"
     own_files: bool = False
     join_timeout: Interval = 600.0
     node_timeout: Interval = 60.0
 
-    keep_last: Annotated[int, Field(ge=1)] | None = None
-    keep_every: Annotated[int, Field(ge=1)] | None = None
+    keep_last: Annotated[Whole, Field(ge=1)] | None = None
+    keep_every: Annotated[Whole, Field(ge=1)] | None = None
     keep_best: Annotated[tuple[Annotated[Best, BeforeValidator(best)], ...], BeforeValidator(_several)] = ()
     wait_for: Several = ()
 
     requeue: bool = False
-    restarts: Annotated[int, Field(ge=0)] = 0
+    restarts: Annotated[Whole, Field(ge=0)] = 0
     stall_timeout: Interval | None = None
     grace: Duration = 120.0
 
-    workers: Annotated[int, Field(ge=1, le=64)] = 2
-    connections: Annotated[int, Field(ge=1, le=512)] = 16
+    workers: Annotated[Whole, Field(ge=1, le=64)] = 2
+    connections: Annotated[Whole, Field(ge=1, le=512)] = 16
     bwlimit: Size | None = None
 
     endpoint_url: Annotated[str, AfterValidator(_endpoint)] | None = None

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Final
@@ -26,6 +26,7 @@ def play() -> None:
 class _Stage:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
+        self._heard: list[str] = []
         # The user's own settings are for the user's own run.
         self._env = {name: value for name, value in os.environ.items() if not name.startswith("CKPTSYNC_")}
 
@@ -34,7 +35,7 @@ class _Stage:
 
         _say("1. A trainer runs, with ckptsync beside it. A folder stands in for s3://your-bucket/run.")
         with self._watching() as watcher, self._started("ckptsync.toy", "disk/run", *_TRAIN) as trainer:
-            self._wait(lambda: "step-20" in self._output("ckptsync", "ls", "bucket"), watcher)
+            self._wait_for(" committed ", 2, watcher)
             _say("2. The machine dies: both get SIGKILL, and the disk is wiped.")
             for process in (trainer, watcher):
                 process.kill()
@@ -58,7 +59,10 @@ class _Stage:
 
     @contextmanager
     def _watching(self) -> Iterator[subprocess.Popen[bytes]]:
+        self._heard.clear()
         with self._started("ckptsync", "watch", "disk/run", "bucket", "--heartbeat", "0.5") as watcher:
+            # On a busy machine the whole toy run could otherwise be over before the watcher had started.
+            self._wait_for(" watching ", 1, watcher)
             yield watcher
 
     @contextmanager
@@ -69,13 +73,19 @@ class _Stage:
         with subprocess.Popen(
             command, cwd=self._directory, env=self._env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         ) as process:
-            echo = threading.Thread(target=_echo, args=[process.stdout])
+            echo = threading.Thread(target=self._echo, args=[process.stdout])
             echo.start()
             try:
                 yield process
             finally:
                 process.kill()
                 echo.join()
+
+    def _echo(self, output: Iterable[bytes]) -> None:
+        for line in (each.decode(errors="replace") for each in output):
+            with suppress(BrokenPipeError):  # Reading on keeps the command from blocking on a full pipe.
+                print(f"     {line}", end="", flush=True)
+            self._heard.append(line)
 
     def _perform(self, module: str, *arguments: str) -> None:
         with self._started(module, *arguments) as process:
@@ -85,18 +95,12 @@ class _Stage:
         command = [sys.executable, "-P", "-m", module, *arguments]
         return subprocess.run(command, cwd=self._directory, env=self._env, capture_output=True, text=True).stdout
 
-    def _wait(self, condition: Callable[[], bool], watcher: subprocess.Popen[bytes]) -> None:
+    def _wait_for(self, word: str, times: int, watcher: subprocess.Popen[bytes]) -> None:
         deadline = time.monotonic() + _PATIENCE
-        while not condition():
+        while sum(word in line for line in self._heard) < times:
             if watcher.poll() is not None or time.monotonic() > deadline:
-                raise CkptsyncError("the demo failed: no checkpoint was committed; the lines above say why")
-            time.sleep(0.1)
-
-
-def _echo(lines: Iterable[bytes]) -> None:
-    for line in lines:
-        with suppress(BrokenPipeError):  # Reading on keeps the command from blocking on a full pipe.
-            print(f"     {line.decode(errors='replace')}", end="", flush=True)
+                raise CkptsyncError("the demo failed: the watcher did not get on; the lines above say why")
+            time.sleep(0.02)
 
 
 def _require_success(process: subprocess.Popen[bytes]) -> None:

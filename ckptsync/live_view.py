@@ -73,7 +73,7 @@ def _standing(progress: Progress, now: float) -> Text:
         latest = f"latest {shown(progress.latest)}, {humanize.naturaltime(max(0, now - progress.last_commit_at))}"
     if progress.unsafe_since is None:
         return _line(f"all safe | {latest}", "green")
-    waiting = f"{progress.pending_files} files, {_size(progress.lag_bytes)}"
+    waiting = f"{progress.pending_files} file{'' if progress.pending_files == 1 else 's'}, {_size(progress.lag_bytes)}"
     return _line(f"lag {progress.lag(now):.0f} s ({waiting}) | {latest}", "yellow")
 
 

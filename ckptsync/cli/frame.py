@@ -35,6 +35,7 @@ def command(*flags: Flag, drains: bool = False) -> Callable[[Callable[..., None]
         added = [_parameter(flag) for flag in (*flags, *GENERAL)]
 
         def run(**arguments: Any) -> None:
+            _fill_closed_streams()
             if not drains:
                 signals.handle(_exit_if_stopping)
             given = {parameter.name: arguments.pop(parameter.name) for parameter in added}
@@ -47,6 +48,15 @@ def command(*flags: Flag, drains: bool = False) -> Callable[[Callable[..., None]
         return run
 
     return decorate
+
+
+def _fill_closed_streams() -> None:
+    """After `2>&-` the next file opened would get that descriptor, and a worker's complaints would be written to it."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            descriptor = os.open(os.devnull, os.O_RDWR)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, "r" if name == "stdin" else "w"))
 
 
 def _exit_if_stopping(number: int) -> None:
