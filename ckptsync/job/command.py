@@ -12,14 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
-import structlog
-
 from ckptsync.errors import CkptsyncError
 from ckptsync.job import keeper
+from ckptsync.logger import log
 from ckptsync.paths import shown
 from ckptsync.world import World, wait_at_most
-
-log = structlog.get_logger()
 
 # The keeper's command line must not name ckptsync, in a path either. `pkill -f ckptsync` would signal both of us, which
 # would pass for a signal to everyone, and the command would never get it.

@@ -78,6 +78,8 @@ class _Keeper:
         signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in RELAYED:
+            # This drops a copy that is pending: it may be from before there was a command to get one.
+            signal.signal(number, signal.SIG_IGN)
             signal.signal(number, lambda number, _: self._copies[number].append(time.monotonic()))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, (*RELAYED, signal.SIGCHLD))
         orders = self._channel.makefile("rb", buffering=0)

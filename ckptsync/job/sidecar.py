@@ -4,16 +4,13 @@ import asyncio
 import traceback
 from typing import Final, NoReturn
 
-import structlog
-
 from ckptsync import daemon, flushes
 from ckptsync.errors import CkptsyncError, GroupEnded, NotOurs
 from ckptsync.life import Life
+from ckptsync.logger import log
 from ckptsync.protocol.heartbeat import Verdict
 from ckptsync.session import Session
 from ckptsync.world import race, wait_at_most
-
-log = structlog.get_logger()
 
 _FIRST_PAUSE: Final = 2.0
 _LONGEST_PAUSE: Final = 60.0

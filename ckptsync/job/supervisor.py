@@ -9,8 +9,6 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Final
 
-import structlog
-
 from ckptsync import signals
 from ckptsync.errors import CkptsyncError, NotOurs, NotSafe
 from ckptsync.group.joining import knock
@@ -19,6 +17,7 @@ from ckptsync.job.schedulers import requeue
 from ckptsync.job.sidecar import Sidecar
 from ckptsync.job.stall import until_stalled
 from ckptsync.life import Life
+from ckptsync.logger import log
 from ckptsync.protocol.choose import Ask
 from ckptsync.protocol.heartbeat import Verdict
 from ckptsync.protocol.resume import ResumePoint
@@ -26,13 +25,13 @@ from ckptsync.protocol.run import Run
 from ckptsync.session import Session
 from ckptsync.world import Pulse, race, wait_at_most
 
-log = structlog.get_logger()
-
 STALLED: Final = 124
 """The exit code, as `timeout` has it."""
 _FRUITLESS_STARTS: Final = 3
 _TIME_TO_BE_REQUEUED: Final = 60.0
 _TIME_FOR_A_REQUEST: Final = 10.0
+# The trainer may hear of a warning, and save, before we do.
+_HEAD_START: Final = 5.0
 _TICK: Final = 0.2
 
 
@@ -80,7 +79,6 @@ class Supervisor:
                 log.warning("stopped before the command had started")
                 break
             outcome = await self._attempt(point, restarts)
-            self._report(outcome.verdict)
             if outcome.succeeded or outcome.is_fenced or self._received or restarts == self._settings.restarts:
                 break
             log.warning("restarting the command", restart=restarts + 1, of=self._settings.restarts)
@@ -110,6 +108,7 @@ class Supervisor:
             self._command = None
             # Only now does the drain's clock start: the time that the trainer took to save is not ours.
             verdict = await sidecar.drain(trainer_succeeded=succeeded)
+            self._report(verdict)
         # Whatever the command's own code, 4 tells a restart policy that this node is not where the trouble is.
         if sidecar.is_fenced or sidecar.group_ended.is_set():
             return _Outcome(NotOurs.exit_code, False, verdict, sidecar.is_fenced)
@@ -122,7 +121,10 @@ class Supervisor:
             "CKPTSYNC_RESTART_COUNT": restarts,
             "CKPTSYNC_NODES": self._session.group.nodes,
             "CKPTSYNC_NODE_RANK": self._session.group.rank,
-            "CKPTSYNC_STATE_DIR": self._settings.state_dir and self._settings.state_dir.resolve(),  # For `flush`.
+            # So that `flush` and the Python API find this watcher and its destination without being told.
+            "CKPTSYNC_STATE_DIR": self._settings.state_dir and self._settings.state_dir.resolve(),
+            "CKPTSYNC_DEST": self._session.remote.location,
+            "CKPTSYNC_ENDPOINT_URL": self._settings.endpoint_url,
         }
         return {name: str(value) for name, value in {**os.environ, **ours}.items() if value is not None}
 
@@ -156,10 +158,11 @@ class Supervisor:
     async def _until_time_to_requeue(self) -> int:
         """For a trainer that saves on the warning and trains on, or that takes no notice of it."""
         await self._signalled.until(lambda: self._is_warned)
-        warned_ns = self._session.world.now() * 1e9
+        ledger, since_ns = self._session.ledger, (self._session.world.now() - _HEAD_START) * 1e9
+        before = ledger.run.latest
 
         async def saved() -> None:
-            while not ((latest := self._session.ledger.run.latest) and latest.finished_ns > warned_ns):
+            while not ((latest := ledger.run.latest) and latest != before and latest.finished_ns > since_ns):
                 await asyncio.sleep(_TICK)
             await asyncio.sleep(self._settings.settle)  # It may be on its way out, and must not get a second signal.
 
@@ -181,6 +184,8 @@ class Supervisor:
         elif not self._received:
             # Their trainers would wait for ours until the time limit.
             await _briefly(knock(self._session, self._session.ledger.run), "the other nodes were not told to stop")
+        elif self._job.requeue and self._is_warned and self._is_cancelled:
+            log.warning("not asking for a requeue: SIGTERM, SIGINT or SIGHUP came too, which may be a cancellation")
         elif self._job.requeue and self._is_warned and is_node_0:
             is_requeued = await self._requeue(self._job.requeue, outcome.verdict)
             return code or (0 if is_requeued else CkptsyncError.exit_code)
@@ -200,8 +205,6 @@ class Supervisor:
 
     def _require_worth_requeuing(self, verdict: Verdict) -> None:
         run = self._session.ledger.run
-        if self._is_cancelled:
-            raise CkptsyncError("it was cancelled, or ran out of time, after the warning")
         if not verdict.safe:
             raise CkptsyncError("its last save is not safe; send the warning earlier, and raise --drain-timeout")
         if run.pointer.epoch - (run.latest.order[0] if run.latest else 0) >= _FRUITLESS_STARTS:
