@@ -1,20 +1,22 @@
 """The directory that a restore writes into. Nothing in it is overwritten, and nothing is written through a link."""
 
-import errno
+import os
 import posixpath
 from collections.abc import Iterable
-
-import structlog
+from typing import Final
 
 from ckptsync import paths
 from ckptsync.disk import Disk
 from ckptsync.errors import CkptsyncError, Damaged
+from ckptsync.logger import log
 from ckptsync.protocol.pointer import StoredTrainerPointer
 from ckptsync.state import State
 from ckptsync.watch.scan import Node
 from ckptsync.watch.scanner import STAGING_NAME
 
-log = structlog.get_logger()
+_LONGEST_NAME: Final = 255
+# Python makes and removes trees by recursion.
+_DEEPEST_PATH: Final = 512
 
 
 class Obstructed(CkptsyncError):
@@ -32,21 +34,19 @@ class Target:
 
     def node(self, path: str) -> Node | None:
         self.check_way_to(path)
-        return self._look_at(path)
-
-    def _look_at(self, path: str) -> Node | None:
-        try:
-            return self.disk.node(f"{self.root}/{path}")
-        except OSError as error:
-            if error.errno != errno.ENAMETOOLONG:
-                raise
-            raise Obstructed(f"cannot restore {path[:200]!r}: the name is too long for {self.root}") from error
+        return self.disk.node(f"{self.root}/{path}")
 
     def check_way_to(self, path: str) -> None:
+        names = os.fsencode(path).split(b"/")
+        if len(names) > _DEEPEST_PATH or max(map(len, names)) > _LONGEST_NAME:
+            raise Obstructed(
+                f"cannot restore {path[:200]!r}: it is too long; "
+                f"a path may have {_DEEPEST_PATH} names, of {_LONGEST_NAME} bytes each"
+            )
         if path.partition("/")[0] == STAGING_NAME:
             raise Obstructed(f"cannot restore {path!r}: ckptsync keeps that name for itself")
         for parent in reversed(list(paths.parents(path))):
-            node = self._look_at(parent)
+            node = self.disk.node(f"{self.root}/{parent}")
             if node is None:
                 return
             if node.kind != "dir":

@@ -55,6 +55,7 @@ _MEANINGS: Final[dict[tuple[str, ...], tuple[type[StoreError], str]]] = {
         "the object is not as it was expected to be",
     ),
     ("Md5Mismatch",): (BadChecksum, "the bytes that arrived did not match their checksum"),
+    ("InvalidXmlDocument",): (Transient, "the list of parts was damaged on its way"),
     ("InvalidBlockList", "InvalidBlobOrBlock"): (
         UploadGone,
         "a part of the upload no longer exists, or another program is uploading to this name",

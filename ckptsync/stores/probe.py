@@ -4,9 +4,9 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-import structlog
 import tenacity
 
+from ckptsync.logger import log
 from ckptsync.stores import open_store
 from ckptsync.stores.base import (
     SCRATCH,
@@ -26,8 +26,6 @@ from ckptsync.stores.spec import StoreSpec
 # GCS takes one write a second to a name.
 WRITE_INTERVAL = 1.1
 UNVERIFIED = "the store does not verify checksums, so damage on the way up will show only when it is read back"
-
-log = structlog.get_logger()
 
 
 @dataclass(frozen=True)

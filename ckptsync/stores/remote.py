@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Final, TypeVar
 
-import structlog
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_random_exponential
 
 from ckptsync.errors import Damaged
+from ckptsync.logger import log
 from ckptsync.progress import Progress
 from ckptsync.stores.base import (
     Body,
@@ -30,7 +30,6 @@ from ckptsync.stores.spec import Location
 from ckptsync.world import Job, World
 
 T = TypeVar("T")
-log = structlog.get_logger()
 
 DIGEST: Final = "ckptsync_sha256"
 # The store's answers, as against its failures.

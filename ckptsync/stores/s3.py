@@ -1,4 +1,4 @@
-"""S3, and stores that speak its protocol, through boto3."""
+"""S3, and stores that speak its protocol, through botocore."""
 
 import base64
 import hashlib
@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
-import boto3
 from botocore.awsrequest import AWSPreparedRequest
 from botocore.config import Config
+from botocore.loaders import create_loader
+from botocore.session import Session
 
 from ckptsync.stores.base import (
     MAX_PARTS,
@@ -45,6 +46,8 @@ if TYPE_CHECKING:
 # Small enough that the server copies one, in silence, well within the request timeout.
 COPY_PART_SIZE = 64 << 20
 _MAX_KEY_BYTES = 1024
+# Shared, since each refusal makes a new client, and loading the API's description is most of what that costs.
+_LOADER = create_loader()
 
 Arguments = dict[str, Any]
 
@@ -286,8 +289,13 @@ def _new_client(spec: StoreSpec) -> "S3Client":
         response_checksum_validation="when_required",
         s3={"payload_signing_enabled": False},
     )
+    session = Session()
+    session.register_component("data_loader", _LOADER)
     try:
-        client = boto3.Session().client("s3", endpoint_url=spec.endpoint_url, verify=spec.ca_bundle, config=config)
+        client = cast(
+            "S3Client",
+            session.create_client("s3", endpoint_url=spec.endpoint_url, verify=spec.ca_bundle, config=config),
+        )
     except ValueError:
         raise StoreError("the S3 endpoint is not like https://host:port: check --endpoint-url") from None
     client.meta.events.register("before-send.s3", _drop_needless_expect)

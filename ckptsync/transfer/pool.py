@@ -10,16 +10,14 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any, TypeVar
 
-import structlog
-
 from ckptsync.disk import Disk
+from ckptsync.logger import log
 from ckptsync.stores.base import Transient
 from ckptsync.stores.spec import StoreSpec
 from ckptsync.transfer import worker
 from ckptsync.world import Job
 
 T = TypeVar("T")
-log = structlog.get_logger()
 
 
 class _Worker:

@@ -40,10 +40,6 @@ def is_part(request: Request) -> bool:
     return "partNumber" in request.query
 
 
-def open_uploads(minio: Minio, bucket: Bucket) -> list[object]:
-    return minio.client.list_multipart_uploads(Bucket=Location.parse(bucket.url).bucket).get("Uploads", [])
-
-
 def without_keys(bucket: Bucket, **env: str) -> Bucket:
     return replace(bucket, env={name: value for name, value in bucket.env.items() if "KEY" not in name} | env)
 
@@ -124,7 +120,7 @@ def test_a_failed_copy_is_transient_and_leaves_no_upload(minio: Minio, s3_proxy:
     with pytest.raises(Transient):
         store.copy("source", seen, "copy", Expect.ABSENT, {})
     assert store.stat("copy") is None
-    assert open_uploads(minio, s3_proxy.bucket) == []
+    assert minio.open_uploads(s3_proxy.bucket) == []
 
 
 def test_a_copy_notices_a_changed_source_where_the_store_does_not(s3_proxy: Proxy) -> None:

@@ -16,7 +16,7 @@ from ckptsync.errors import UsageError
 from ckptsync.stores.base import BadChecksum, Body, Conflict, Denied, Expect, Store, StoreError, Transient, UploadGone
 from tests.support.local_http import Answer, Call
 from tests.support.objects import put, read, send_parts
-from tests.support.proxy import ErrorInside200, Fault, FlipRequestByte, LostReply, Proxy, first
+from tests.support.proxy import ErrorInside200, Fault, FlipRequestByte, LostReply, Proxy, Refuse, first
 from tests.support.relay import Relay, private_tls
 from tests.support.servers import Bucket
 
@@ -148,6 +148,8 @@ def test_an_upload_in_parts_outlasts_a_fault_at_each_write(bucket: Bucket, fault
         store = proxy.bucket.open()
         upload = store.begin("key", {})
         receipt = sent_twice(lambda: store.put_part("key", upload, 1, Body.of(DATA, store.checksum_kind)))
+        if isinstance(fault, FlipRequestByte) and proxy.cloud == "az":
+            fault = Refuse(400, "InvalidXmlDocument")  # The service's answer to a broken block list. Azurite's is bare.
         with suppress(UploadGone, Conflict):  # The first sending may have landed.
             sent_twice(lambda: store.complete("key", upload, [receipt], Expect.ABSENT, {}))
         assert read(store, "key") == DATA

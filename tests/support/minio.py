@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -73,6 +74,15 @@ class Minio:
         if self.ca_bundle:
             env["AWS_CA_BUNDLE"] = self.ca_bundle
         return Bucket(f"s3://{name}/{prefix}".rstrip("/"), env, self.endpoint)
+
+    def open_uploads(self, bucket: Bucket) -> list[str]:
+        """Their whole keys. With no prefix MinIO lists those of every bucket, so each key is then asked for alone."""
+
+        def listed(prefix: str) -> list[str]:
+            reply = self.client.list_multipart_uploads(Bucket=urlsplit(bucket.url).netloc, Prefix=prefix)
+            return [upload["Key"] for upload in reply.get("Uploads", [])]
+
+        return [key for candidate in sorted(set(listed(""))) for key in listed(candidate)]
 
     def _is_ready(self) -> bool:
         context = ssl.create_default_context(cafile=self.ca_bundle) if self.ca_bundle else None

@@ -242,6 +242,13 @@ class RewriteHeaders:
         return (_signed_for_s3(exchange) if exchange.proxy.cloud == "s3" else exchange).forward()
 
 
+class SmallPages:
+    """Has S3 list three keys a page."""
+
+    def __call__(self, exchange: Exchange) -> Reply | None:
+        return _signed_for_s3(replace(exchange, target=f"{exchange.target}&max-keys=3")).forward()
+
+
 def _signed_for_s3(exchange: Exchange) -> Exchange:
     from botocore.auth import S3SigV4Auth
     from botocore.awsrequest import AWSRequest

@@ -1,0 +1,95 @@
+"""`doctor` finds each thing that is wrong with a store, says how to mend it, and leaves nothing behind."""
+
+import asyncio
+import json
+from dataclasses import replace
+
+import pytest
+
+from ckptsync.doctor import Doctor
+from ckptsync.protocol import keys
+from tests.faults.rig import in_process, is_download, is_part, unfinished_uploads
+from tests.support.objects import put
+from tests.support.proxy import FlipReplyByte, Refuse, Reset, RewriteHeaders, first
+
+
+def examined(bucket, *, read_only=False, patience=60, **settings):
+    findings = []
+    with in_process(bucket, patience=patience) as source:
+        doctor = Doctor(source.ledger.remote, bucket.spec(**settings), findings.append)
+        asyncio.run(doctor.examine(1, read_only=read_only))
+    return findings
+
+
+def amiss(findings):
+    return {each.check: each.detail for each in findings if each.outcome in ("failed", "warning")}
+
+
+def test_a_sound_store_passes_and_is_left_as_it_was(request, bucket):
+    findings = examined(bucket)
+    assert {each.outcome for each in findings} == {"ok"}, amiss(findings)
+    assert {"conditional writes", "clock", "upload", "download", "delete"} <= {each.check for each in findings}
+    assert bucket.open().list("") == []
+    assert not unfinished_uploads(request, bucket)
+
+
+def refusing(when):
+    return lambda request: Refuse(403) if when(request) else None
+
+
+def stripping(*headers):
+    return lambda request: RewriteHeaders(dict.fromkeys(headers)) if request.is_write else None
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        (refusing(bool), {"read": "s3:GetObject", "list": "s3:ListBucket", "write": "s3:PutObject"}),
+        (refusing(lambda each: each.is_write), {"write": "s3:PutObject"}),
+        (refusing(lambda each: "list-type" in each.query), {"list": "s3:ListBucket"}),
+        (refusing(lambda each: each.method == "DELETE" and not each.query), {"delete": "s3:DeleteObject"}),
+        (refusing(lambda each: each.method == "GET" and "uploads" in each.query), {"abort": "MultipartUploads"}),
+        (refusing(lambda each: "x-amz-copy-source" in each.headers), {"copy": "denied"}),
+        (stripping("if-match", "if-none-match"), {"conditional writes": "--single-writer"}),
+        (stripping("x-amz-meta-ckptsync-kind"), {"metadata": "drops headers"}),
+        (lambda each: FlipReplyByte() if is_download(each) and "-large" in each.key else None, {"download": "proxy"}),
+        (first(Refuse(503), is_part), {"steadiness": "sent again"}),
+    ],
+    ids=["all", "write", "list", "delete", "abort", "copy", "conditions", "metadata", "garbled", "unsteady"],
+)
+def test_each_flaw_is_put_down_to_its_own_check(s3_proxy, rule, expected):
+    s3_proxy.rule = rule
+    found = amiss(examined(s3_proxy.bucket))
+    assert found.keys() == expected.keys()
+    assert all(mend in found[check] for check, mend in expected.items()), found
+
+
+def test_a_store_that_cannot_be_reached_fails_one_check(s3_proxy):
+    absent = replace(s3_proxy.bucket, url="s3://no-such-bucket/run")
+    assert "does not exist" in amiss(examined(absent))["read"]
+    s3_proxy.rule = lambda _: Reset()
+    assert list(amiss(examined(s3_proxy.bucket, patience=0.1))) == ["read"]
+
+
+def test_a_storage_class_that_the_store_lacks_is_found(s3_bucket):
+    assert "--storage-class" in amiss(examined(s3_bucket, storage_class="LUKEWARM"))["write"]
+
+
+@pytest.mark.parametrize(("ahead", "words"), [(600, "s behind the store"), (-600, "s ahead of the store")])
+def test_a_wrong_clock_is_a_warning(gcs_bucket, gcs_contents, ahead, words):
+    gcs_contents.clock_ahead = ahead
+    found = amiss(examined(gcs_bucket, single_writer=True))
+    assert words in found["clock"] and "nothing stops a second writer" in found["conditional writes"]
+
+
+def test_the_exit_code_and_the_output(cli, s3_proxy):
+    ckptsync, dest = cli.on(s3_proxy.bucket), s3_proxy.bucket.url
+    s3_proxy.rule = refusing(lambda each: each.is_write)
+    assert "AWS_ACCESS_KEY_ID" in ckptsync.run("doctor", dest, "--read-only").stdout
+    assert not any(each.is_write for each in s3_proxy.requests)
+    lines = [line.split() for line in ckptsync.run("doctor", dest, code=1).stdout.splitlines()]
+    assert ["FAILED", "write"] in [line[:2] for line in lines] and ["skipped", "upload"] in [line[:2] for line in lines]
+    put(s3_proxy.upstream.open(), keys.POINTER, b"{}")
+    findings = json.loads(ckptsync.run("doctor", dest, "--read-only", "--json", code=6).stdout)
+    assert [each["check"] for each in findings if each["outcome"] == "failed"] == ["run"]
+    ckptsync.run("doctor", dest, "--size", "lots", code=2)
