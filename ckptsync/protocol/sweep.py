@@ -67,7 +67,7 @@ class Sweeper:
                 await self._remote.delete(key)
 
         markers = [key for path in (manifest.markers if manifest else ()) if (key := keys.plain(path)) in members]
-        await each(markers, delete_if_its_own)
+        await each(reversed(markers), delete_if_its_own, 1)
         await each(sorted({*members, *within} - {*markers}), delete_if_its_own)
 
     async def _within(self, path: str, manifest: Manifest | None) -> set[str]:
