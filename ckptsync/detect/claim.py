@@ -40,6 +40,8 @@ class Claim:
     """Files that belong to it whatever their name or age."""
     sized: Collection[str] = ()
     """Raw data whose size the layout has checked. A structure check could mistake its first bytes for a format."""
+    obsolete: Collection[str] = ()
+    """What an earlier save into this directory left, and the layout's list no longer names. These are not stored."""
     accounts_for: PathTest = never
     """Given a name in an earlier save: whether the layout's own list makes it needless to ask for that one."""
     expects: Mapping[str, int | None] | None = None

@@ -1,7 +1,7 @@
 """From a scan to a survey: the checkpoints, the trainer's pointers, and the loose files."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from ckptsync.detect import flags, rewrite
@@ -59,6 +59,8 @@ class Detector:
         self._forget_all_but({save.path for save in (*saves, *remains)})
 
         taken = {path for save in (*saves, *remains) for path in save.files}
+        taken.update(path for candidate in candidates for claim in candidate.claims for path in claim.obsolete)
+        saves = [_with_strays(disk, save, context.committed.get(save.path), taken) for save in saves]
         taken.update(path for known in context.committed.values() for path in known.files)
         free = [path for path in disk.nodes if path not in taken]
         places = Places(_places(disk, saves), {*by_series, *context.series, *self._newest})
@@ -169,6 +171,14 @@ def _is_final_model(draft: Draft, previous: Known | None, resumable_ns: int | No
     if resumable_ns is None or (previous and previous.finished_ns > resumable_ns):
         return False
     return draft.is_weights_only()
+
+
+def _with_strays(disk: Disk, save: Save, committed: Known | None, taken: Container[str]) -> Save:
+    """A path that a manifest names is never loose, so until its name commits again it has to be kept with that."""
+    if committed is None or save.state != "unfinished":
+        return save
+    strays = [path for path in committed.files if path not in taken and path in disk.nodes]
+    return replace(save, files=tuple(sorted((*save.files, *strays))))
 
 
 def _places(disk: Disk, saves: Sequence[Save]) -> dict[str, str]:

@@ -179,9 +179,9 @@ class Finder:
             claim = follower.own_part(claim, is_vouched=self._offered.get(path, False))
             claims = list(map(follower.own_part, claims))
         claim = nemo.amend(disk, path, claim)
-        return Candidate(
-            path, series_of(path), tuple(disk.below(directory)), claim, tuple(tree), tuple(claims), tuple(temporaries)
-        )
+        obsolete = {file for each in (claim, *claims) for file in each.obsolete}
+        files = tuple(file for file in disk.below(directory) if file not in obsolete)
+        return Candidate(path, series_of(path), files, claim, tuple(tree), tuple(claims), tuple(temporaries))
 
     def _is_made_of(self, directory: str, parts: Sequence[str]) -> bool:
         inside = {path for part in parts for path in self._disk.below(part)}

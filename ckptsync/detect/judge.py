@@ -201,8 +201,9 @@ class Judge:
         elif memory.sound and memory.sound != draft.stamps:
             # What was seen before may itself have been two saves. The files of one lie closer together.
             is_wider = is_marked or rewrite.span_ns(draft.stamps) > rewrite.span_ns(memory.sound)
-            old = rewrite.left_over(draft, memory.sound) if is_wider else []
-            old = old or (rewrite.out_of_turn(draft, memory.sound) if is_wider and not is_marked else [])
+            before = rewrite.without_the_half_written(draft, memory.sound)
+            old = rewrite.left_over(draft, before) if is_wider else []
+            old = old or (rewrite.out_of_turn(draft, before) if is_wider and not is_marked else [])
         else:
             old = [] if is_marked else rewrite.far_behind(draft, self._settle_ns)
         if old and not is_marked and (self._context.trainer == "succeeded" or _is_written_once(draft, old, memory)):
@@ -224,7 +225,7 @@ class Judge:
                 return f"{signal.name} vouches for it"
         if self._disk.share == "follower" and draft.claim.vouches:
             return "node 0's marker vouches for it"
-        if not signal and len(draft.files) == 1 and not draft.candidate.directories:
+        if not signal and len(draft.files) == 1 and draft.verdicts and not draft.candidate.directories:
             verdict = draft.verdicts[draft.files[0]]
             if verdict.state == "whole" and (draft.claim.alone or is_usual):
                 return f"whole by its own structure ({verdict.detail})"

@@ -51,6 +51,17 @@ def left_over(draft: Draft, before: Stamps) -> list[str]:
     ]
 
 
+def without_the_half_written(draft: Draft, seen: Stamps) -> Stamps:
+    """A file with no structure passes its check while it is written, so that it has gone on shows no second save."""
+    newest_ns = max(stamp.mtime_ns for stamp in seen.values())
+
+    def was_under_way(path: str) -> bool:
+        is_opaque = path in draft.verdicts and draft.verdicts[path].state == "opaque"
+        return is_opaque and (draft.stamps[path].size > seen[path].size or seen[path].mtime_ns == newest_ns)
+
+    return {path: stamp for path, stamp in seen.items() if not was_under_way(path) or draft.stamps[path] == stamp}
+
+
 def out_of_turn(draft: Draft, before: Stamps) -> list[str]:
     """The file that ended the earlier save, if the others have since overtaken it: a later save has begun."""
     paths = [path for path in _in_turn(draft) if path in before]

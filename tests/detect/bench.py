@@ -27,6 +27,9 @@ class Bench:
         self.forbidden: set[str] = set()
         self.excludes = _EXCLUDES
         self._scan = Scan(str(root), self.now, {})
+        self.restart()
+
+    def restart(self) -> None:
         self.detector = Detector(self.rules, self._open)
 
     def do(self, operations: Operations, *, watching: bool = False) -> None:
@@ -76,9 +79,9 @@ class Bench:
     def save(self, path: str, after: float = 0, **context: object) -> Save:
         return {save.path: save for save in self.survey(after, **context).saves}[path]
 
-    def commit(self, **context: object) -> None:
+    def commit(self, after: float = 6 * SETTLE, **context: object) -> None:
         """Waits, then commits whatever is finished."""
-        for save in self.survey(after=6 * SETTLE, **context).saves:
+        for save in self.survey(after, **context).saves:
             if save.state == "finished":
                 self.committed[save.path] = self.series[save.series] = self.known(save)
                 self.pointers |= {pointer.path for pointer in save.pointers}

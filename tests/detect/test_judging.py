@@ -83,6 +83,26 @@ def test_a_trainer_may_resume_with_fewer_ranks(bench):
     assert set(bench.states().values()) == {"finished"}
 
 
+@pytest.mark.parametrize(("writer", "path"), [(layouts.dcp, "step-100"), (layouts.huggingface, "checkpoint-100")])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_name_that_is_saved_again_by_fewer_ranks_leaves_the_others_files_out(bench, writer, path, ranks):
+    committed(bench, writer, ranks=3)
+    old = bench.committed[path].files
+    committed(bench, writer, seed=1, ranks=ranks)
+    assert len(bench.committed[path].files) == len(old) - 3 + ranks
+    assert not bench.committed[path].files.items() & old.items()
+    assert bench.survey().loose == ()
+
+
+@pytest.mark.parametrize("first_size", [500, 1000], ids=["grown", "filled in"])
+def test_data_with_no_structure_that_was_seen_half_written_is_not_a_second_save(bench, first_size):
+    bench.put("step_1/model.bin", b"\x01" * 1000)
+    bench.put("step_1/optimizer.bin", b"\x01" * first_size)
+    assert bench.save("step_1").state == "settling"
+    bench.put("step_1/optimizer.bin", b"\x02" * 1000)
+    assert bench.save("step_1", after=SETTLE).state == "finished"
+
+
 def test_the_just_in_time_save_says_when_it_is_done(bench):
     bench.put("checkpoint-200/checkpoint-is-incomplete.txt")
     bench.do(layouts.huggingface(bench.root, 200))

@@ -241,6 +241,8 @@ def nemo(root: Path, step: int, seed: int = 0) -> Operations:
 def orbax(root: Path, step: int, seed: int = 0) -> Operations:
     staged, final = root / f"{step}.orbax-checkpoint-tmp", root / str(step)
     state = {"item_handlers": {"default": "StandardCheckpointHandler"}, "commit_timestamp_nsecs": None}
+    if staged.exists():
+        yield from remove(staged)
     yield from write(staged / "_CHECKPOINT_METADATA", json.dumps(state))
     for block in range(1 + step // 100 % 3):
         yield from write(staged / f"default/d/{_noise(16, step, seed, block).hex()}", _noise(300, step, seed))

@@ -7,19 +7,27 @@ _INSIDE_A_TORCH_FILE = 8
 
 TRAINERS = {
     "torch-in-place": Trainer(
-        "with_torch_save.py", "torch tensorboard", "last.pt", Freeze("write_record", nth=_INSIDE_A_TORCH_FILE)
+        "with_torch_save.py",
+        "torch tensorboard",
+        "last.pt",
+        Freeze("write_record", nth=_INSIDE_A_TORCH_FILE),
+        ends_like="torch-rename",
     ),
     "torch-rename": Trainer(
         "with_torch_save.py rename", "torch tensorboard", "step_6.pt", Freeze("write_record", nth=_INSIDE_A_TORCH_FILE)
     ),
     # Every shard is whole, and the marker is not there.
-    "dcp": Trainer("with_dcp.py", "torch", "step-6", Freeze("write_data")),
-    "dcp-async": Trainer("with_dcp.py async", "torch", "step-6", Freeze("_write_item", once="step-9", nth=3)),
+    "dcp": Trainer("with_dcp.py", "torch", "step-6", Freeze("write_data"), ends_like="torch-rename"),
+    "dcp-async": Trainer(
+        "with_dcp.py async", "torch", "step-6", Freeze("_write_item", once="step-9", nth=3), ends_like="torch-rename"
+    ),
     "dcp-two-ranks": Trainer(
         "with_dcp.py two-ranks", "torch", "step-6", Freeze("_write_item", rank=1, others_reach="step-9/__0_0.distcp")
     ),
     # Every object is whole, and the marker is not there.
-    "torchsnapshot": Trainer("with_torchsnapshot.py", "torchsnapshot", "snapshot-6", Freeze("to_yaml")),
+    "torchsnapshot": Trainer(
+        "with_torchsnapshot.py", "torchsnapshot", "snapshot-6", Freeze("to_yaml"), ends_like="torch-rename"
+    ),
     # Every file is whole, and the last three are absent. The best model, step 3, has to come back too.
     "hf-best-sharded": Trainer(
         "with_hf_trainer.py best sharded",
@@ -47,13 +55,16 @@ TRAINERS = {
         "accelerate",
         "checkpoints/checkpoint_1",
         Freeze("save", once="checkpoints/checkpoint_2/random_states_0.pkl"),
+        calls_step_6=1,
+        calls_step_12=3,
     ),
     # Across mounts the move is a copy onto the final name. Step 9's top-k file is whole, and `last.ckpt` is empty.
     "lightning-copy": Trainer(
         "with_lightning.py",
         "lightning",
-        "checkpoints/last.ckpt",
+        "checkpoints/*step=9.ckpt",
         Freeze("open", once="checkpoints/last.ckpt", is_empty=True),
+        ends_like="lightning-link",
         temp_on_another_mount=True,
     ),
     "lightning-link": Trainer(
@@ -71,9 +82,23 @@ TRAINERS = {
         "ray",
         "checkpoint_*",
         Freeze("copy_files"),
-        index="checkpoint_manager_snapshot.json",
         isolated=True,
     ),
-    "keras": Trainer("with_keras.py", "keras torch", "epoch-2.keras", Freeze("writestr", once="epoch-3.keras")),
-    "keras-backup": Trainer("with_keras.py backup", "keras torch", "backup", Freeze("create_dataset", nth=3)),
+    "keras": Trainer(
+        "with_keras.py",
+        "keras torch",
+        "epoch-2.keras",
+        Freeze("writestr", once="epoch-3.keras"),
+        calls_step_6=2,
+        calls_step_12=4,
+    ),
+    "keras-backup": Trainer(
+        "with_keras.py backup",
+        "keras torch",
+        "backup/latest.weights.h5",
+        Freeze("create_dataset", nth=3),
+        ends_like="keras",
+        calls_step_6=2,
+        calls_step_12=4,
+    ),
 }

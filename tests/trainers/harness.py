@@ -56,11 +56,14 @@ class Trainer:
     """A script in `scripts/`, and its options."""
     needs: str
     """The modules that must be installed."""
-    step_6: str
-    """A glob for the checkpoint that the trainer resumes from, once it has saved step 6."""
+    resume_point: str
+    """A glob for the newest checkpoint that is whole at the freeze."""
     freeze: Freeze
-    index: str | None = None
-    """A JSON file that lists a save some time after the trainer has gone on."""
+    ends_like: str | None = None
+    """Another trainer that ends on the same weights, and whose uninterrupted run serves for both."""
+    calls_step_6: int = 6
+    calls_step_12: int = 12
+    """Some number their saves by epoch, or by how many came before."""
     isolated: bool = False
     temp_on_another_mount: bool = False
 

@@ -36,6 +36,7 @@ def claim(disk: Disk, directory: str) -> Claim | None:
         if marker != shared and disk.newest(own.keys() & disk.nodes.keys()) > disk.nodes[marker].mtime_ns:
             return Claim("dcp", f"{base(marker)} is older than its shards")
         sizes |= own
+    unlisted = (path for name in shards if (path := join(directory, name)) not in sizes)
     return Claim(
         "dcp",
         lacks=_lacks(disk, sizes),
@@ -43,6 +44,7 @@ def claim(disk: Disk, directory: str) -> Claim | None:
         markers=tuple(markers),
         listed=sizes,
         sized=sizes,
+        obsolete=[path for path in unlisted if disk.nodes[path].mtime_ns < disk.nodes[markers[0]].mtime_ns],
         expects=sizes if markers == [shared] else None,
         vouches=markers == [shared],
         accounts_for=lambda name: markers == [shared] and is_shard(name),

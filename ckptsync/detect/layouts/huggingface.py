@@ -54,6 +54,8 @@ def claim(disk: Disk, directory: str) -> Claim | None:
         return Claim("huggingface", f"{_MARKER} is {'not whole' if marker in disk.nodes else 'missing'}")
     rank_files = [name for name in names if _RANK_FILE.fullmatch(name)]
     ranks = disk.read(join(directory, _ARGUMENTS), _world_size) if rank_files else 1
+    obsolete = _of_former_ranks(disk, directory, rank_files, ranks) if ranks else set()
+    rank_files = [name for name in rank_files if join(directory, name) not in obsolete]
     # A single process writes `rng_state.pth`, so a numbered file means at least two.
     count = max(min(ranks or 0, _MOST_RANKS), len(rank_files), 2) if rank_files else 0
     expected = [f"rng_state_{rank}.pth" for rank in range(count)]
@@ -70,6 +72,7 @@ def claim(disk: Disk, directory: str) -> Claim | None:
         signal=Signal(_MARKER, disk.nodes[marker].mtime_ns, _precedes_marker, conclusive=is_listed),
         markers=(marker,),
         listed={join(directory, name) for name in expected},
+        obsolete=obsolete,
         accounts_for=lambda name: is_listed and name.startswith("rng_state") and _has_rng(names),
         expects={join(directory, name): None for name in expected} if ranks and expected else None,
         step=state.step,
@@ -119,6 +122,13 @@ def may_be_begun(disk: Disk, directory: str) -> bool:
         and any(name in names for name in _CONFIGS)
         and all(_WEIGHTS.fullmatch(name) or _BESIDE_WEIGHTS.fullmatch(name) or name == "README.md" for name in names)
     )
+
+
+def _of_former_ranks(disk: Disk, directory: str, rank_files: Sequence[str], ranks: int) -> set[str]:
+    """What a try at this step with more processes left behind."""
+    current = {f"rng_state_{rank}.pth" for rank in range(min(ranks, _MOST_RANKS))} if ranks > 1 else set()
+    others = (join(directory, name) for name in rank_files if name not in current)
+    return {path for path in others if disk.nodes[path].mtime_ns < disk.nodes[join(directory, _ARGUMENTS)].mtime_ns}
 
 
 def _has_rng(names: Collection[str]) -> bool:

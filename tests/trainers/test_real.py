@@ -1,0 +1,96 @@
+"""Each real trainer, unchanged, finds its own checkpoint after `resume` and ends as if it had never been stopped."""
+
+import contextlib
+import functools
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.trainers.catalogue import TRAINERS
+from tests.trainers.harness import Outcome, train, training
+
+pytestmark = pytest.mark.timeout(900)
+
+# Starting a trainer costs seconds, so CI tries one disk for each, and leaves the rest to `--all`.
+IN_CI = {
+    "wiped": "torch-rename dcp-two-ranks hf-best-sharded lightning-link orbax ray keras",
+    "kept": "torch-in-place dcp-async torchsnapshot hf-two-ranks accelerate lightning-copy",
+}
+KILLS = [
+    pytest.param(name, disk, marks=() if name in names.split() else pytest.mark.slow)
+    for name in TRAINERS
+    for disk, names in IN_CI.items()
+]
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(tmp_path_factory):
+    @functools.cache
+    def weights(name):
+        outcome = train(TRAINERS[name], tmp_path_factory.mktemp(name) / "run")
+        assert outcome.resumed_from == 0
+        return outcome.weights
+
+    return lambda name: weights(TRAINERS[name].ends_like or name)
+
+
+@pytest.fixture
+def ckptsync(cli, s3_bucket):
+    return cli.on(s3_bucket)
+
+
+@pytest.fixture
+def run_dir(tmp_path):
+    (tmp_path / "disk/run").mkdir(parents=True)
+    return tmp_path / "disk/run"
+
+
+@contextlib.contextmanager
+def held_with_step_6_safe(ckptsync, trainer, run_dir):
+    watcher = ckptsync.watch(run_dir)
+    with training(trainer, run_dir, held=True) as running:
+        running.wait_until_held()
+        watcher.wait_for("committed", step=trainer.calls_step_6)
+        ckptsync.run("flush", run_dir)
+        yield watcher, running
+
+
+def wipe(run_dir):
+    """With ckptsync's state, which is beside it."""
+    shutil.rmtree(run_dir.parent)
+    run_dir.parent.mkdir()
+
+
+@pytest.mark.parametrize(("name", "disk"), KILLS)
+def test_a_kill_in_the_middle_of_a_save(name, disk, ckptsync, run_dir, uninterrupted):
+    trainer = TRAINERS[name]
+    with held_with_step_6_safe(ckptsync, trainer, run_dir) as (watcher, running):
+        running.release_until_frozen(trainer.freeze)
+        running.kill()
+    # The watcher outlives the settle time, so that it has had every chance to take the torn save for a whole one.
+    ckptsync.run("flush", run_dir)
+    watcher.kill()
+    if disk == "wiped":
+        wipe(run_dir)
+
+    point = Path(ckptsync.resume(run_dir).stdout.strip())
+    assert point in run_dir.glob(trainer.resume_point)
+    assert train(trainer, run_dir) == Outcome(resumed_from=6, weights=uninterrupted(name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TRAINERS)
+def test_a_stop_between_saves_and_a_wiped_disk(name, ckptsync, run_dir, uninterrupted):
+    trainer = TRAINERS[name]
+    with held_with_step_6_safe(ckptsync, trainer, run_dir) as (watcher, running):
+        running.kill()
+    watcher.stop()
+    wipe(run_dir)
+
+    ckptsync.resume(run_dir)
+    watcher = ckptsync.watch(run_dir)
+    assert train(trainer, run_dir) == Outcome(resumed_from=6, weights=uninterrupted(name))
+    watcher.stop()
+    if name != "keras-backup":  # It deletes its backup as soon as the last one is written.
+        assert ckptsync.json("latest")["step"] == trainer.calls_step_12
