@@ -29,6 +29,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
     for name in list(filter(_FROM_OUTSIDE.fullmatch, os.environ)):
         del os.environ[name]
+    # With it, each of the thousand processes that the tests start would compile the package anew.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ.update(
         {f"XDG_{kind}_HOME": f"{home}/{kind.lower()}" for kind in ("CONFIG", "STATE", "CACHE", "DATA")},
         AWS_CONFIG_FILE=f"{home}/aws/config",
