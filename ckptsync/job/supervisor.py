@@ -5,13 +5,13 @@ import itertools
 import os
 import signal
 from collections.abc import Awaitable, Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Final
 
 from ckptsync import signals
 from ckptsync.errors import CkptsyncError, NotOurs, NotSafe
-from ckptsync.group.joining import knock
+from ckptsync.group.joining import is_knocked, knock
 from ckptsync.job.command import Command
 from ckptsync.job.schedulers import requeue
 from ckptsync.job.sidecar import Sidecar
@@ -19,7 +19,7 @@ from ckptsync.job.stall import until_stalled
 from ckptsync.life import Life
 from ckptsync.logger import log
 from ckptsync.protocol.choose import Ask
-from ckptsync.protocol.heartbeat import Verdict
+from ckptsync.protocol.heartbeat import Verdict, last_of
 from ckptsync.protocol.resume import ResumePoint
 from ckptsync.protocol.run import Run
 from ckptsync.session import Session
@@ -51,6 +51,8 @@ class _Outcome:
     """It exited 0 by itself. After a signal, 0 may mean no more than that it has saved."""
     verdict: Verdict
     is_fenced: bool
+    joined: Run
+    """As the command started. By now the ledger may have read a successor's epoch."""
 
 
 class Supervisor:
@@ -95,7 +97,7 @@ class Supervisor:
     async def _attempt(self, point: ResumePoint | None, restarts: int) -> _Outcome:
         env, grace = self._environment(point, restarts), self._settings.grace
         self._command = command = Command(self._session.world, self._job.argv, env, self._job.open_files)
-        sidecar, succeeded = Sidecar(self._session), False
+        joined, sidecar, succeeded = self._session.ledger.run, Sidecar(self._session), False
         log.info("started the command")
         try:
             with closing(command):
@@ -111,8 +113,8 @@ class Supervisor:
             self._report(verdict)
         # Whatever the command's own code, 4 tells a restart policy that this node is not where the trouble is.
         if sidecar.is_fenced or sidecar.group_ended.is_set():
-            return _Outcome(NotOurs.exit_code, False, verdict, sidecar.is_fenced)
-        return _Outcome(instead or code, succeeded, verdict, False)
+            return _Outcome(NotOurs.exit_code, False, verdict, sidecar.is_fenced, joined)
+        return _Outcome(instead or code, succeeded, verdict, False, joined)
 
     def _environment(self, point: ResumePoint | None, restarts: int) -> dict[str, str]:
         ours = {
@@ -182,14 +184,30 @@ class Supervisor:
                 marking = self._session.ledger.swap(Run.ended)
                 await _briefly(marking, "the run is not marked as ended; `ckptsync finish` does that")
         elif not self._received:
-            # Their trainers would wait for ours until the time limit.
-            await _briefly(knock(self._session, self._session.ledger.run), "the other nodes were not told to stop")
+            await self._end_the_group(outcome.joined)
         elif self._job.requeue and self._is_warned and self._is_cancelled:
             log.warning("not asking for a requeue: SIGTERM, SIGINT or SIGHUP came too, which may be a cancellation")
         elif self._job.requeue and self._is_warned and is_node_0:
             is_requeued = await self._requeue(self._job.requeue, outcome.verdict)
             return code or (0 if is_requeued else CkptsyncError.exit_code)
         return code
+
+    async def _end_the_group(self, joined: Run) -> None:
+        """Or the other nodes' trainers would wait for ours until the time limit."""
+        session = self._session
+
+        async def node_0_stops() -> None:
+            while not await is_knocked(session) and (run := await session.ledger.refresh()):
+                if (beat := await last_of(session.remote, run.pointer)) and beat.verdict:
+                    return
+                await asyncio.sleep(session.group.pace(self._settings.heartbeat, 40))
+
+        if session.group.rank:
+            # A rank can crash on its way out, while node 0 is still writing the final model.
+            with suppress(CkptsyncError):
+                await wait_at_most(self._settings.grace, race(node_0_stops(), self._signalled.wait()))
+        if not self._received:
+            await _briefly(knock(session, joined), "the other nodes were not told to stop")
 
     async def _requeue(self, argv: list[str], verdict: Verdict) -> bool:
         try:

@@ -39,6 +39,24 @@ def test_a_stall_on_node_0_stops_every_node_with_exit_4(job):
     assert not job.has_ended()
 
 
+def test_a_node_that_fails_for_good_stops_node_0_after_the_grace(job):
+    first = node(job, 0).start(puppet("await=SIGTERM"))
+    node(job, 1).start(puppet("exit=7"), "--grace", "1").wait(7)
+    assert said(first.wait(4), "got") == ["SIGTERM"]
+
+
+def test_a_node_that_crashes_on_its_way_out_does_not_cost_node_0_its_final_save(job, tmp_path):
+    first = node(job, 0).start(puppet(f"gate={tmp_path}/go", "sleep=2", "save=1"), "--writers", "0")
+    second = node(job, 1).start(puppet("exit=7"), "--writers", "0", "--grace", "1h")
+    second.wait_for("the command exited")
+    second.wait_for("no checkpoint yet")
+    (tmp_path / "go").touch()
+
+    assert said(first.wait(), "got") == []
+    second.wait(7)
+    assert job.stored_step() == 1
+
+
 def test_node_0_alone_requeues_once_the_slower_node_has_stored_its_part(job, tmp_path):
     noting = f'echo $CKPTSYNC_NODE_RANK $(ls "{job.cli.dest}") >> {tmp_path}/requeued; kill $PPID'
     slurm = job.with_program("scontrol", noting).with_env(SLURM_JOB_ID="5")

@@ -91,7 +91,7 @@ def test_a_save_made_on_sigterm_commits_from_both_nodes(slurm, job, ending, stat
 
 
 def test_a_node_that_fails_ends_the_job_though_the_other_would_wait_for_ever(slurm, job):
-    trainer = f'[ "$CKPTSYNC_NODE_RANK" = 0 ] && exec {puppet_line("await=SIGTERM")}; sleep 3; exit 7'
+    trainer = f'[ "$CKPTSYNC_NODE_RANK" = 1 ] && exec {puppet_line("await=SIGTERM")}; sleep 3; exit 7'
     number = submit(slurm, job, LOCAL_DISK, slurm.scratch / "run", trainer, "--nodes=2")
     await_state(slurm, number, "FAILED")
     assert "exit code 7" in slurm.output(number)
