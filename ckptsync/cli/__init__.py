@@ -1,10 +1,13 @@
 """The command line. A command imports what it needs only when it runs, so that `--help` is quick."""
 
+import gc
+
 from ckptsync import signals
 
 
 def main() -> None:
     signals.hold()
+    gc.set_threshold(50_000)  # At the default, collections are a quarter of the start-up.
     from ckptsync.cli.app import app
 
     app(prog_name="ckptsync")

@@ -224,7 +224,7 @@ async def knock(session: Session, run: Run) -> int:
 
 def group_ended(session: Session) -> GroupEnded:
     return GroupEnded(
-        f"another node of {session.remote.location} has begun to resume, so this group has ended: {_WAY_ON}"
+        f"another node of {session.remote.location} has failed or begun to resume, so this group has ended: {_WAY_ON}"
     )
 
 
