@@ -8,6 +8,7 @@ import traceback
 from collections import Counter
 
 from tests.simulation.chaos import Chaos
+from tests.simulation.guards import GUARDS, without
 from tests.simulation.loop import Violation
 from tests.simulation.miniature import shrunk
 
@@ -22,23 +23,29 @@ def main():
     parser.add_argument("--seeds", type=seed_range, default=range(100), metavar="A:B", help="from A up to B; or just A")
     parser.add_argument("--trace", action="store_true", help="print all that happens")
     parser.add_argument("--minutes", type=float, default=float("inf"), help="begin no seed after this long")
+    parser.add_argument("--without", choices=GUARDS, metavar="GUARD", help=f"take out one of: {', '.join(GUARDS)}")
+    parser.add_argument("--first-failure", action="store_true", help="stop there")
+    parser.add_argument("--nodes", type=int, help="in place of the number that each seed draws")
     options = parser.parse_args()
     deadline = time.monotonic() + 60 * options.minutes
+    same = f" --without {options.without}" if options.without else ""
+    same += f" --nodes {options.nodes}" if options.nodes else ""
     totals, faults = Counter(), Counter()
     gc.freeze()
     gc.set_threshold(50_000)
-    with shrunk():
+    with shrunk(), without(GUARDS.get(options.without, list)):
         for seed in options.seeds:
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or (options.first_failure and totals["failed"]):
                 break
-            chaos = Chaos(seed, print if options.trace else None)
+            chaos = Chaos(seed, print if options.trace else None, options.nodes)
             try:
                 chaos.run()
             except Exception as error:
                 totals["failed"] += 1
                 if options.trace or not isinstance(error, Violation):
                     traceback.print_exception(error, file=sys.stdout)
-                print(f"{error}\n    replay: python -m tests.simulation --trace --seeds {seed}", flush=True)
+                print(f"seed {seed}: {error}")
+                print(f"    replay: python -m tests.simulation --trace --seeds {seed}{same}", flush=True)
             sim = chaos.sim
             faults.update(chaos.faults + sim.network.faults)
             totals.update(

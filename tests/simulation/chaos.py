@@ -5,14 +5,10 @@ import random
 from collections import Counter
 from contextlib import suppress
 
-from ckptsync.config import Settings
 from tests.simulation.cluster import Simulation
 from tests.simulation.loop import Violation
 from tests.simulation.store import Trap, Weather
 from tests.simulation.trainer import LOG, Style
-
-HAS_NODES = "nodes" in Settings.model_fields
-HAS_RETENTION = "keep_last" in Settings.model_fields
 
 # Requests around which a fault does most harm, as patterns of the operation and the key.
 _MOMENTS = (
@@ -27,20 +23,24 @@ _MOMENTS = (
     ("delete", "*"),
     ("get", "*"),
 )
+_OF_A_SAVE = (".ckptsync/data/", ".ckptsync/manifests/")
 
 
 class Chaos:
-    def __init__(self, seed, echo=None):
+    def __init__(self, seed, echo=None, nodes=None):
         self.rng = rng = random.Random(f"chaos {seed}")
-        self.nodes = rng.choice((1,) * 12 + (2, 2, 2, 2, 3, 3, 4, rng.randint(5, 8))) if HAS_NODES else 1
+        self.nodes = rng.choice((1,) * 12 + (2, 2, 2, 2, 3, 3, 4, rng.randint(5, 8)))
+        self.nodes = nodes or self.nodes
         settings = {
+            "join_timeout": 30.0,
+            "node_timeout": 15.0,
             "settle": rng.choice((1.0, 3.0)),
             "poll": rng.choice((1.0, 5.0)),
             "connections": rng.choice((1, 2, 4)),
-            "pin_budget": rng.choice((None, None, None, 600, 1)),
+            "pin_budget": rng.choice((None, None, None, 1000, 1)),
             "drain_timeout": rng.choice((2.0, 30.0, 30.0)),
         }
-        if HAS_RETENTION and rng.random() < 0.4:
+        if rng.random() < 0.4:
             settings["keep_last"] = rng.choice((1, 1, 2))
         self.sim = sim = Simulation(seed, self._draw_style(), echo=echo, **settings)
         sim.slowness = rng.choice((1, 1, 10, 40))
@@ -66,6 +66,7 @@ class Chaos:
             self._strand,
             self._strand,
             self._roll_back,
+            self._prune,
         ]
         # Each seed keeps to a few kinds, so that one kind can strike several times in a row.
         self._kinds = rng.sample(everything, rng.randint(2, 6))
@@ -145,7 +146,9 @@ class Chaos:
         # A run may come back on another number of nodes.
         if self.nodes > 1 and self.rng.random() < 0.2:
             count = self.rng.randint(1, self.nodes)
-        return self.sim.machines(count, skew=self.rng.choice((0, 0, self.rng.uniform(-20, 20))))
+        # Saves of one name are told apart by their times alone, so for those the clocks must not go back.
+        step = self.rng.choice((0, 0, self.rng.uniform(0 if self.sim.style.slots else -20, 20)))
+        return self.sim.machines(count, skew=self._job.machines[0].skew + step)
 
     def _some_process(self):
         pods = self._job.pods
@@ -184,6 +187,13 @@ class Chaos:
 
     async def _delay_request(self):
         self.sim.network.traps.append(Trap(*self.rng.choice(_MOMENTS), lambda request: "late", times=3))
+
+    async def _prune(self):
+        self.sim.oracle.keep_last = 1
+        pod = self.sim.aside("prune", keep_last=1).pod
+        if self.rng.random() < 0.5:
+            self._later(0.4, self.rng.choice((pod.freeze, pod.process.kill)))
+            self.sim.loop.call_later(0.4 + 6 * self.rng.random(), pod.thaw)
 
     async def _end_job(self):
         job = self._job
@@ -273,7 +283,19 @@ class Chaos:
             return is_shown and sim.bucket.data(LOG) == job.pods[0].machine.volume.files().get(LOG)
 
         await sim.until(is_mirrored, f"the plain names to show {save} and the log")
-        await self._drain(job)
+        if not any(await self._drain(job)):
+            self._check_leftovers()
         restored, files = await sim.restore()
         if restored is not save or files.get(LOG) != sim.bucket.data(LOG):
             raise Violation(f"P2: the last save is {save}, and a restore gives {restored} with {sorted(files)}")
+
+    def _check_leftovers(self):
+        """Only where nothing can have arrived after the last writer had tidied up."""
+        sim = self.sim
+        if sim.network.faults["late"] or any(self.faults[kind] for kind in ("strand", "prune", "pause sidecar")):
+            return
+        owned = (key.split("/")[2] for key in sim.bucket.objects if key.startswith(_OF_A_SAVE))
+        strays = sorted({name.removesuffix(".json") for name in owned} - sim.oracle.listed.keys())
+        open_uploads = [key for key, uploads in sim.bucket.uploads.items() if uploads]
+        if strays or open_uploads:
+            raise Violation(f"leak: the bucket keeps objects of the saves {strays}, and parts of {open_uploads}")

@@ -6,17 +6,18 @@ import itertools
 import random
 
 from ckptsync.config import Settings
+from ckptsync.errors import GroupEnded
 from ckptsync.protocol.choose import Ask
 from tests.simulation.disk import RUN, Volume
-from tests.simulation.loop import Clock, Loop, Violation
+from tests.simulation.loop import Clock, Loop, Violation, require
 from tests.simulation.miniature import miniature
 from tests.simulation.oracle import Oracle
 from tests.simulation.process import Process
-from tests.simulation.store import Bucket, Network
+from tests.simulation.store import Bucket, Network, Trap
 from tests.simulation.trainer import LINK, MARKER, TRACKER, Style, Trainer
 
 _START = 1_800_000_000.0
-_LONGEST_RUN = 36_000.0
+_LONGEST_RUN = 3_600.0
 
 
 class Simulation:
@@ -41,6 +42,8 @@ class Simulation:
         self.meddling = 0.0
         """The chance that the trainer's next operation falls just before a given read of the disk."""
         self.volumes = {}
+        self.expects_damage = False
+        self.is_shrunk = True
         self._trace, self._echo = [], echo
 
     def note(self, *words):
@@ -55,7 +58,7 @@ class Simulation:
 
     def run(self, scenario):
         """Raises `Violation`."""
-        with miniature(self.seed, self._logged):
+        with miniature(self.seed, self._logged, self.is_shrunk):
             task = self.loop.create_task(scenario(self))
             self.loop.call_later(_LONGEST_RUN, self.clock.fail, Violation("liveness: the scenario never ends"))
             try:
@@ -92,6 +95,41 @@ class Simulation:
         self.jobs.append(Job(self, self.machines(machines) if isinstance(machines, int) else machines, **options))
         return self.jobs[-1]
 
+    async def started(self, machines=1, saves=0, **options):
+        """A job whose sidecars are at work, and whose trainer has had so many saves committed."""
+        job = self.job(machines, **options)
+        require(await job.start(), f"liveness: {job.name} cannot start")
+        await self.until(lambda: all(pod.process.is_writer for pod in job.pods), "the sidecars")
+        for _ in range(saves):
+            await self.committed(await job.trainer.save())
+            await asyncio.sleep(1)
+        return job
+
+    def hold(self, op, key, *, sender=None, times=1, then=None):
+        """A request like this will time out, and land only when it is released. `then` is called as it is sent."""
+
+        def held(request):
+            if then:
+                then()
+            return "held"
+
+        self.network.traps.append(Trap(op, key, held, sender, times=times))
+        return self.network.traps[-1]
+
+    async def caught(self, trap):
+        await self.until(lambda: trap.caught, f"a {trap.op} of {trap.key}")
+
+    def release(self, trap):
+        require(trap.caught, f"the race was not reached: there was no {trap.op} of {trap.key}")
+        self.network.traps.remove(trap)
+        self.network.land_unheard(trap.caught[0])
+
+    async def check_restore(self, save):
+        if save.serial > (self.oracle.latest.serial if self.oracle.latest else 0):
+            await self.committed(save)
+        restored, _ = await self.restore()
+        require(restored is save, f"P2: the run has got to {save}, and a restore gives {restored}")
+
     def aside(self, command, ask=None, **settings):
         """A command on a machine of its own."""
         pod = Job(self, self.machines(), name="operator").pods[0]
@@ -109,7 +147,7 @@ class Simulation:
         process = self.processes.get(asyncio._get_running_loop())
         if process and process.is_alive:
             self.note(process.name, f"[{level}]", event, fields)
-            if "damaged" in event.lower() and self.oracle.writer is process:
+            if "damaged" in event.lower() and not self.expects_damage and self.oracle.writer is process:
                 self.clock.fail(Violation(f"P2: {process.name} says that {event}: {fields}"))
 
 
@@ -139,7 +177,7 @@ class Pod:
         if len(self.job.pods) > 1:
             settings |= {"nodes": len(self.job.pods), "node_rank": self.rank}
             settings |= {"writers": "0"} if self.sim.style.only_node_0 else {}
-        if ask and self.rank == 0:
+        if isinstance(ask, Ask) and self.rank == 0:
             self.machine.rollbacks.add(ask.step)
         self.process = Process(self, command, Settings(**settings), ask)
         if self.is_frozen:
@@ -264,6 +302,9 @@ class Job:
 
     def _judge_exit(self, process):
         writer = self.sim.oracle.writer
+        if isinstance(process.error, GroupEnded):
+            self.kill()
+            return
         if process.exit_code == 6 and not self.sim.oracle.is_fenced(process):
             raise Violation(f"P2: {process.name} finds damage: {process.error}")
         is_rightful = writer is not None and writer.pod.job is self and self is self.sim.jobs[-1]

@@ -139,7 +139,8 @@ class _File:
         return chunk
 
     def seek(self, offset, whence=os.SEEK_SET):
-        self._position = offset + (0, self._position, len(self.inode.data))[whence]
+        starts = {os.SEEK_SET: 0, os.SEEK_CUR: self._position}
+        self._position = offset + starts.get(whence, len(self.inode.data))  # The first hole, too, is at the end.
         return self._position
 
     def tell(self):

@@ -15,6 +15,11 @@ class Violation(AssertionError):
     """A promise was broken. The message begins with which."""
 
 
+def require(condition, message):
+    if not condition:
+        raise Violation(message)
+
+
 class Call:
     __slots__ = ("args", "callback", "context", "loop")
 

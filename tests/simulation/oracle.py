@@ -10,7 +10,7 @@ import json
 from collections import defaultdict
 
 from tests.simulation.disk import RUN
-from tests.simulation.loop import Violation
+from tests.simulation.loop import Violation, require
 from tests.simulation.trainer import LINK, TRACKER
 
 POINTER = ".ckptsync/latest"
@@ -20,11 +20,6 @@ _SAVES_KEPT_OF_A_NAME = 3
 
 def _blocks(data, size):
     return tuple(hashlib.sha256(data[at : at + size]).hexdigest() for at in range(0, len(data) or 1, size))
-
-
-def _require(condition, message):
-    if not condition:
-        raise Violation(message)
 
 
 class Oracle:
@@ -68,20 +63,20 @@ class Oracle:
             for save in self._finished[path]
             if save.is_shown_by(files.get, node) and own == {name for _, name in save.files}
         ]
-        _require(saves, f"P1: the restored {path} is not a save that the trainer finished; it has {sorted(own)}")
+        require(saves, f"P1: the restored {path} is not a save that the trainer finished; it has {sorted(own)}")
         return _likeliest(saves, {volume.get(f"{RUN}/{name}").mtime_ns for name in own})
 
     def resumed(self, job, save):
         """A trainer is about to start from `save`, or from nothing."""
         base = self._bases.get(job)
         if job.rollback is not None and save:
-            _require(save.step == job.rollback, f"P1: a rollback to step {job.rollback} gave {save}")
+            require(save.step == job.rollback, f"P1: a rollback to step {job.rollback} gave {save}")
             self._abandoned.discard(save)
             if not self.is_fenced(job.pods[0].process):
                 saves = (each for named in self._finished.values() for each in named)
                 self._abandoned |= {each for each in saves if each.serial > save.serial and not each.is_export}
         elif base and not base.is_export:
-            _require(save and save.serial >= base.serial, f"P2: {job.name} resumes from {save}, but {base} is stored")
+            require(save and save.serial >= base.serial, f"P2: {job.name} resumes from {save}, but {base} is stored")
 
     def _changed(self, key):
         try:
@@ -95,7 +90,7 @@ class Oracle:
             self._clock.fail(violation)
 
     def _load(self, key):
-        _require(key in self._bucket.objects, f"P2: the pointer needs {key}, which is not there")
+        require(key in self._bucket.objects, f"P2: the pointer needs {key}, which is not there")
         return json.loads(self._bucket.data(key))
 
     def _swapped(self, request, is_late):
@@ -121,7 +116,7 @@ class Oracle:
         opens = pointer["epoch"] != before.get("epoch")
         self._check_writer(sender, pointer["nonce"] != before.get("nonce"))
         newest = pointer["checkpoint"] and pointer["checkpoint"]["id"]
-        _require(newest in self.listed or not (newest or self.listed), "P1: `latest` is not in the history")
+        require(newest in self.listed or not (newest or self.listed), "P1: `latest` is not in the history")
         self._move_latest(self.listed.get(newest), sender.pod.machine.rollbacks if opens else ())
         if opens:
             self._bases[sender.pod.job] = self.latest
@@ -130,30 +125,30 @@ class Oracle:
         if is_new:
             is_own = self.writer is None or self.writer.pod.machine is sender.pod.machine
             is_stale = not is_own and sender.pod.machine.has_written and not sender.is_resuming
-            _require(not is_stale, f"P1: {sender.name} was fenced, and has taken the run back without a resume")
+            require(not is_stale, f"P1: {sender.name} was fenced, and has taken the run back without a resume")
             self.writer = sender
         else:
-            _require(sender is self.writer or sender.command == "prune", f"P1: {sender.name} swaps though it is fenced")
+            require(sender is self.writer or sender.life is None, f"P1: {sender.name} swaps though it is fenced")
 
     def _move_latest(self, save, rollbacks):
         before, self.latest = self.latest, save
         if save is before:
             return
         self._note("oracle", "latest is", save)
-        _require(save, f"P2: `latest` was {before} and is now nothing")
+        require(save, f"P2: `latest` was {before} and is now nothing")
         if save.step in rollbacks or (before and before.is_export and not save.is_export):
             self._abandoned.discard(save)
             return
-        _require(save not in self._abandoned, f"P1: `latest` has become {save}, which a rollback abandoned")
+        require(save not in self._abandoned, f"P1: `latest` has become {save}, which a rollback abandoned")
         if before:
-            _require(save.serial > before.serial, f"P1: `latest` went back from {before} to {save}")
-            _require(before.is_export or not save.is_export, f"P1: an export displaced {before}")
+            require(save.serial > before.serial, f"P1: `latest` went back from {before} to {save}")
+            require(before.is_export or not save.is_export, f"P1: an export displaced {before}")
 
     def _admit(self, entry):
         key = f".ckptsync/manifests/{entry['id']}.json"
         files = [file for file in self._load(key)["files"] if file["kind"] == "file"]
         self._rely(entry["id"], f"the manifest of {entry['path']}", [key], self._bucket.data(key))
-        _require(files, f"P1: {entry['path']} is committed with no files")
+        require(files, f"P1: {entry['path']} is committed with no files")
         size = files[0]["block_size"]
         claimed = {(file["path"], tuple(file["sha256"])) for file in files}
         saves = [
@@ -161,8 +156,9 @@ class Oracle:
             for save in self._finished[entry["path"]]
             if claimed == {(path, _blocks(data, size)) for (_, path), data in save.files.items()}
         ]
-        names = sorted(path for path, _ in claimed)
-        _require(saves, f"P1: {entry['path']} is committed, but the trainer finished no such save: {names}")
+        if not saves:
+            origins = ", ".join(self._origin(entry, file) for file in files)
+            raise Violation(f"P1: {entry['path']} is committed, but the trainer finished no such save: {origins}")
         save = _likeliest(saves, {file["mtime_ns"] for file in files})
         contents = {(path, _blocks(data, size)): data for (_, path), data in save.files.items()}
         for file in files:
@@ -173,6 +169,14 @@ class Oracle:
         self._note("oracle", "committed", save)
         return save
 
+    def _origin(self, entry, file):
+        def has_it(save):
+            same = (data for (_, path), data in save.files.items() if path == file["path"])
+            return any(_blocks(data, file["block_size"]) == tuple(file["sha256"]) for data in same)
+
+        steps = [save.step for save in self._finished[entry["path"]] if has_it(save)]
+        return f"node {file['node']}'s {file['path']} is of {f'step {steps[-1]}' if steps else 'none'}"
+
     def _rely(self, name, what, places, data):
         self._check_stored(what, places, data)
         for key in places:
@@ -180,14 +184,14 @@ class Oracle:
         self._needs.setdefault(name, []).extend(places)
 
     def _check_stored(self, what, places, data):
-        _require(data is not None and data in map(self._bucket.data, places), f"P2: {what} is listed, and lost")
+        require(data is not None and data in map(self._bucket.data, places), f"P2: {what} is listed, and lost")
 
     def _check_expired(self, save):
         kept = [other for other in self.listed.values() if other.is_export == save.is_export]
         newer = [other for other in kept if other.serial >= save.serial or save.job is not other.job]
         is_overwritten = sum(other.path == save.path for other in newer) >= _SAVES_KEPT_OF_A_NAME
         is_old = self.keep_last is not None and (len(newer) >= self.keep_last or save in self._abandoned)
-        _require(is_overwritten or is_old, f"P2: {save} left the history, and no rule lets it go")
+        require(is_overwritten or is_old, f"P2: {save} left the history, and no rule lets it go")
 
     def _check_mirror(self, key, request, is_late):
         is_stale = is_late or (self.is_fenced(request.sender) and request.sender.command != "prune")
@@ -195,14 +199,14 @@ class Oracle:
         path = key.partition("/")[0]
         marker = next((save.marker for save in self._finished.get(path, ())), None)
         if key == marker and key in self._bucket.objects:
-            _require(self._committed[path], f"P5: {key} is in the bucket, and no save of that name was committed")
+            require(self._committed[path], f"P5: {key} is in the bucket, and no save of that name was committed")
         for name, target in self._vouchers(path, marker):
             if any(save.is_shown_by(self._bucket.data) for save in self._committed[target]):
                 self.disturbed.discard(target)
             elif is_stale and path in (target, name):
                 self.disturbed.add(target)
             else:
-                _require(target in self.disturbed, f"P5: {name} vouches for {target}, which is not whole in the bucket")
+                require(target in self.disturbed, f"P5: {name} vouches for {target}, which is not whole in the bucket")
         if is_stale:
             self.disturbed.add(path)
 

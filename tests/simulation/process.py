@@ -6,8 +6,10 @@ from functools import partial
 from ckptsync.errors import CkptsyncError
 from ckptsync.life import Life
 from ckptsync.progress import Progress
+from ckptsync.protocol import retention
 from ckptsync.protocol.choose import Ask
 from ckptsync.protocol.download import download
+from ckptsync.protocol.policy import Policy
 from ckptsync.protocol.target import Target
 from ckptsync.session import Session
 from ckptsync.state import State
@@ -92,7 +94,10 @@ class World:
 
 class Process:
     def __init__(self, pod, command, settings, ask=None):
-        """`command` is one of the CLI's; `run` stands for a resume and then a watch in one process."""
+        """`command` is one of the CLI's; `run` stands for a resume and then a watch in one process.
+
+        Or it is `swap`, which stands for the likes of `ack`, and `ask` is then the change to make to the pointer.
+        """
         self.pod, self.sim, self.command = pod, pod.sim, command
         self.name = f"{pod.name}/{command}-{next(self.sim.numbers)}"
         self.loop = Loop(self.sim.clock, self.name)
@@ -178,6 +183,13 @@ class Process:
             self.world.disk.make_dirs(RUN)
             target = Target(RUN, session.state, "restore")
             self.point = await download(session.ledger, session.mover, target, self._ask, everything=False, only=None)
+            return
+        if self.command == "prune":
+            await retention.prune(session.ledger, Policy.of(self._settings))
+            return
+        if self.command == "swap":
+            await session.ledger.refresh()
+            await session.ledger.swap(self._ask)
             return
         self.life = life = Life(session)
         if self.is_resuming:

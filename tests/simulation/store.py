@@ -48,7 +48,7 @@ class Bucket:
     def copy(self, key, source, seen, condition, metadata):
         if source not in self.objects:
             raise NotFound(source)
-        if self.stat(source).version != seen.version:
+        if seen.version not in (None, self.stat(source).version):
             raise Conflict(source)
         return self.put(key, self.data(source), condition, metadata)
 

@@ -17,7 +17,7 @@ TRACKER = "latest_checkpointed_iteration.txt"
 LINK = "newest"
 LOG = "train.log"
 EXPORT = "best.safetensors"
-PART_SIZE = 128
+PART_SIZE = 256
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class Style:
     only_node_0: bool = False
     clashes: bool = False
     """Every node writes one same path, each with its own bytes."""
+    marker_waits: bool = True
+    """For the other nodes' files."""
     parts: int = 1
     interval: float = 2.0
     pace: float = 0.01
@@ -84,6 +86,7 @@ class Trainer:
         self._volumes = [pod.machine.volume for pod in job.pods]
         self._queues = [deque() for _ in job.pods]
         self._lives = 0
+        self._stall = (None, 0, None)
         self.is_between_saves = True
         self.is_frozen = False
         self.stalled = set()
@@ -107,7 +110,9 @@ class Trainer:
             await asyncio.sleep(self.style.interval * (0.75 + self._rng.random() / 2))
             await self.save()
 
-    async def save(self):
+    async def save(self, stalling_after=(None, 0), meanwhile=None):
+        """`stalling_after` is a file, and the seconds for which its node does nothing more once that is written."""
+        self._stall = (*stalling_after, meanwhile)
         style, step = self.style, self.step + 1
         save = self._plan(step)
         self.is_between_saves = False
@@ -161,11 +166,18 @@ class Trainer:
     async def _write(self, save):
         how, left = self.style.replaces, [len(save.files)]
 
-        def written(volume, places):
-            save.mtimes.update(volume.get(f"{RUN}/{path}").mtime_ns for path in places)
-            left[0] -= len(places)
+        def end_file(operation, node, path):
+            operation()
+            save.mtimes.add(self._volumes[node].get(f"{RUN}/{path}").mtime_ns)
+            left[0] -= 1
             if not left[0]:
                 self._oracle.finished(save)
+            after, seconds, meanwhile = self._stall
+            if path == after:
+                self.stalled.add(node)
+                self._job.sim.loop.call_later(seconds, self.stalled.discard, node)
+                if meanwhile:
+                    meanwhile()
 
         def write(node, volume, is_marker):
             for (owner, path), data in save.files.items():
@@ -173,12 +185,14 @@ class Trainer:
                     is_renamed = how == "by rename" or path.endswith(".metadata")
                     *first, last = _write(volume, f"{RUN}/{path}", data, is_renamed)
                     yield from first
-                    yield lambda last=last, path=path: (last(), written(volume, [path]))
+                    yield partial(end_file, last, node, path)
 
         if how == "delete first":
             await self._all(lambda _, volume: _delete(volume, f"{RUN}/{save.path}"))
+        if not self.style.marker_waits:
+            return await self._all(lambda *place: [*write(*place, is_marker=False), *write(*place, is_marker=True)])
         await self._all(partial(write, is_marker=False))
-        await self._all(partial(write, is_marker=True))
+        return await self._all(partial(write, is_marker=True))
 
     async def _first(self, operations):
         await self._all(lambda node, volume: () if node else operations(volume))

@@ -1,0 +1,322 @@
+"""Ways to take one guard out of the product, to show that the simulation notices. Each gives a list of patches."""
+
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from unittest import mock
+
+from ckptsync import life
+from ckptsync.detect import rewrite
+from ckptsync.detect.draft import Draft
+from ckptsync.detect.judge import Judge
+from ckptsync.group import lead, window
+from ckptsync.group.follower import Follower
+from ckptsync.group.lead import Lead
+from ckptsync.intake import Intake
+from ckptsync.protocol import commit, keys, resume, retention
+from ckptsync.protocol.catalog import Catalog
+from ckptsync.protocol.choose import before
+from ckptsync.protocol.commit import Attempt, StartOver
+from ckptsync.protocol.labels import Label
+from ckptsync.protocol.ledger import Ledger
+from ckptsync.protocol.loose import LooseStore
+from ckptsync.protocol.pointer import Pointer
+from ckptsync.protocol.publish import Publisher
+from ckptsync.protocol.run import Run
+from ckptsync.protocol.sweep import Sweeper
+from ckptsync.session import Session
+from ckptsync.state import State
+from ckptsync.stores.base import Body, Expect, Transient
+from ckptsync.stores.remote import DIGEST, Remote
+from ckptsync.transfer import jobs
+from ckptsync.transfer.blocks import digest_of
+
+GUARDS = {}
+
+
+def guard(patches):
+    GUARDS[patches.__name__.replace("_", "-")] = patches
+    return patches
+
+
+@contextmanager
+def without(patches):
+    with ExitStack() as stack:
+        for patch in patches():
+            stack.enter_context(patch)
+        yield
+
+
+def _instead(owner, name, replacement):
+    return mock.patch.object(owner, name, replacement)
+
+
+def _around(owner, name, wrapper):
+    """`wrapper` is given the real function first."""
+    real = getattr(owner, name)
+    return _instead(owner, name, lambda *args, **options: wrapper(real, *args, **options))
+
+
+async def _nothing(*args, **options):
+    return None
+
+
+@guard
+def retired_names_go_home():
+    return [_instead(Run, "is_retired", lambda *_: False)]
+
+
+@guard
+def each_save_has_its_own_home():
+    """A file is not stored again while its plain name holds the same bytes."""
+
+    async def store_file(real, attempt, path, source):
+        hashes, seen = await attempt._session.mover.hashes(source), await attempt._remote.stat(keys.plain(path))
+        if seen and seen.metadata.get(DIGEST) == digest_of(hashes):
+            return keys.plain(path), hashes
+        return await real(attempt, path, source)
+
+    async def shows(real, publisher, seen, member, entry):
+        is_shared = seen and member.took_plain_name and seen.metadata.get(DIGEST) == digest_of(member.sha256)
+        return is_shared or await real(publisher, seen, member, entry)
+
+    async def sweep_plain_names(sweeper, gone, manifest):
+        for member in manifest.files:
+            seen = await sweeper._remote.stat(member.plain_key)
+            if seen and Label.of(seen.metadata).save == gone.id:
+                await sweeper._remote.delete(member.plain_key)
+
+    return [
+        _instead(Sweeper, "_sweep_plain_names", sweep_plain_names),
+        _around(Attempt, "_store_file", store_file),
+        _instead(Attempt, "_is_fresh", lambda *_: True),
+        _around(Publisher, "_shows", shows),
+    ]
+
+
+@guard
+def a_copy_is_conditional_on_its_source():
+    def copy(real, remote, source, seen, *rest):
+        return real(remote, source, replace(seen, version=None), *rest)
+
+    return [_around(Remote, "copy", copy)]
+
+
+@guard
+def markers_are_published_after_the_swap():
+    def store_file(real, attempt, path, source):
+        attempt._save = replace(attempt._save, markers=())
+        return real(attempt, path, source)
+
+    return [_around(Attempt, "_store_file", store_file)]
+
+
+@guard
+def files_are_only_ever_created():
+    def upload(real, source, key, condition, *rest):
+        return real(source, key, Expect.ANYTHING, *rest)
+
+    return [_around(commit, "Upload", upload)]
+
+
+@guard
+def no_pointer_body_comes_twice():
+    def but(real, pointer, **changes):
+        return real(pointer, **{name: value for name, value in changes.items() if name not in ("seq", "swap")})
+
+    return [_around(Pointer, "but", but)]
+
+
+@guard
+def a_swap_is_resent_until_answered():
+    """After a time-out the writer reads the pointer, finds no commit, and clears up."""
+
+    async def write(real, remote, key, data, condition, *rest):
+        if key != keys.POINTER or not remote.progress.transfer:
+            return await real(remote, key, data, condition, *rest)
+        try:
+            return await remote.world.request(lambda store: store.put(key, Body.of(data, "md5"), condition, {}))
+        except Transient:
+            found = await remote.read(key, Pointer.size_limit)
+            if found.data != data:
+                raise StartOver from None
+            return found.stat.version
+
+    return [_around(Remote, "write", write), _instead(retention, "retire", _nothing)]
+
+
+@guard
+def a_marker_vouches_only_for_older_files():
+    return [
+        _instead(Draft, "stale_signal", lambda draft: ""),
+        _instead(Draft, "unvouched", lambda draft: []),
+        _instead(rewrite, "left_over", lambda *_: []),
+    ]
+
+
+@guard
+def a_fenced_watcher_exits():
+    async def become_writer(real, session, take_over):
+        run = await session.ledger.refresh()
+        return await real(session, run.pointer.epoch if run else None)
+
+    return [_around(life, "become_writer", become_writer)]
+
+
+@guard
+def the_epoch_is_recorded_last():
+    return [_around(State, "keep_record", lambda real, state, record: real(state, record.but(resuming=None)))]
+
+
+@guard
+def the_nonce_fences():
+    """Only a new epoch does."""
+
+    def check_tenure(real, ledger):
+        ledger.own_epoch = getattr(ledger, "own_epoch", None) or (ledger.nonce and ledger.found.pointer.epoch)
+        if ledger.own_epoch and ledger.own_epoch != ledger.found.pointer.epoch:
+            real(ledger)
+
+    return [_around(Ledger, "_check_tenure", check_tenure)]
+
+
+@guard
+def a_rollback_sets_the_checkpoint():
+    """Whoever reads the pointer takes the newest save that it lists for the latest."""
+
+    def decode(real, data, where):
+        pointer = real(data, where)
+        history = tuple(entry.but(abandoned=False) for entry in pointer.history)
+        return pointer.but(history=history, checkpoint=max(history, key=lambda entry: entry.rank, default=None))
+
+    return [_around(Pointer, "decode", decode)]
+
+
+@guard
+def trainer_pointers_are_recorded_with_their_save():
+    async def update(real, intake, look):
+        for waiting in intake.backlog:
+            waiting.pointers = {}
+        await real(intake, look)
+
+    return [_around(Intake, "update", update)]
+
+
+@guard
+def added_files_are_loose():
+    """A checkpoint is whatever its directory holds."""
+
+    def draft(real, judge, candidate):
+        found = real(judge, candidate)
+        if found.known and set(candidate.files) - set(found.files):
+            return Draft(found.disk, candidate, candidate.files, "finished", "it has grown")
+        return found
+
+    def entry_of(real, catalog, save, scan):
+        entry = real(catalog, save, scan)
+        return entry if entry and entry.finished_ns == save.finished_ns else None
+
+    return [_around(Judge, "draft", draft), _around(Catalog, "entry_of", entry_of)]
+
+
+@guard
+def named_paths_are_never_loose():
+    """A committed file that has changed is mirrored like a log."""
+
+    async def look(real, session, **options):
+        found = await real(session, **options)
+        changed = [save for save in found.survey.saves if save.state != "finished"]
+        owners = session.ledger.run.owners if session.ledger.found else ()
+        named = [path for save in changed if save.path in owners for path in save.files]
+        files = [path for path in named if found.scan.nodes[path].kind == "file"]
+        return replace(found, survey=replace(found.survey, loose=(*found.survey.loose, *files)))
+
+    async def put(store, path, *_):
+        data = store._session.world.disk.read(f"{store._session.root}/{path}")
+        await store._remote.write(path, data or b"", Expect.ANYTHING)
+
+    return [_around(Session, "look", look), _instead(LooseStore, "put", put)]
+
+
+@guard
+def a_plain_object_goes_home_before_it_is_replaced():
+    return [_instead(Publisher, "_preserve", _nothing)]
+
+
+@guard
+def a_file_that_changed_voids_the_try():
+    return [_instead(jobs, "_check", lambda *_: None)]
+
+
+@guard
+def node_0_checks_parts_against_retired_names():
+    return [_instead(Attempt, "_may_keep_plain_names", lambda *_: True)]
+
+
+@guard
+def an_offer_has_a_time_window():
+    return [_instead(window, "is_too_late", lambda *_: False), _instead(window, "is_too_early", lambda *_: False)]
+
+
+@guard
+def parts_were_on_disk_together():
+    return [_instead(Lead, "_pair", _nothing)]
+
+
+@guard
+def a_node_looks_again_after_the_call():
+    def answer(real, follower, call):
+        follower._intake.fresh_look = _nothing
+        return real(follower, call)
+
+    return [_around(Follower, "_answer", answer)]
+
+
+@guard
+def no_files_needs_a_file_list():
+    def has_no_files(real, follower, call):
+        return real(follower, call.but(offer=call.offer.but(has_file_list=True)))
+
+    return [_around(Follower, "_has_no_files", has_no_files)]
+
+
+@guard
+def parts_are_checked_against_the_file_list():
+    return [_instead(lead, "lacks", lambda *_: [])]
+
+
+@guard
+def nodes_resume_the_epochs_base():
+    return [_instead(resume, "_base", lambda run: run.latest)]
+
+
+@guard
+def no_node_falls_back_alone():
+    async def restore_base(real, session, run, member):
+        try:
+            return await real(session, run, member)
+        except resume._BaseDamaged:
+            older = before(run, run.latest)[0]
+            plan = await real(session, run.rolled_back(older, run.cutoff(older)), member)
+            return replace(plan, local_point=older)
+
+    return [_around(resume, "_restore_base", restore_base)]
+
+
+@guard
+def a_draining_node_stays():
+    def drain(real, follower):
+        for waiting in follower._intake.backlog:
+            follower._intake.done(waiting)
+        real(follower)
+
+    return [_around(Follower, "drain", drain)]
+
+
+@guard
+def only_node_0_reads_parts():
+    async def upload(real, follower, call, *rest):
+        await real(follower, call, *rest)
+        for rank in follower._session.group.others:
+            await follower._remote.read(f"{keys.answers(call.id)}{rank}.part", 1 << 20)
+
+    return [_around(Follower, "_upload", upload)]

@@ -1,0 +1,227 @@
+"""Each race that the protocol must survive, played step by step, with the guard that stands in its way."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tests.simulation import guards
+from tests.simulation.cluster import Simulation
+from tests.simulation.disk import RUN
+from tests.simulation.loop import require
+from tests.simulation.oracle import POINTER
+from tests.simulation.trainer import LINK, LOG, Style
+
+
+@dataclass(frozen=True)
+class Race:
+    scenario: Callable
+    guard: Callable
+    harm: str
+    """A pattern for the violation that follows once the guard is out."""
+    style: Style
+    settings: dict
+
+    def run(self, seed=0, echo=None):
+        Simulation(seed, self.style, echo=echo, **self.settings).run(self.scenario)
+
+
+def race(guard, harm, style=None, **settings):
+    return lambda scenario: Race(scenario, guard, harm, style or Style(), settings)
+
+
+async def _files_are_up(sim, job):
+    """The job dies when the files of a save are stored, and its manifest is not."""
+    manifest = sim.hold("put", ".ckptsync/manifests/*", then=job.kill)
+    await job.trainer.save()
+    await sim.caught(manifest)
+
+
+@race(guards.retired_names_go_home, "P2: step-1/.* lost", Style(repeats_itself=True), keep_last=1)
+async def an_old_epochs_delete_lands_on_the_same_bytes(sim):
+    old = await sim.started(saves=1)
+    delete = sim.hold("delete", "step-1/*.distcp", then=old.freeze)
+    await old.trainer.save()
+    await sim.caught(delete)
+    new = await sim.started()
+    await sim.until(lambda: "step-1/__0_0.distcp" not in sim.bucket.objects, "the new writer to finish the purge")
+    new.trainer.step = 0
+    await sim.committed(await new.trainer.save())
+    sim.release(delete)
+    old.thaw()
+    await sim.check_restore(new.trainer.last)
+
+
+@race(guards.retired_names_go_home, "P2: step-1/.* lost", Style(repeats_itself=True))
+async def a_delete_that_timed_out_lands_after_the_name_is_saved_again(sim):
+    await _files_are_up(sim, await sim.started())
+    delete = sim.hold("delete", "step-1/*.distcp")
+    job = await sim.started()
+    await sim.until(lambda: "step-1/__0_0.distcp" not in sim.bucket.objects, "the resent delete")
+    await sim.committed(await job.trainer.save())
+    sim.release(delete)
+    await sim.check_restore(job.trainer.last)
+
+
+@race(guards.each_save_has_its_own_home, "P2: last/config.json .* lost", Style("marker", slots=1))
+async def retention_takes_the_oldest_save_of_a_file_that_never_changes(sim):
+    job = await sim.started(saves=5)
+    require(len(sim.oracle.listed) < 5, "nothing was removed")
+    await sim.check_restore(job.trainer.last)
+
+
+@race(guards.a_copy_is_conditional_on_its_source, "P2: the first job's log", Style(logs=True))
+async def a_copy_aside_lands_after_its_source_was_replaced(sim):
+    first = await sim.started(saves=1)
+    await first.drain()
+    log, copy = sim.bucket.data(LOG), sim.hold("copy", "_epochs/*")
+    second = await sim.started()
+    second.machines[0].volume.store(f"{RUN}/{LOG}", b"begun anew\n")
+    await sim.until(lambda: sim.bucket.data(LOG) == b"begun anew\n", "the new log")
+    sim.release(copy)
+    require(sim.bucket.data(f"_epochs/1/{LOG}") == log, "P2: the first job's log is lost")
+
+
+@race(guards.markers_are_published_after_the_swap, "P5: step-1/.metadata")
+async def a_fenced_writers_marker_lands_over_its_successors_files(sim):
+    old = await sim.started()
+    marker = sim.hold("put", "*step-1/.metadata", then=old.freeze)
+    await old.trainer.save()
+    await sim.caught(marker)
+    new = await sim.started()
+    own_marker = sim.hold("put", "*step-1/.metadata", then=new.freeze)
+    await new.trainer.save()
+    await sim.caught(own_marker)
+    sim.release(marker)
+    old.thaw()
+    new.thaw()
+    await sim.check_restore(new.trainer.last)
+
+
+@race(guards.no_pointer_body_comes_twice, "a swap has landed twice")
+async def the_pointer_returns_to_an_earlier_body_before_a_late_swap(sim):
+    def ack(outcome):
+        return sim.aside("swap", lambda run: run.with_acks([run.latest.id], "evaluator", outcome, {})).exited
+
+    await (await sim.started(saves=1)).drain()
+    await ack("failed")
+    swap = sim.hold("put", POINTER)
+    await ack("skipped")
+    await ack("failed")
+    sim.release(swap)
+    require(sim.oracle.pointer["checkpoint"]["acks"] == {"evaluator": "failed"}, "a swap has landed twice")
+
+
+@race(guards.a_swap_is_resent_until_answered, "P2: .*manifests")
+async def a_swap_lands_after_it_was_read_back(sim):
+    job = await sim.started()
+    swaps = sim.hold("put", POINTER, times=1000)
+    await job.trainer.save()
+    await sim.caught(swaps)
+    await asyncio.sleep(3)
+    sim.release(swaps)
+    await sim.check_restore(job.trainer.last)
+
+
+@race(guards.a_marker_vouches_only_for_older_files, "P1: last is committed", Style("marker", slots=1, clashes=True))
+async def a_name_is_half_rewritten_under_its_old_marker(sim):
+    job = await sim.started(saves=1)
+    await job.trainer.save(stalling_after=("last/shard-rank0.bin", 10))
+    await sim.check_restore(job.trainer.last)
+
+
+@race(guards.a_fenced_watcher_exits, "P1: .* has taken the run back")
+async def a_fenced_pods_sidecar_is_restarted(sim):
+    old = await sim.started(saves=1)
+    old.freeze()
+    new = await sim.started(saves=1)
+    old.thaw()
+    for _ in range(3):
+        await old.trainer.save()
+        await asyncio.sleep(3)
+    require(old.pods[0].process.exit_code == 4, "the restarted sidecar does not exit 4")
+    await sim.check_restore(new.trainer.last)
+
+
+@race(guards.the_epoch_is_recorded_last, "P2: .* a restore gives last .step 1", Style(slots=1))
+async def a_trainer_starts_from_nothing_after_a_restore_that_was_cut_short(sim):
+    first = await sim.started(saves=2)
+    await first.drain()
+    second = sim.job()
+    fetch = sim.hold("get", "*last/*.distcp", then=second.kill)
+    await second.start()
+    await sim.caught(fetch)
+    third = sim.job(second.machines, first=None)
+    await third.start()
+    third.pods[0].freeze()
+    await third.trainer.save()
+    third.thaw()
+    await asyncio.sleep(10)
+    await sim.check_restore(first.trainer.last)
+
+
+@race(guards.the_nonce_fences, "P[12]: ")
+async def a_requeued_job_shares_its_predecessors_directory(sim):
+    old = await sim.started(saves=1)
+    swap = sim.hold("put", POINTER, then=old.freeze)
+    await old.trainer.save()
+    await sim.caught(swap)
+    old.is_over = True
+    # The predecessor's save is rotated away, so its successor clears up what was stored of it.
+    old.machines[0].volume.remove(f"{RUN}/step-2")
+    new = await sim.started(old.machines, first=None)
+    await sim.until(lambda: "step-2/__0_0.distcp" not in sim.bucket.objects, "the leftovers to go")
+    old.thaw()
+    require(await old.pods[0].process.exited == 4, "the predecessor does not exit 4")
+    new.trainer.step = 2
+    await sim.check_restore(await new.trainer.save())
+
+
+@race(guards.a_rollback_sets_the_checkpoint, "P1: .* which a rollback abandoned")
+async def a_rolled_back_run_is_preempted_before_its_next_save(sim):
+    await (await sim.started(saves=3)).drain()
+    rolled_back = await sim.started(rollback=1)
+    rolled_back.kill()
+    job = await sim.started()
+    require(job.resumed_from.step == 1, f"P1: it resumes from {job.resumed_from}")
+
+
+@race(guards.trainer_pointers_are_recorded_with_their_save, "P5: no trainer pointer", Style(links=True, interval=0.5))
+async def the_trainers_pointer_is_always_ahead_of_a_slow_link(sim):
+    job = await sim.started()
+    sim.slowness = 200
+    job.train()
+    await sim.until(lambda: sim.oracle.commits >= 4, "commits")
+    require(sim.bucket.data(f"{LINK}.symlink"), "P5: no trainer pointer was ever published")
+
+
+@race(guards.added_files_are_loose, "P1: step-1 is committed")
+async def a_result_lands_in_an_old_checkpoint(sim):
+    job = await sim.started(saves=2)
+    job.machines[0].volume.store(f"{RUN}/step-1/eval_results.json", b"{}")
+    await sim.until(lambda: "step-1/eval_results.json" in sim.bucket.objects, "the result")
+    await asyncio.sleep(3)
+    await sim.check_restore(job.trainer.last)
+
+
+@race(guards.named_paths_are_never_loose, "P2: step-1/.* lost")
+async def a_committed_file_is_changed(sim):
+    job = await sim.started(saves=1)
+    job.machines[0].volume.store(f"{RUN}/step-1/__0_0.distcp", b"scribbled over")
+    await asyncio.sleep(20)
+    await sim.check_restore(job.trainer.last)
+
+
+@race(guards.a_plain_object_goes_home_before_it_is_replaced, "P2: last/.* lost", Style(slots=1))
+async def a_name_is_published_over_a_save_that_is_still_listed(sim):
+    job = await sim.started(saves=2)
+    await sim.check_restore(job.trainer.last)
+
+
+@race(guards.a_file_that_changed_voids_the_try, "P1: last is", Style("marker", slots=1, clashes=True), pin_budget=1)
+async def a_file_is_overwritten_between_two_tries_at_its_upload(sim):
+    job = await sim.started()
+    shard = sim.hold("put", "last/shard-rank0.bin", times=1000)
+    await job.trainer.save()
+    await sim.caught(shard)
+    await job.trainer.save(stalling_after=("last/shard-rank0.bin", 10), meanwhile=sim.network.calm)
+    await sim.check_restore(job.trainer.last)

@@ -1,0 +1,50 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.simulation.chaos import Chaos
+from tests.simulation.guards import GUARDS, without
+from tests.simulation.loop import Violation
+from tests.simulation.miniature import shrunk
+from tests.support.servers import REPO
+
+_FINGERPRINTS = """
+from tests.simulation.chaos import Chaos
+for seed, nodes in enumerate([1] * 8 + [3] * 4):
+    chaos = Chaos(seed, nodes=nodes)
+    chaos.run()
+    print(seed, chaos.sim.fingerprint())
+"""
+
+
+def _run(seeds):
+    with shrunk():
+        for seed in seeds:
+            try:
+                Chaos(seed).run()
+            except Violation as violation:
+                violation.add_note(f"replay: python -m tests.simulation --trace --seeds {seed}")
+                raise
+
+
+@pytest.mark.parametrize("first", range(0, 250, 50))
+def test_seeds(first):
+    _run(range(first, first + 50))
+
+
+@pytest.mark.parametrize("guard", ["a-fenced-watcher-exits", "a-plain-object-goes-home-before-it-is-replaced"])
+def test_the_seeds_have_teeth(guard):
+    with without(GUARDS[guard]), pytest.raises(Violation, match=r"^P[12]"):
+        _run(range(250))
+
+
+def test_a_seed_replays_whatever_the_order_of_sets():
+    def fingerprints(hash_seed):
+        env = os.environ | {"PYTHONHASHSEED": hash_seed}
+        return subprocess.check_output([sys.executable, "-c", _FINGERPRINTS], cwd=REPO, env=env, text=True).splitlines()
+
+    first = fingerprints("1")
+    assert len({line.split()[1] for line in first}) == 12
+    assert fingerprints("2") == first
