@@ -90,7 +90,7 @@ class Run:
         for awaited in dict.fromkeys(["committed", moment]):
             seen = len(self._daemon.events(awaited))
             self._await(lambda name=awaited, seen=seen: len(self._daemon.events(name)) > seen, awaited)
-        time.sleep(self._rng.random() * self._rng.choice((0.03, 0.1, self._style.interval)))
+        time.sleep(self._rng.random() * self._rng.choice((0.03, 0.1, 1.5 * self._style.interval)))
         return moment
 
     def _await_the_resume(self):

@@ -11,7 +11,6 @@ from pathlib import Path
 
 _STAMP = struct.Struct("<QQ")
 _KEPT = 2
-_BETWEEN_WRITES = 0.004
 
 
 @dataclass(frozen=True)
@@ -20,6 +19,8 @@ class Style:
     """With `{}` for the step, unless one name is overwritten in place. A directory is a distributed checkpoint."""
     size: int
     interval: float
+    pause: float = 0.004
+    """Between two writes to one file."""
 
     def files(self, step, life):
         """In the order of writing. A step that is saved again, in another life, has other bytes."""
@@ -51,7 +52,7 @@ STYLES = (
     Style("step-{}", 50_000, 0.4),
     Style("last", 50_000, 0.4),
     Style("step-{}.safetensors", 50_000, 0.4),
-    Style("step-{}", 9 << 20, 1.0),
+    Style("step-{}", 17 << 20, 2.0, pause=0.2),
     Style("last.safetensors", 50_000, 0.4),
 )
 
@@ -65,7 +66,7 @@ def train(style: Style, run_dir: Path, done: int, life: int, saves: int) -> None
     for step in range(done + 1, done + 1 + saves):
         time.sleep(style.interval)
         for name, data in style.files(step, life).items():
-            _write(run_dir / name, data)
+            _write(run_dir / name, data, style.pause)
         (run_dir / "newest.tmp").unlink(missing_ok=True)
         (run_dir / "newest.tmp").symlink_to(style.name.format(step))
         (run_dir / "newest.tmp").replace(run_dir / "newest")
@@ -76,13 +77,13 @@ def train(style: Style, run_dir: Path, done: int, life: int, saves: int) -> None
             shutil.rmtree(old) if old.is_dir() else old.unlink()
 
 
-def _write(path: Path, data: bytes) -> None:
+def _write(path: Path, data: bytes, pause: float) -> None:
     """In place and in two halves, so that a kill can tear it. Only the marker is renamed into place."""
     draft = path.with_name(".metadata.tmp") if path.name == ".metadata" else path
     draft.parent.mkdir(parents=True, exist_ok=True)
     with draft.open("wb", buffering=0) as file:
         for half in (data[: len(data) // 2], data[len(data) // 2 :]):
-            time.sleep(_BETWEEN_WRITES)
+            time.sleep(pause)
             file.write(half)
     if draft != path:
         os.replace(draft, path)

@@ -89,9 +89,10 @@ class Chaos:
             repeats_itself=rng.random() < 0.5,
             only_node_0=layout == "file" or rng.random() < 0.15,
             clashes=layout == "marker" and rng.random() < 0.5,
+            seeks_back=rng.random() < 0.25,
             parts=rng.choice((1, 1, 1, 2, 3)),
             interval=rng.choice((0.4, 1.5, 1.5)) if self.nodes == 1 else rng.choice((1.5, 3.0)),
-            pace=rng.choice((0.002, 0.01, 0.05)),
+            pace=rng.choice((0.002, 0.01, 0.05, 0.15)),
         )
 
     @property

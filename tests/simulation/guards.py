@@ -8,6 +8,7 @@ from ckptsync import life
 from ckptsync.detect import rewrite
 from ckptsync.detect.draft import Draft
 from ckptsync.detect.judge import Judge
+from ckptsync.early.stream import Stream
 from ckptsync.group import lead, window
 from ckptsync.group.follower import Follower
 from ckptsync.group.lead import Lead
@@ -245,6 +246,17 @@ def a_plain_object_goes_home_before_it_is_replaced():
 @guard
 def a_file_that_changed_voids_the_try():
     return [_instead(jobs, "_check", lambda *_: None)]
+
+
+@guard
+def early_parts_are_hashed_again():
+    async def hand_over(real, stream, source, journal):
+        is_of_use = await real(stream, source, journal)
+        for number, sent in stream.sent.items():
+            journal.sent(stream.key, stream._upload, number, *sent)
+        return is_of_use
+
+    return [_around(Stream, "hand_over", hand_over)]
 
 
 @guard

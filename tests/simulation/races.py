@@ -225,3 +225,9 @@ async def a_file_is_overwritten_between_two_tries_at_its_upload(sim):
     await sim.caught(shard)
     await job.trainer.save(stalling_after=("last/shard-rank0.bin", 10), meanwhile=sim.network.calm)
     await sim.check_restore(job.trainer.last)
+
+
+@race(guards.early_parts_are_hashed_again, "P1: step-1 is committed", Style(parts=4, seeks_back=True, pace=0.5))
+async def the_trainer_seeks_back_into_a_part_that_has_gone_up(sim):
+    job = await sim.started(saves=1)
+    await sim.check_restore(job.trainer.last)

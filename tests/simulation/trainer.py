@@ -38,6 +38,8 @@ class Style:
     """Every node writes one same path, each with its own bytes."""
     marker_waits: bool = True
     """For the other nodes' files."""
+    seeks_back: bool = False
+    """A file's first bytes are filled in last."""
     parts: int = 1
     interval: float = 2.0
     pace: float = 0.01
@@ -183,7 +185,7 @@ class Trainer:
             for (owner, path), data in save.files.items():
                 if owner == node and (path == save.marker) == is_marker:
                     is_renamed = how == "by rename" or path.endswith(".metadata")
-                    *first, last = _write(volume, f"{RUN}/{path}", data, is_renamed)
+                    *first, last = _write(volume, f"{RUN}/{path}", data, is_renamed, self.style.seeks_back)
                     yield from first
                     yield partial(end_file, last, node, path)
 
@@ -208,17 +210,18 @@ class Trainer:
                     self.advance(node)
 
 
-def _write(volume, path, data, is_renamed=False):
+def _write(volume, path, data, is_renamed=False, seeks_back=False):
     name = f"{path}.tmp" if is_renamed else path
 
     def begin():
         volume.make_dirs(name.rpartition("/")[0])
         volume.store(name, b"")
 
-    pieces = [
-        partial(volume.append, name, piece) for piece in (data[: len(data) // 2], data[len(data) // 2 :]) if piece
-    ]
-    return [begin, *pieces, *([partial(volume.rename, name, path)] if is_renamed else [])]
+    draft, size = bytes(8) + data[8:] if seeks_back and data else data, min(PART_SIZE, len(data) // 2 + 1)
+    operations = [begin, *(partial(volume.append, name, draft[at : at + size]) for at in range(0, len(data), size))]
+    if draft != data:
+        operations.append(partial(volume.store, name, data))
+    return [*operations, *([partial(volume.rename, name, path)] if is_renamed else [])]
 
 
 def _delete(volume, path):
