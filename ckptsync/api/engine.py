@@ -24,7 +24,7 @@ _TIME_TO_LET_GO: Final = 5.0
 
 class _Thread:
     def __init__(self, settings: Settings, progress: Progress | None) -> None:
-        self.pid = os.getpid()
+        self._pid = os.getpid()
         self._stack = ExitStack()
         self.reader = self._stack.enter_context(reader(settings, progress))
         self.loop = asyncio.new_event_loop()
@@ -36,9 +36,13 @@ class _Thread:
         with asyncio.Runner(loop_factory=lambda: self.loop) as runner, self._stack:
             runner.run(self._stopping.wait())
 
+    def is_alive(self) -> bool:
+        """Not in a forked child, nor once the interpreter has begun to exit."""
+        return self._thread.is_alive()
+
     def stop(self) -> None:
         # In a forked child the workers are still the parent's.
-        if self.pid == os.getpid():
+        if self._pid == os.getpid():
             self.loop.call_soon_threadsafe(self._stopping.set)
             if threading.current_thread() is not self._thread:  # The garbage collector runs on any thread.
                 self._thread.join(_TIME_TO_LET_GO)
@@ -107,7 +111,7 @@ class Engine:
 
     def _started(self) -> _Thread:
         with self._starting:
-            if self._thread is None or self._thread.pid != os.getpid():
+            if self._thread is None or not self._thread.is_alive():
                 self._thread = _Thread(self.settings, self._progress)
                 self._stop = weakref.finalize(self, self._thread.stop)
             return self._thread

@@ -158,7 +158,7 @@ class Pointer(Document):
     sharing: tuple[Count, ...] = ()
     """The ranks whose run directory is node 0's own, on a shared filesystem."""
     retired: dict[str, Count | None] = Field(default_factory=dict)
-    """For each series, the highest step whose objects were ever deleted; null stands for all of its names."""
+    """By series, the highest number in a name whose objects were ever deleted; null stands for all its names."""
     pruned: tuple[Pruned, ...] = ()
     """The last few, and all that are still on the trainer's disk, whence they must not be sent again."""
     wait_for: tuple[str, ...] = ()

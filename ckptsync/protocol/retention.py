@@ -172,7 +172,7 @@ async def retire(ledger: Ledger, doomed: Collection[Note]) -> None:
 
     def change(run: Run) -> Run:
         for save in (note.save for note in doomed if note.save):
-            run = run.retiring(save.series, save.step)
+            run = run.retiring(save.path, save.series, save.step)
         return run
 
     if doomed:

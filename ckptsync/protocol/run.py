@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from ckptsync import paths
+from ckptsync.detect.numbers import guessed_step
 from ckptsync.protocol.pointer import Entry, Order, Outcome, Pointer, PointerRef, Pruned
 
 
@@ -64,15 +66,15 @@ class Run:
     def has_listed(self, save_id: str) -> bool:
         return save_id in self.by_id or save_id in self.pruned
 
-    def is_retired(self, series: str, step: int | None) -> bool:
+    def is_retired(self, path: str, series: str, step: int | None) -> bool:
         if series not in self.pointer.retired:
             return False
-        highest = self.pointer.retired[series]
-        return highest is None or step is None or step <= highest
+        highest, number = self.pointer.retired[series], _number_of(path, step)
+        return highest is None or number is None or number <= highest or path in self.pruned_names
 
     def is_fresh_name(self, path: str, series: str, step: int | None) -> bool:
         """Whether its files may take their plain names. A delete sent for a name once listed may yet land."""
-        return path not in self.owners and not self.is_retired(series, step)
+        return path not in self.owners and not self.is_retired(path, series, step)
 
     def cutoff(self, base: Entry, others: Iterable[Order] = ()) -> Order | None:
         """Where the run moved on from `base`: the order of its successor in its series, among `others` too."""
@@ -127,18 +129,17 @@ class Run:
         )
         return self.but(checkpoint=base, pruned=pruned)._replacing(changed)
 
-    def retiring(self, series: str, step: int | None) -> "Run":
-        highest = self.pointer.retired.get(series, 0)
-        return self.but(
-            retired={**self.pointer.retired, series: None if None in (highest, step) else max(highest or 0, step or 0)}
-        )
+    def retiring(self, path: str, series: str, step: int | None) -> "Run":
+        highest, number = self.pointer.retired.get(series, 0), _number_of(path, step)
+        highest = None if highest is None or number is None else max(highest, number)
+        return self.but(retired={**self.pointer.retired, series: highest})
 
     def without(self, dropped: Collection[Entry]) -> "Run":
         ids = {entry.id for entry in dropped}
         pruned = [Pruned.of(entry) for entry in self.oldest_first if entry.id in ids]
         run = self.but((entry for entry in self.entries if entry.id not in ids), pruned=(*self.pointer.pruned, *pruned))
         for entry in dropped:
-            run = run.retiring(entry.series, entry.step)
+            run = run.retiring(entry.path, entry.series, entry.step)
         return run._replacing(self._predecessors_of(ids))
 
     def _predecessors_of(self, ids: Collection[str]) -> dict[str, Entry]:
@@ -153,6 +154,14 @@ class Run:
     def _replacing(self, changed: dict[str, Entry]) -> "Run":
         latest = self.latest and changed.get(self.latest.id, self.latest)
         return self.but((changed.get(entry.id, entry) for entry in self.entries), checkpoint=latest)
+
+
+def _number_of(path: str, step: int | None) -> int | None:
+    """By the name where it can be: `slot-0` comes back with ever higher steps, and is no fresher for that."""
+    name = paths.name(path)
+    if not any(map(str.isdigit, name)):
+        return None
+    return step if (number := guessed_step(name)) is None else number
 
 
 def heads_of(oldest_first: Iterable[Entry]) -> dict[str, Entry]:

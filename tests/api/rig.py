@@ -108,7 +108,7 @@ class Rig:
     def steps(self) -> list[int | None]:
         return [each.step for each in self.dest.checkpoints()]
 
-    def keys(self) -> set[str]:
+    def objects(self) -> set[str]:
         """Every object but the pointer and the heartbeats."""
         keys = {item.key for item in self.store.list("")}
         return {key for key in keys if not key.startswith((".ckptsync/latest", ".ckptsync/heartbeats/"))}
@@ -121,7 +121,7 @@ class Rig:
             each.download(place)
             own |= {*tree(place), f".ckptsync/manifests/{each.id}.json"}
             homes.append(f".ckptsync/data/{each.id}/")
-        assert {key for key in self.keys() if not key.startswith(tuple(homes))} == own
+        assert {key for key in self.objects() if not key.startswith(tuple(homes))} == own
 
 
 def weights(step: int) -> bytes:

@@ -79,7 +79,7 @@ def test_files_added_later_go_with_it_and_do_not_bring_it_back(rig):
     (rig.run / "step_1/eval.json").write_text("{}")
     (rig.run / "step_10.log").write_text("a neighbour")
     rig.sync()
-    assert "step_1/eval.json" in rig.keys()
+    assert "step_1/eval.json" in rig.objects()
     rig.dest.prune(keep_last=1)
     (rig.run / "step_1/quantized.bin").write_bytes(b"later still")
     (rig.run / "step_1/eval.log").write_text("and a log")
@@ -95,6 +95,19 @@ def test_a_new_save_under_a_pruned_name_is_committed(rig):
     assert rig.steps() == [3]
     assert read(rig.store, "slot-0/model.pt") == weights(3)
     rig.assert_tidy()
+
+
+@pytest.mark.parametrize("slots", [("0", "1", "0"), ("0.5", "0.25", "0.5")])
+def test_a_delete_that_lands_late_cannot_hit_a_later_step_under_the_same_name(rig, monkeypatch, slots):
+    real, sent = LocalStore.delete, []
+    monkeypatch.setattr(LocalStore, "delete", lambda store, key: (sent.append(key), real(store, key)))
+    for step, slot in enumerate(slots, 1):
+        rig.save(step, name=f"slot-{slot}")
+        rig.sync(keep_last=1)
+    latest = rig.dest.latest()
+    assert f"{latest.path}/model.pt" in sent
+    real(rig.store, f"{latest.path}/model.pt")
+    assert latest.open("model.pt").read() == weights(3)
 
 
 def test_one_that_was_copied_here_without_its_mtimes_does_not_come_back_as_the_latest(rig):
@@ -141,7 +154,7 @@ def test_a_trainer_pointer_goes_with_the_last_checkpoint_that_it_named(rig):
     rig.save(1, 2)
     (rig.run / "best").symlink_to("step-2")
     rig.sync()
-    assert "best.symlink" in rig.keys()
+    assert "best.symlink" in rig.objects()
     rig.resume(step=1)
     rig.save(3)
     rig.sync(keep_last=1)
@@ -220,7 +233,7 @@ def test_a_prune_cut_short_at_any_delete_is_finished_by_the_next_writer(rig, mon
                 rig.dest.prune(keep_last=1)
                 break
             except StoreError:
-                left = {key for key in rig.keys() if key.startswith(f"{doomed}/")}
+                left = {key for key in rig.objects() if key.startswith(f"{doomed}/")}
                 assert f"{doomed}/.metadata" not in left or len(left) == 3
         rig.sync()
         rig.assert_tidy()
@@ -235,17 +248,17 @@ def test_a_watcher_that_may_not_delete_goes_on_and_prune_clears_up_later(rig, mo
     with monkeypatch.context() as patch:
         patch.setattr(LocalStore, "delete", refuse)
         rig.sync(keep_last=1)
-        assert rig.steps() == [2] and "step_000001.pt" in rig.keys()
+        assert rig.steps() == [2] and "step_000001.pt" in rig.objects()
         with pytest.raises(Denied):
             rig.dest.prune()
     rig.dest.prune()
-    assert "step_000001.pt" not in rig.keys()
+    assert "step_000001.pt" not in rig.objects()
 
 
 def test_a_bucket_copied_without_metadata_is_pruned_and_a_strangers_object_stays(rig):
     rig.save(1, 2)
     rig.sync()
-    for key in rig.keys():
+    for key in rig.objects():
         put(rig.store, key, read(rig.store, key))
     put(rig.store, "step-1/from-another-tool", b"x")
     rig.dest.prune(keep_last=1)
@@ -266,12 +279,12 @@ def test_the_command(rig, cli):
     (rig.run / "step-3").mkdir()
     (rig.run / "step-3/model.pt").write_bytes(weights(3)[:100])
     rig.sync()
-    ckptsync, before = cli.on(rig.bucket), rig.keys()
+    ckptsync, before = cli.on(rig.bucket), rig.objects()
     planned = ckptsync.json("prune", "--keep-last", 1, "--leftovers", "--dry-run")
     assert [each["step"] for each in planned["checkpoints"]] == [1]
     assert planned["leftovers"] == {"_epochs/1/step-3/model.pt": 100}
     assert "they have loss" in ckptsync.run("prune", ckptsync.dest, "--keep-best", "los:min", code=2).stderr
-    assert rig.keys() == before
+    assert rig.objects() == before
     assert ckptsync.run("prune", ckptsync.dest, "--keep-last", 1).stdout.startswith("step-1 ")
     rig.assert_tidy("_epochs/1/step-3/model.pt")
     rig.dest.clear_leftovers()

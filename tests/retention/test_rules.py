@@ -97,6 +97,13 @@ def test_a_resent_commit_does_not_list_again_what_was_pruned_meanwhile():
     assert pruned.with_commit(run.by_id["e1"]) is pruned
 
 
+def test_a_name_stays_retired_when_its_record_is_forgotten_whatever_step_it_next_holds():
+    run = commit(commit(EMPTY, 100, name="slot-*", path="slot-0"), 200, name="slot-*", path="slot-1")
+    run = run.without([run.by_id["e1"]]).but(pruned=())
+    assert not run.is_fresh_name("slot-0", "slot-*", 300)
+    assert run.is_fresh_name("slot-2", "slot-*", 300)
+
+
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(
     saves=st.lists(st.tuples(st.sampled_from(["step-{}", "last"]), st.integers(0, 6), st.integers(0, 3)), min_size=1),
