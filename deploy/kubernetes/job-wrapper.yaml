@@ -32,6 +32,7 @@ spec:
           env:
             - {name: CKPTSYNC_DEST, value: "s3://my-bucket/runs/train-wrapped"}
             - {name: CKPTSYNC_METRICS, value: ":9753"}
+            - {name: CKPTSYNC_GRACE, value: "60"}
             - {name: CKPTSYNC_DRAIN_TIMEOUT, value: "300"}
             - {name: CKPTSYNC_VERDICT_FILE, value: /dev/termination-log}
           envFrom: # Not needed with a workload identity.

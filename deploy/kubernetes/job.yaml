@@ -38,7 +38,7 @@ spec:
           volumeMounts: &mounts
             - {name: data, mountPath: /data}
           resources: &resources
-            requests: {cpu: 250m, memory: 512Mi}
+            requests: {cpu: 500m, memory: 256Mi}
             limits: {memory: 1Gi}
           securityContext: &locked
             allowPrivilegeEscalation: false

@@ -46,8 +46,8 @@ env: []
 volumeMounts: []
 resources:
   requests:
-    cpu: 250m
-    memory: 512Mi
+    cpu: 500m
+    memory: 256Mi
   limits:
     memory: 1Gi
 metricsPort: 9753

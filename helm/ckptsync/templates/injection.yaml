@@ -62,17 +62,23 @@ spec:
           !(point in {{ $points := list "/opt" "/usr" "/usr/local" }}{{ range $shared.volumeMounts }}{{ $points = append $points .mountPath }}{{ end }}{{ toJson $points }})
             || (variables.runDir + '/').startsWith(point + '/'),
           index)
-    - name: ownEnv
+    - name: releaseEnv
       expression: >-
-        ({{ include "ckptsync.cel" (include "ckptsync.lastOfEachName" $shared.env | fromYamlArray) }}
-          + (variables.isMountPoint ? [{{ include "ckptsync.cel" (include "ckptsync.stateEnv" . | fromYaml) }}] : [])
+        {{ include "ckptsync.cel" (include "ckptsync.lastOfEachName" $shared.env | fromYamlArray) }}
+    - name: podEnv
+      expression: >-
+        (variables.isMountPoint ? [{{ include "ckptsync.cel" (include "ckptsync.stateEnv" . | fromYaml) }}] : [])
+          + [dyn({'name': 'CKPTSYNC_NODES', 'value': string(variables.nodes)})]
           + (variables.nodes == '1' ? [] : [
-              dyn({'name': 'CKPTSYNC_NODES', 'value': string(variables.nodes)}),
               dyn({'name': 'CKPTSYNC_NODE_RANK', 'value': string(variables.index.orValue(''))}),
               {{ range include "ckptsync.groupEnv" . | fromYamlArray }}{{ include "ckptsync.cel" . }}, {{ end }}
               ])
           + [dyn({'name': 'CKPTSYNC_DEST', 'value': string(variables.notes['ckptsync/destination'])})]
-        ).filter(own, !variables.inheritedEnv.exists(index, variables.env[index].name == own.name))
+    # The trainer's variables beat the release's, which beat the defaults for this pod.
+    - name: ownEnv
+      expression: >-
+        (variables.releaseEnv + variables.podEnv.filter(own, !variables.releaseEnv.exists(each, each.name == own.name)))
+          .filter(own, !variables.inheritedEnv.exists(index, variables.env[index].name == own.name))
     - name: ownVolumes
       expression: >-
         ({{ include "ckptsync.cel" (concat (include "ckptsync.ownVolumes" . | fromYamlArray) .Values.pod.volumes) }}
