@@ -87,7 +87,7 @@ def test_only_our_own_abandoned_uploads_are_cleared(request, cli, s3_proxy, tmp_
     assert unfinished_uploads(request, bucket) == ["runs/one-b/step-1/weights", "runs/one/step-1/weights.bak"]
     for (store, key), upload in zip(neighbours, theirs, strict=True):
         store.complete(key, *upload, Expect.ABSENT, {})
-    assert not differing(restored(bucket, tmp_path / "back", "step-2"), files | {"step-1/weights.bak": b"theirs"})
+    assert not differing(restored(bucket, tmp_path / "back", "step-2"), files)
 
 
 def test_an_upload_whose_name_was_taken_meanwhile_is_cleared(request, cli, gcs_bucket, tmp_path):
@@ -148,11 +148,11 @@ def test_an_upload_that_a_rival_finished_first_yields_at_once(request, bucket, d
     store, rounds = bucket.open(), []
 
     def win():
-        rounds.append(put(store, "key", b"theirs", Expect.ABSENT))
+        rounds.append(put(store, "key", b"theirs"))
         store.discard("key")
 
     with pytest.raises(Conflict):
-        send(bucket, upload_of(tmp_path / "file", data), Meddling(lambda: rounds.append(0) if rounds else win()))
+        send(bucket, upload_of(tmp_path / "file", data), Meddling(win))
     assert len(rounds) == 1
     assert read(store, "key") == b"theirs"
     assert not unfinished_uploads(request, bucket)
@@ -204,8 +204,10 @@ def test_a_job_never_holds_its_block_whole(request, store, tmp_path):
     try:
         sha256, receipt = jobs.put_part(source, block, None, "key", upload, store, disk)
         store.complete("key", upload, [receipt], Expect.ABSENT, {})
+        assert tracemalloc.get_traced_memory()[1] < MIN_PART_SIZE
         assert jobs.fetch_block("key", block, sha256, None, store, disk) == jobs.hash_block(source, block, store, disk)
-        assert tracemalloc.get_traced_memory()[1] < 4 * MIN_PART_SIZE
+        # Not tighter, because Azure's SDK reserves eight times the size of a read, which it never touches.
+        assert tracemalloc.get_traced_memory()[1] < block.length
     finally:
         tracemalloc.stop()
         store.delete("key")

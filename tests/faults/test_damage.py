@@ -38,7 +38,9 @@ def flip_last(data):
     return data[:-1] + bytes([data[-1] ^ 1])
 
 
-def test_every_kind_of_damage_is_found_on_every_store(cli, bucket, tmp_path):
+@pytest.mark.parametrize("kind", ["s3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gcs", "azure"))])
+def test_every_kind_of_damage_is_found(request, cli, kind, tmp_path):
+    bucket = request.getfixturevalue(f"{kind}_bucket")
     three_saves(cli.on(bucket).with_env(**MARKED, CKPTSYNC_WORKERS="1"), tmp_path / "run")
     store, manifest = bucket.open(), keys.manifest(ids(bucket)[3])
     rewrite(store, "step-3/weights", flip_last)

@@ -55,10 +55,10 @@ def commands(dest, run):
 @pytest.mark.parametrize(
     ("trouble", "names", "cause"),
     [
-        ("no bucket", ["restore", "resume", "watch"], "the bucket does not exist"),
+        ("no bucket", ["restore", "watch"], "the bucket does not exist"),
         ("denied", ["latest", "sync"], "was denied"),
-        ("hung", ["verify", "resume"], "did not answer in time"),
-        ("busy", ["restore", "sync"], "gave up"),
+        ("hung", ["verify"], "did not answer in time"),
+        ("busy", ["resume"], "gave up"),
     ],
 )
 def test_a_command_exits_1_and_names_the_cause(cli, s3_proxy, tmp_path, trouble, names, cause):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from structlog.testing import capture_logs
 
 from ckptsync import paths
 from ckptsync.errors import CkptsyncError, Damaged
@@ -253,17 +254,24 @@ ODD_OBJECTS = {
     "root/below.symlink": b"..",
     "chain.symlink": b"c-1/root/../precious",
     "out.symlink": b"..",
-    "out/precious.emptydir": b"",
     "train.log.symlink": b"../precious",
     "absolute.symlink": b"/",
 }
 
 
-def test_loose_objects_with_odd_keys_stay_inside_and_stop_nothing(gcs_bucket, gcs_contents, target):
+def test_loose_objects_with_odd_keys_write_nothing_outside_and_stop_nothing(gcs_bucket, gcs_contents, target):
     forge(gcs_bucket, link("c-1/root", ".."))
     for key, data in {**ODD_OBJECTS, "z.log": b"a log"}.items():
         gcs_contents.write(f"runs/a/{key}", data, {}, {})
-    assert restored(gcs_bucket, target).items() >= {"c-1/weights": DATA, "z.log": b"a log"}.items()
+    with capture_logs() as lines:
+        assert restored(gcs_bucket, target).items() >= {"c-1/weights": DATA, "z.log": b"a log"}.items()
+    # A loose link may lead anywhere, as one to a data set does, but never without a word.
+    announced = {line["path"] for line in lines if "leads out" in line["event"]}
+    assert announced == {"absolute", "chain", "out", "train.log"}
+    gcs_contents.write("runs/a/out/precious", b"overwritten", {}, {})
+    restored(gcs_bucket, target)
+    for path in announced:
+        (target / path).unlink()
 
 
 def test_the_commands_exit_6(cli, local_bucket, target):
