@@ -25,14 +25,14 @@ class Finder:
     def __init__(
         self, disk: Disk, markers: Sequence[str], globs: Globs, known: Iterable[Known], offered: Mapping[str, bool]
     ) -> None:
+        self._disk = disk
+        self._markers = markers
+        self._globs = globs
         self._offered = offered
         self._certain = {"" if path == "." else path for path in offered}
         """Checkpoints whatever their names and the flags say: node 0 has offered them, or the API saved them."""
         self._certain.update(parent(path) for path in disk.nodes if path.endswith(explicit.MARKER))
         self._above_certain = {above for path in self._certain if path for above in ("", *parents(path))}
-        self._disk = disk
-        self._markers = markers
-        self._globs = globs
         self._directory_series: set[str] = set()
         self._file_series: dict[str, str] = {}
         """By the pattern of any file of a save: `optim_*.pt` belongs to `model_*.pt`."""
@@ -130,13 +130,18 @@ class Finder:
         """Whether what is in it has steps or slots of its own, so that it is a run and not a save."""
         disk, name = self._disk, base(directory)
         step, is_plain = guessed_step(name), is_counted(name)
-        is_vague = not is_plain and not words(name) & names.SLOT_WORDS
+        # `bert_ep3` and `final_run` may be runs, though `ep3` and `final` are saves.
+        is_pure = words(name) <= names.TRAINING_WORDS | {"global"} or bool(words(name) & names.CHECKPOINT_WORDS)
+        is_vague = not (is_pure and (is_plain or words(name) & names.SLOT_WORDS))
         for inner in disk.tree(directory):
             weights = [file for file in disk.files(inner) if kind_of(file) == "weights"]
             subdirectories = [child for child in disk.directories(inner) if not names.is_dump_directory(child)]
             children = [child for child in (*weights, *subdirectories) if not child.startswith("custom_checkpoint_")]
             for child in filter(is_counted, children):
-                if not is_plain or (guessed_step(child) != step and words(child) & names.COUNTER_WORDS):
+                may_be_a_rank = (
+                    disk.is_file(join(inner, child)) and not is_vague and not words(child) & names.COUNTER_WORDS
+                )
+                if not is_plain or (guessed_step(child) != step and not may_be_a_rank):
                     return True
             if is_vague:
                 # `model_0.pt` and `model_1.pt` may be two ranks' files; `model_0.pt` and `model_50.pt` are not.

@@ -84,6 +84,12 @@ DIRECTORIES = {
         "{resnet18,resnet50,h32_p0.1}/model.pt",
         "",
     ),
+    "runs whose names sound like a save's": (
+        f"bert_ep3/checkpoint-500/{{{MODEL},{STATE}}} epochs3/checkpoint-500/{{{MODEL},{STATE}}} "
+        "{resnet_ep90,final_run}/{last.pt,best_model.pt,log.txt} gpt_step_5/{model,optim}.pt step_7/ckpt_{0,1}.pt",
+        "{bert_ep3,epochs3}/checkpoint-500 {resnet_ep90,final_run}/last.pt gpt_step_5 step_7",
+        "{resnet_ep90,final_run}/best_model.pt",
+    ),
     "ray tune": (
         "train_ab_00000_0_lr=0.1/checkpoint_00000{0,1}/model.pt tuner.pkl searcher-state-2026-01-31_09-30-00.pkl",
         "train_ab_00000_0_lr=0.1/checkpoint_00000{0,1}",
