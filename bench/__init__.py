@@ -1,0 +1,1 @@
+"""Measures ckptsync beside s5cmd, rclone and the AWS CLI. See docs/performance.md."""
