@@ -115,9 +115,11 @@ class Settings(BaseModel):
     stall_timeout: Interval | None = None
     grace: Duration = 120.0
 
-    workers: Annotated[Whole, Field(ge=1, le=64)] = 2
+    workers: Annotated[Whole, Field(ge=1, le=64)] | None = None
+    nice: Annotated[Whole, Field(ge=0, le=19)] = 10
     connections: Annotated[Whole, Field(ge=1, le=512)] = 16
     bwlimit: Size | None = None
+    no_reuse: bool = False
 
     endpoint_url: Annotated[str, AfterValidator(_endpoint)] | None = None
     ca_bundle: LocalPath | None = None

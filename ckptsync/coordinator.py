@@ -15,12 +15,14 @@ from ckptsync.session import Look, Session, Trainer
 from ckptsync.standing import Standing
 from ckptsync.state import EpochRecord
 from ckptsync.unfinished import Unfinished
-from ckptsync.world import Pulse, together, wait_at_most
+from ckptsync.watch.glance import MOST_FILES, Glance
+from ckptsync.world import Pulse, race, together, wait_at_most
 
 # However busy the trainer, scanning takes at most a fifth of a core.
 _REST_FACTOR: Final = 4
 _SHORTEST_REST: Final = 0.01
 _LONGEST_REST: Final = 1.0
+_POLLS_A_SCAN: Final = 12
 _POLL_WHILE_AWAITED: Final = 0.5
 _SECONDS_BETWEEN_CACHE_WRITES: Final = 60.0
 
@@ -123,6 +125,17 @@ class Coordinator:
             poll = min(self._session.settings.poll, _POLL_WHILE_AWAITED if self._catching_up else float("inf"))
             due = min(now + poll, look.survey.recheck_at or float("inf"))
             await wait_at_most(due - self._world.now(), self._rescan.wait())
+            if len(look.scan.nodes) > MOST_FILES and look.survey.recheck_at is None and not self._rescan.is_set():
+                await race(self._rescan.wait(), self._glance_while_idle(look))
+
+    async def _glance_while_idle(self, look: Look) -> None:
+        """A scan of 20,000 files at every poll would take a twentieth of a core."""
+        glance = await self._world.offload(lambda: Glance(self._world.disk, look.scan))
+        for _ in range(_POLLS_A_SCAN - 1):
+            is_busy = self._catching_up or self._intake.unfinished or self._intake.backlog
+            if is_busy or await self._world.offload(glance.finds_a_change):
+                return
+            await asyncio.sleep(self._session.settings.poll)
 
     async def _keep_tallying(self) -> NoReturn:
         while True:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, 
 from pathlib import Path
 from typing import Final, NoReturn
 
-from ckptsync import flushes
+from ckptsync import courtesy, flushes
 from ckptsync.config import Settings
 from ckptsync.disk import Disk, Shield, hides_open_deletes
 from ckptsync.errors import UsageError
@@ -18,7 +18,7 @@ from ckptsync.life import Life
 from ckptsync.logger import log
 from ckptsync.progress import Progress
 from ckptsync.protocol.heartbeat import Verdict
-from ckptsync.runtime import connected
+from ckptsync.runtime import RealWorld, connected
 from ckptsync.session import Session
 from ckptsync.state import State, default_destination, locked, node_root, require_apart, state_root
 from ckptsync.watch.events import Events
@@ -52,9 +52,23 @@ async def attached(run_dir: Path, settings: Settings, progress: Progress, *, for
 async def watch(life: Life) -> Verdict:
     """`Life.watch`, prompted by file events, and answering `flush`."""
     root = life.session.state.root
-    verdict: Verdict = await race(life.watch(), _relay_events(life), flushes.keep_answering(root, life.flush))
+    verdict: Verdict = await race(
+        life.watch(), _relay_events(life), flushes.keep_answering(root, life.flush), _give_way_until_the_drain(life)
+    )
     flushes.answer(flushes.pending(root), verdict)
     return verdict
+
+
+async def _give_way_until_the_drain(life: Life) -> None:
+    session = life.session
+    assert isinstance(session.world, RealWorld)
+    await life.is_writer.wait()
+    try:
+        session.world.set_niceness(session.settings.nice)
+        await race(life.stopping.wait(), courtesy.keep_dropping_from_cache(session))
+    finally:
+        session.world.set_niceness(0)
+    await asyncio.Future()
 
 
 async def _relay_events(life: Life) -> NoReturn:

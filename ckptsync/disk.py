@@ -113,6 +113,10 @@ class Disk:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600), "wb") as file:
             file.seek(offset)
             file.write(data)
+            file.flush()
+            # On pages this fresh it only starts the write-back. Left dirty, they count against a container's limit.
+            if hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(file.fileno(), offset, len(data), os.POSIX_FADV_DONTNEED)
 
     def sync(self, path: str) -> None:
         descriptor = os.open(path, os.O_RDONLY)

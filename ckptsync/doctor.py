@@ -20,6 +20,7 @@ from ckptsync.stores.base import (
     Body,
     Denied,
     Expect,
+    Garbled,
     NotFound,
     Stat,
     Store,
@@ -27,7 +28,7 @@ from ckptsync.stores.base import (
     UploadGone,
 )
 from ckptsync.stores.probe import UNVERIFIED, examine
-from ckptsync.stores.remote import Garbled, Remote
+from ckptsync.stores.remote import Remote
 from ckptsync.stores.spec import Scheme, StoreSpec
 from ckptsync.transfer.blocks import Block, cut
 from ckptsync.world import each, wait_at_most

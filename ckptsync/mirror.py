@@ -141,7 +141,7 @@ class Mirror:
         try:
             if node.size > MAX_FILE_SIZE:
                 raise KeyRefused("a file may have at most 5 TiB")
-            await self.store.put(path, node)
+            await self.store.put(path, node, is_new=path not in self._sent)
         except (SourceChanged, Conflict, NotFound):
             change.not_before = self._world.now() + _QUIET_BEFORE_SENDING
             change.spoiled_tries += 1

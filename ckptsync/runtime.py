@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ckptsync.config import Settings
+from ckptsync.courtesy import default_workers
 from ckptsync.disk import Disk
 from ckptsync.progress import Progress
 from ckptsync.stores import open_store
@@ -73,12 +74,17 @@ class RealWorld:
     async def probe(self) -> None:
         if self._is_probed:
             return
+        self._pool.warm(self.spec)
         spec = await self.offload(lambda: probe(self.spec))
         self._is_probed = True
         if spec != self.spec:
             self.spec = spec
             self._store = open_store(spec)
+            self._pool.close()
         self._pool.warm(spec)
+
+    def set_niceness(self, niceness: int) -> None:
+        self._pool.set_niceness(niceness)
 
     def now(self) -> float:
         return time.time()
@@ -108,5 +114,6 @@ def connected(
     location: Location, settings: Settings, progress: Progress, disk: Disk, *, for_ever: bool = False
 ) -> Iterator[Remote]:
     """With `for_ever`, an outage of any length is waited out."""
-    with closing(RealWorld(settings.store_spec(location), settings.workers, disk)) as world:
+    workers = settings.workers or default_workers()
+    with closing(RealWorld(settings.store_spec(location), workers, disk)) as world:
         yield Remote(world, location, progress, None if for_ever else settings.retry_for)

@@ -9,6 +9,7 @@ from ckptsync.detect import Detector
 from ckptsync.detect.model import Save, Survey
 from ckptsync.group.borrowed import Borrowed, without
 from ckptsync.group.place import Group
+from ckptsync.protocol.bases import Bases
 from ckptsync.protocol.catalog import Catalog
 from ckptsync.protocol.heartbeat import Heart
 from ckptsync.protocol.ledger import Ledger
@@ -50,6 +51,7 @@ class Session:
         self.catalog = Catalog(self.ledger, state, self.group)
         self.link = Link(settings.connections, settings.bwlimit)
         self.mover = Mover(remote, self.link, "checkpoint")
+        self.bases = Bases(self.ledger, self.mover, self.group.rank, is_on=not settings.no_reuse)
         self.excludes = compile_excludes(settings.exclude)
         self.scanner = Scanner(self.world.disk, root, self.excludes)
         self._detector = self._new_detector()

@@ -40,6 +40,7 @@ def pytest_configure(config: pytest.Config) -> None:
         AZURE_CONFIG_DIR=f"{home}/azure",
         AWS_EC2_METADATA_DISABLED="true",
         NO_GCE_CHECK="true",
+        CKPTSYNC_NICE="0",  # Or one test's workers would starve beside the others.
         AZURE_TOKEN_CREDENTIALS="EnvironmentCredential",  # The default chain asks the metadata address.
         HF_HOME=f"{home}/huggingface",
         HF_HUB_OFFLINE="1",

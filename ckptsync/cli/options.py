@@ -54,13 +54,14 @@ READING: Final = (
     Flag("retry-for", "DURATION", "How long a request may keep failing (30s). `watch` and `run` never give up."),
 )
 MOVING: Final = (
-    Flag("workers", "N", "Processes that hash and move bytes (2)."),
+    Flag("workers", "N", "Processes that hash and move bytes (2, or 1 on one CPU)."),
     Flag("connections", "N", "Requests in flight at once (16)."),
     Flag("bwlimit", "SIZE", "Bytes a second, such as 50M."),
 )
 WRITING: Final = (
     Flag("storage-class", "CLASS", "The storage class of the run's files."),
     Flag("kms-key", "KEY", "A customer-managed encryption key."),
+    Flag("no-reuse", None, "Send every byte, and never have the store copy those that it already holds."),
     Flag("single-writer", None, "Accept a store that has no conditional writes."),
 )
 DETECTING: Final = (
@@ -75,6 +76,7 @@ SYNCING: Final = (
     Flag("drain-timeout", "DURATION", "The time for the last uploads after SIGTERM or SIGINT (60s)."),
     Flag("poll", "DURATION", "The longest time between two scans (5s)."),
     Flag("loose-interval", "DURATION", "The shortest time between two uploads of a growing file (5s)."),
+    Flag("nice", "N", "The niceness of a watcher's workers until the drain (10)."),
     Flag("pin-budget", "SIZE", "The most disk to hold for checkpoints that wait (half of what is free)."),
     Flag("metrics", "HOST:PORT", "Serve /metrics, /healthz and /readyz."),
 )

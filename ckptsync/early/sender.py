@@ -145,12 +145,14 @@ class EarlySender:
 
     def _feed(self, file: Growing, written: int) -> None:
         session, run = self._session, self._session.ledger.run
-        if file.final not in self._streams and written >= MIN_PART_SIZE and not self._chores:
+        # Two blocks, as the first holds a header, and says little of whether the rest can be copied.
+        if file.final not in self._streams and written >= 2 * MIN_PART_SIZE and not self._chores:
             if file.save not in self._ids:
                 self._ids[file.save] = f"{run.pointer.epoch}-{session.world.token()}"
             save_id, key = self._ids[file.save], keys.plain(file.final)
             is_fresh = file.save not in run.owners and file.save not in run.pruned_names
-            self._streams[file.final] = Stream(session, save_id, key if is_fresh else keys.home(save_id, 0, key))
+            key = key if is_fresh else keys.home(save_id, 0, key)
+            self._streams[file.final] = Stream(session, save_id, key, file, written)
         if written and (stream := self._streams.get(file.final)):
             stream.feed(file.path, written, session.link.slots - sum(each.in_flight for each in self._streams.values()))
 

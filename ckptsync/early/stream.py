@@ -2,41 +2,51 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
+from ckptsync.early.guess import Growing
 from ckptsync.protocol import notes
 from ckptsync.protocol.labels import Label
 from ckptsync.protocol.notes import Note
 from ckptsync.session import Session
-from ckptsync.stores.base import MAX_PARTS, MIN_PART_SIZE, StoreError
+from ckptsync.stores.base import MAX_PARTS, MIN_PART_SIZE, Expect, StoreError
 from ckptsync.transfer import jobs
 from ckptsync.transfer.blocks import Block, block_size_for, cut
 from ckptsync.transfer.jobs import Source, SourceChanged
 from ckptsync.transfer.journal import Journal
+from ckptsync.transfer.mover import Upload
 from ckptsync.watch.scan import Stamp
 from ckptsync.world import each
 
 
 class Stream:
-    def __init__(self, session: Session, save_id: str, key: str) -> None:
+    def __init__(self, session: Session, save_id: str, key: str, file: Growing, written: int) -> None:
         self._session = session
         self._remote = session.remote
         self.save_id = save_id
         self.key = key
         self._note = Note(id=session.world.token(), uploads=(key,))
         self._upload: str | None = None
-        self._opening = asyncio.create_task(self._open())
+        label = Label("checkpoint", save=save_id, node=0).metadata()
+        self._plan = Upload(self._source(file.path, written), key, Expect.ABSENT, label)
+        self._opening = asyncio.create_task(self._open(file))
         self._sending: dict[int, asyncio.Task[None]] = {}
         self._written = 0
         self._is_refused = False
         self.sent: dict[int, tuple[str, str]] = {}
         """Each part's hash and receipt, by its number."""
 
-    async def _open(self) -> None:
-        label = Label("checkpoint", save=self.save_id, node=0).metadata()
+    def _source(self, path: str, written: int) -> Source:
+        return Source(f"{self._session.root}/{path}", Stamp(written - written % MIN_PART_SIZE, 0), may_grow=True)
+
+    async def _open(self, file: Growing) -> None:
+        with suppress(StoreError, SourceChanged, OSError):
+            basis = await self._session.bases.find(None, file.save, file.final, self._plan.source)
+            self._plan = replace(self._plan, basis=basis)
         with suppress(StoreError):  # The commit will meet the same refusal, and report it.
             await notes.write(self._remote, self._note)
-            self._upload = await self._remote.request("begin", lambda store: store.begin(self.key, label))
+            self._upload = await self._session.mover.begin(self._plan)
 
     def feed(self, path: str, written: int, room: int) -> None:
         """Begin to send up to `room` more of the whole blocks among the file's first `written` bytes."""
@@ -45,7 +55,7 @@ class Stream:
         self._written = written
         if self._upload is None or self._is_refused or written // MIN_PART_SIZE > MAX_PARTS:
             return
-        source = Source(f"{self._session.root}/{path}", Stamp(written, 0), may_grow=True)
+        source = self._source(path, written)
         numbers = (n for n in range(1, written // MIN_PART_SIZE + 1) if n not in self.sent and n not in self._sending)
         for _, number in zip(range(room), numbers, strict=False):
             block = Block(number, (number - 1) * MIN_PART_SIZE, MIN_PART_SIZE)
@@ -57,10 +67,9 @@ class Stream:
 
     async def _send(self, source: Source, block: Block, upload: str) -> None:
         try:
-            async with self._session.link.slot("checkpoint", block.length):
-                job = partial(jobs.put_part, source, block, None, self.key, upload)
-                self.sent[block.number] = await self._remote.work("put_part", job)
-            self._session.progress.uploaded_bytes += block.length
+            self.sent[block.number] = await self._session.mover.send_block(
+                replace(self._plan, source=source), upload, block
+            )
         except SourceChanged:
             pass
         except (StoreError, OSError):

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ckptsync.detect.model import TrainerPointer
 from ckptsync.early.sender import EarlySender
@@ -119,6 +119,7 @@ class Attempt:
         # Largest first, so that the link is not left with one long file at the end.
         paths = sorted(self._save.files, key=lambda path: -self._waiting.nodes[path].size)
         members = await each(paths, lambda path: self._member(path, sources), self._session.mover.width)
+        self._session.bases.remember(self.id, self._save.path, members)
         return sorted(members, key=lambda member: member.path)
 
     async def commit(self, stored: Stored) -> Committed:
@@ -217,11 +218,11 @@ class Attempt:
             await self._early.hand_over(path, source, self.id, [home, plain] if may_be_plain else [home], self._journal)
         if may_be_plain and self._journal.parts(home) is None:
             with suppress(Conflict, KeyRefused):
-                return plain, await self._create(plain, source, label)
+                return plain, await self._create(path, plain, source, label)
         if self._journal.parts(plain):
             await self._remote.discard(plain)  # Begun before a restart, while the name was still free.
         try:
-            return home, await self._create(home, source, label)
+            return home, await self._create(path, home, source, label)
         except KeyRefused as error:
             raise TooLarge(f"the store cannot hold the name {path!r}: {error}") from error
         except Conflict as error:
@@ -229,14 +230,15 @@ class Attempt:
                 raise StartOver from error
             raise StoreError(f"{self._remote.location} does not keep the metadata that objects are given") from error
 
-    async def _create(self, key: str, source: Source, label: Label) -> list[str]:
+    async def _create(self, path: str, key: str, source: Source, label: Label) -> list[str]:
         upload = Upload(source, key, Expect.ABSENT, label.metadata())
         # Asking first is cheaper than sending a large file only to be refused.
         if (self._is_resumed or source.stamp.size > MIN_PART_SIZE) and (found := await self._remote.stat(key)):
             if not upload.made(found):
                 raise Conflict(key)
             return await self._session.mover.recall(upload, found, self._journal)
-        return await self._session.mover.send(upload, self._journal)
+        basis = await self._session.bases.find(self._save.series, self._save.path, path, source)
+        return await self._session.mover.send(replace(upload, basis=basis), self._journal)
 
     async def _store_manifest(self, manifest: Manifest) -> tuple[Manifest, str]:
         key, data = keys.manifest(self.id), manifest.encode()

@@ -11,8 +11,8 @@ from ckptsync.protocol.ledger import Ledger
 from ckptsync.protocol.manifest import Member
 from ckptsync.protocol.pointer import Entry
 from ckptsync.protocol.polling import readings
-from ckptsync.stores.base import NotFound, Store
-from ckptsync.stores.remote import Garbled, Remote
+from ckptsync.stores.base import Garbled, NotFound, Store
+from ckptsync.stores.remote import Remote
 from ckptsync.transfer.blocks import Block
 from ckptsync.world import each
 

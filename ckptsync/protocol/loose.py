@@ -2,19 +2,25 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Final
 
 from ckptsync.protocol import keys, notes
 from ckptsync.protocol.labels import Label
 from ckptsync.session import Session
-from ckptsync.stores.base import Condition, Conflict, Expect, NotFound, Stat
-from ckptsync.transfer.blocks import digest_of
-from ckptsync.transfer.jobs import Source
+from ckptsync.stores.base import MIN_PART_SIZE, Condition, Conflict, Expect, NotFound, Stat
+from ckptsync.transfer.blocks import block_size_for, cut, digest_of
+from ckptsync.transfer.jobs import Source, SourceChanged
 from ckptsync.transfer.journal import Journal
 from ckptsync.transfer.mover import Mover, Upload
+from ckptsync.transfer.reuse import Basis
 from ckptsync.watch.scan import Node, Stamp
 
 _TRIES: Final = 5
+# Where its name is probably free, so small a file goes in one request, with no look beforehand.
+_LARGEST_SENT_UNASKED: Final = 256 << 10
 
 
 class LooseStore:
@@ -34,9 +40,15 @@ class LooseStore:
         """The key for a file that must not have its plain name."""
         return keys.left_by(self._epoch, self._own_key(path, node))
 
-    async def put(self, path: str, node: Node, key: str | None = None) -> None:
+    async def put(self, path: str, node: Node, key: str | None = None, *, is_new: bool = False) -> None:
         """Store the first `node.size` bytes. Raises `SourceChanged` if the file shrank or was rewritten meanwhile."""
         key = key or self._own_key(path, node)
+        if is_new and node.kind == "file" and node.size <= _LARGEST_SENT_UNASKED:
+            label = Label("loose", self._epoch, mode=node.mode, mtime_ns=node.mtime_ns)
+            upload = Upload(Source(f"{self._session.root}/{path}", node.stamp), key, Expect.ABSENT, label.metadata())
+            with suppress(Conflict, SourceChanged):
+                await self._mover.send(upload, Journal(self._session.world.disk))
+                return None
         for _ in range(_TRIES - 1):
             try:
                 return await self._put(path, node, key)
@@ -58,10 +70,13 @@ class LooseStore:
         hashes = await self._mover.hashes(source) if node.kind == "file" else [hashlib.sha256(text).hexdigest()]
         if (old.kind, old.sha256, old.mode) == ("loose", digest_of(hashes), node.mode):
             return None
-        if seen and old.epoch != self._epoch:
+        is_anothers = old.epoch != self._epoch
+        may_reuse = seen is not None and seen.size > MIN_PART_SIZE and not self._session.settings.no_reuse
+        kept = await self._prefix(source, node, hashes, seen, old) if seen and (is_anothers or may_reuse) else None
+        if seen and is_anothers:
             # The object may be our successor's.
             await self._session.ledger.refresh()
-            if old.kind != "published" and not await self._extends(source, node, seen, old):
+            if old.kind != "published" and kept is None:
                 await notes.copy(self._remote, key, seen, keys.left_by(old.epoch, key), Expect.ANYTHING, seen.metadata)
         condition: Condition = seen.version if seen else Expect.ABSENT
         metadata = Label(
@@ -70,12 +85,20 @@ class LooseStore:
         if node.kind != "file":
             await self._remote.write(key, text, condition, metadata)
             return None
+        upload = Upload(source, key, condition, metadata, hashes)
+        if seen and kept and may_reuse and block_size_for(seen.size) == block_size_for(node.size):
+            upload = replace(upload, basis=Basis(key, seen, kept))
         async with notes.covering(self._remote, key, node.size):
-            await self._mover.send(Upload(source, key, condition, metadata, hashes), Journal(self._session.world.disk))
+            await self._mover.send(upload, Journal(self._session.world.disk))
         return None
 
-    async def _extends(self, source: Source, node: Node, seen: Stat, old: Label) -> bool:
+    async def _prefix(
+        self, source: Source, node: Node, hashes: Sequence[str], seen: Stat, old: Label
+    ) -> list[str] | None:
+        """The hashes of the stored object's blocks, if the file begins with its bytes."""
         if node.kind != "file" or old.sha256 is None or seen.size > node.size:
-            return False
-        prefix = Source(source.path, Stamp(seen.size, node.mtime_ns), may_grow=True)
-        return digest_of(await self._mover.hashes(prefix)) == old.sha256
+            return None
+        prefix, blocks = Source(source.path, Stamp(seen.size, node.mtime_ns), may_grow=True), cut(seen.size)
+        known = len(blocks) - 1 if block_size_for(seen.size) == block_size_for(node.size) else 0
+        found = [*hashes[:known], *await self._mover.hashes(prefix, blocks[known:])]
+        return found if digest_of(found) == old.sha256 else None

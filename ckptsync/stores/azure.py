@@ -31,6 +31,7 @@ from ckptsync.stores.base import (
     Listed,
     Metadata,
     NotFound,
+    Span,
     Stat,
     Transient,
     UploadGone,
@@ -59,6 +60,10 @@ class AzureStore:
     @property
     def checksum_kind(self) -> ChecksumKind:
         return "md5"
+
+    @property
+    def copies_parts(self) -> bool:
+        return True
 
     def stat(self, key: str) -> Stat | None:
         with suppress(NotFound, KeyRefused), self._calling(key) as blob:
@@ -111,21 +116,12 @@ class AzureStore:
 
         def copy_block(block: str) -> None:
             length = min(block_size, seen.size - blocks[block])
-            with self._client.calling(source) as azure:
-                azure.container.get_blob_client(self._name(target)).stage_block_from_url(
-                    block,
-                    source_offset=blocks[block],
-                    source_length=length,
-                    headers={"x-ms-source-if-match": seen.version},  # The SDK has no keyword for it.
-                    **azure.as_source(self._name(source)) | self._encryption(),
-                )
+            self._stage_copy(target, block, source, seen, blocks[block], length)
 
         try:
             wire.in_parallel(self._spec, copy_block, [block for block in blocks if block not in staged])
             self._require_unchanged(source, seen, self.stat(source))  # It may have changed since the first try.
             return self.complete(target, "", tuple(blocks), condition, metadata)
-        except PastTheEnd:
-            raise Conflict(f"{self._url(source)} has changed") from None
         except UploadGone as error:
             raise Transient(str(error)) from None  # The next try stages the missing blocks again.
 
@@ -140,7 +136,7 @@ class AzureStore:
             sizes = {blob.name.removeprefix(root): blob.size for blob in blobs if not _is_directory(blob)}
         return [Listed(key, size) for key, size in sorted(sizes.items()) if not key.startswith(SCRATCH)]
 
-    def begin(self, key: str, metadata: Metadata) -> str:
+    def begin(self, key: str, metadata: Metadata, *, copying: bool = False) -> str:
         self._name(key)
         return secrets.token_hex(8)
 
@@ -148,6 +144,11 @@ class AzureStore:
         block = _block_id(upload, number, body.checksum)
         with self._calling(key) as blob:
             blob.stage_block(block, wire.Streamed(body), body.size, **_checksum(body) | self._encryption())
+        return block
+
+    def copy_part(self, key: str, upload: str, number: int, span: Span) -> str:
+        block = _block_id(upload, number, bytes.fromhex(span.sha256)[:16])
+        self._stage_copy(key, block, span.key, span.seen, span.offset, span.length)
         return block
 
     def complete(
@@ -170,6 +171,19 @@ class AzureStore:
             # it better, but Azurite ignores that on a delete, and notes that the service does on some writes too.
             with suppress(NotFound, Conflict), self._calling(key) as blob:
                 blob.delete_blob(if_unmodified_since=_BEFORE_ANY_BLOB)
+
+    def _stage_copy(self, target: str, block: str, source: str, seen: Stat, offset: int, length: int) -> None:
+        try:
+            with self._client.calling(source) as azure:
+                azure.container.get_blob_client(self._name(target)).stage_block_from_url(
+                    block,
+                    source_offset=offset,
+                    source_length=length,
+                    headers={"x-ms-source-if-match": seen.version},  # The SDK has no keyword for it.
+                    **azure.as_source(self._name(source)) | self._encryption(),
+                )
+        except PastTheEnd:
+            raise Conflict(f"{self._url(source)} has changed") from None
 
     def _staged(self, key: str) -> Set[str]:
         with suppress(NotFound), self._calling(key) as blob:

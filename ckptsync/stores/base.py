@@ -17,6 +17,7 @@ from ckptsync.errors import CkptsyncError
 
 MIN_PART_SIZE: Final = 8 << 20
 MAX_PARTS: Final = 10_000
+DIGEST: Final = "ckptsync_sha256"
 # Where an adapter keeps objects of its own, such as the parts of an upload. `list` never shows them.
 SCRATCH: Final = ".ckptsync/store/"
 
@@ -48,6 +49,10 @@ class Transient(StoreError):
 
 class BadChecksum(Transient):
     """The server refused a body that did not match its checksum."""
+
+
+class Garbled(Transient):
+    """Bytes did not match their hash. The wire may be at fault, so they are read a few more times."""
 
 
 class Denied(StoreError):
@@ -89,6 +94,17 @@ class Listed:
     size: int
 
 
+@dataclass(frozen=True)
+class Span:
+    """Some bytes of one version of an object."""
+
+    key: str
+    seen: Stat
+    offset: int
+    length: int
+    sha256: str
+
+
 class Checksum(Protocol):
     def update(self, chunk: bytes, /) -> None: ...
     def digest(self) -> bytes: ...
@@ -127,6 +143,10 @@ class Store(Protocol):
     @property
     def checksum_kind(self) -> ChecksumKind: ...
 
+    @property
+    def copies_parts(self) -> bool:
+        """If not, `copy_part` only ever raises `StoreError`."""
+
     def stat(self, key: str) -> Stat | None:
         """None only if the key is absent. Where the reply cannot tell, a missing bucket may read so too."""
 
@@ -151,11 +171,20 @@ class Store(Protocol):
     def list(self, prefix: str) -> Sequence[Listed]:
         """Every object below `prefix`, which is empty or ends in `/`, sorted by key. All pages, or an error."""
 
-    def begin(self, key: str, metadata: Metadata) -> str:
-        """Start an upload in parts. Its id works from any process, and after a restart."""
+    def begin(self, key: str, metadata: Metadata, *, copying: bool = False) -> str:
+        """Start an upload in parts. Its id works from any process, and after a restart.
+
+        `copying` says that `copy_part` may follow. It can make `put_part` cost more.
+        """
 
     def put_part(self, key: str, upload: str, number: int, body: Body) -> str:
         """Store part `number`, from 1, and return its receipt. All parts but the last have one size."""
+
+    def copy_part(self, key: str, upload: str, number: int, span: Span) -> str:
+        """Like `put_part`, but the server takes the bytes from `span`, whose object has over `MIN_PART_SIZE`.
+
+        Raises `Conflict` or `NotFound` as `copy` does. Only a store that sees the bytes checks `span.sha256`.
+        """
 
     def complete(
         self, key: str, upload: str, receipts: Sequence[str], condition: Condition, metadata: Metadata

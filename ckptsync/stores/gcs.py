@@ -25,6 +25,7 @@ from ckptsync.stores.base import (
     Listed,
     Metadata,
     NotFound,
+    Span,
     Stat,
     StoreError,
     Transient,
@@ -55,6 +56,10 @@ class GcsStore:
     @property
     def checksum_kind(self) -> ChecksumKind:
         return "crc32c"
+
+    @property
+    def copies_parts(self) -> bool:
+        return False
 
     def stat(self, key: str) -> Stat | None:
         try:
@@ -126,7 +131,7 @@ class GcsStore:
             if listed.key and not listed.key.endswith("/") and not listed.key.startswith(SCRATCH)
         ]
 
-    def begin(self, key: str, metadata: Metadata) -> str:
+    def begin(self, key: str, metadata: Metadata, *, copying: bool = False) -> str:
         self._name(key)  # Refused now, not after a terabyte has gone up.
         return secrets.token_hex(8)
 
@@ -135,6 +140,9 @@ class GcsStore:
         # In the object's storage class, since compose cannot change it.
         self._upload(f"{_parts_of(key)}{upload}/{part.name}", body, Expect.ANYTHING, self._resource(key, {}))
         return part.name
+
+    def copy_part(self, key: str, upload: str, number: int, span: Span) -> str:
+        raise StoreError(f"{self._url(span.key)}: GCS copies whole objects only")
 
     def complete(
         self, key: str, upload: str, receipts: Sequence[str], condition: Condition, metadata: Metadata

@@ -32,6 +32,7 @@ from ckptsync.stores.base import (
     Listed,
     Metadata,
     NotFound,
+    Span,
     Stat,
     StoreError,
     Transient,
@@ -60,6 +61,10 @@ class LocalStore:
     @property
     def checksum_kind(self) -> ChecksumKind:
         return "crc32c"
+
+    @property
+    def copies_parts(self) -> bool:
+        return True
 
     def stat(self, key: str) -> Stat | None:
         with suppress(NotFound), self._root(key) as root, _reading(root, key) as (_, found):
@@ -104,7 +109,7 @@ class LocalStore:
             return sorted(_walk(directory, prefix), key=lambda listed: listed.key)
         return []
 
-    def begin(self, key: str, metadata: Metadata) -> str:
+    def begin(self, key: str, metadata: Metadata, *, copying: bool = False) -> str:
         upload = uuid.uuid4().hex
         with self._root(key, create=True) as root, _scratch(root, "uploads") as uploads:
             parts.begin(uploads, _upload_name(key, upload))
@@ -113,6 +118,15 @@ class LocalStore:
     def put_part(self, key: str, upload: str, number: int, body: Body) -> str:
         with self._root(key, create=True) as root, _scratch(root, "uploads") as uploads:
             return parts.put_part(uploads, _upload_name(key, upload), number, body, self._locker)
+
+    def copy_part(self, key: str, upload: str, number: int, span: Span) -> str:
+        with self._root(key) as root, _reading(root, span.key) as (fd, found):
+            if found.version != span.seen.version:
+                raise Conflict(f"{self._location.url(span.key)} has changed")
+            body, sha256 = files.body_at(fd, span.offset, span.length)
+            if sha256 != span.sha256:
+                raise Conflict(f"{self._location.url(span.key)} is damaged")
+            return self.put_part(key, upload, number, body)
 
     def complete(
         self, key: str, upload: str, receipts: Sequence[str], condition: Condition, metadata: Metadata

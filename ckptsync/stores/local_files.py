@@ -2,6 +2,8 @@
 
 import errno
 import fcntl
+import hashlib
+import io
 import os
 import time
 import uuid
@@ -9,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO, cast
 
 from ckptsync.stores.base import BadChecksum, Body, StoreError, Transient, new_checksum
 
@@ -102,6 +105,25 @@ def write_at(fd: int, offset: int, data: bytes) -> None:
     view, done = memoryview(data), 0
     while done < len(view):
         done += os.pwrite(fd, view[done:], offset + done)
+
+
+class _Range(io.RawIOBase):
+    def __init__(self, fd: int, offset: int, length: int) -> None:
+        self._fd, self._offset, self._end = fd, offset, offset + length
+
+    def read(self, size: int = _CHUNK, /) -> bytes:
+        chunk = read_at(self._fd, self._offset, min(size, self._end - self._offset))
+        self._offset += len(chunk)
+        return chunk
+
+
+def body_at(fd: int, offset: int, length: int) -> tuple[Body, str]:
+    """Some of a file's bytes, for `write_body`, and their SHA-256."""
+    checksum, sha256, stream = new_checksum("crc32c"), hashlib.sha256(), _Range(fd, offset, length)
+    while chunk := stream.read():
+        checksum.update(chunk)
+        sha256.update(chunk)
+    return Body(lambda: cast(BinaryIO, _Range(fd, offset, length)), length, checksum.digest()), sha256.hexdigest()
 
 
 def write_body(fd: int, offset: int, body: Body) -> None:

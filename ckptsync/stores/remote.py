@@ -11,10 +11,12 @@ from ckptsync.errors import Damaged
 from ckptsync.logger import log
 from ckptsync.progress import Progress
 from ckptsync.stores.base import (
+    DIGEST,
     Body,
     Condition,
     Conflict,
     Denied,
+    Garbled,
     KeyRefused,
     Listed,
     Metadata,
@@ -31,7 +33,6 @@ from ckptsync.world import Job, World
 
 T = TypeVar("T")
 
-DIGEST: Final = "ckptsync_sha256"
 # The store's answers, as against its failures.
 _ANSWERS: Final = {Conflict: "conflict", NotFound: "not_found", UploadGone: "not_found", KeyRefused: "refused"}
 _BACKOFF: Final = wait_random_exponential(multiplier=0.1, max=5)
@@ -43,10 +44,6 @@ _READS_BEFORE_DAMAGED: Final = 4
 class Fetched:
     data: bytes
     stat: Stat
-
-
-class Garbled(Transient):
-    """Bytes did not match their hash. The wire may be at fault, so they are read a few more times."""
 
 
 class Remote:
@@ -111,6 +108,10 @@ class Remote:
 
     async def request(self, op: str, call: Callable[[Store], T], *, essential: bool = True) -> T:
         return await self.retrying(op, lambda: self.world.request(call), essential=essential)
+
+    async def once(self, op: str, call: Callable[[Store], T]) -> T:
+        """A single attempt, for a short cut that the caller can do without."""
+        return await self._counted(op, lambda: self.world.request(call))
 
     async def work(self, op: str | None, job: Job[T]) -> T:
         """`op` is None for a job that does not touch the store."""

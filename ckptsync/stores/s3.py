@@ -30,11 +30,13 @@ from ckptsync.stores.base import (
     Listed,
     Metadata,
     NotFound,
+    Span,
     Stat,
     StoreError,
     Transient,
     UploadGone,
     Version,
+    new_checksum,
 )
 from ckptsync.stores.s3_errors import PastTheEnd, Unexplained, classified
 from ckptsync.stores.spec import StoreSpec
@@ -46,6 +48,10 @@ if TYPE_CHECKING:
 # Small enough that the server copies one, in silence, well within the request timeout.
 COPY_PART_SIZE = 64 << 20
 _MAX_KEY_BYTES = 1024
+# This much fits a socket's buffer, so a server that refuses it unread does not break the sending.
+_SENT_UNASKED = 32 << 10
+# Begins the id of an upload that has no checksum algorithm, as MinIO refuses to copy a part into one that has.
+_BY_MD5 = "md5:"
 # Shared, since each refusal makes a new client, and loading the API's description is most of what that costs.
 _LOADER = create_loader()
 
@@ -61,6 +67,10 @@ class S3Store:
     @property
     def checksum_kind(self) -> ChecksumKind:
         return self._spec.quirks.checksum_kind
+
+    @property
+    def copies_parts(self) -> bool:
+        return True
 
     def stat(self, key: str) -> Stat | None:
         try:
@@ -85,7 +95,8 @@ class S3Store:
 
     def put(self, key: str, body: Body, condition: Condition, metadata: Metadata) -> Version:
         with _stream(body) as stream, self._conditional(key, condition) as expected, self._calling(key) as client:
-            arguments = self._object(key) | self._attributes(key, metadata) | self._content(body) | expected
+            arguments = self._object(key) | self._attributes(key, metadata) | expected
+            arguments |= _content(body, self.checksum_kind)
             return _quoted(client.put_object(Body=stream, **arguments)["ETag"])
 
     def copy(self, source: str, seen: Stat, target: str, condition: Condition, metadata: Metadata) -> Version:
@@ -128,23 +139,35 @@ class S3Store:
             if key and not key.endswith("/") and not key.startswith(SCRATCH)
         ]
 
-    def begin(self, key: str, metadata: Metadata) -> str:
-        algorithm = {"ChecksumAlgorithm": "CRC32C"} if self.checksum_kind == "crc32c" else {}
-        return self._begin(key, self._attributes(key, metadata) | algorithm)
+    def begin(self, key: str, metadata: Metadata, *, copying: bool = False) -> str:
+        attributes = self._attributes(key, metadata)
+        if self.checksum_kind == "md5":
+            return self._begin(key, attributes)
+        if copying:
+            return _BY_MD5 + self._begin(key, attributes)
+        return self._begin(key, attributes | {"ChecksumAlgorithm": "CRC32C"})
 
     def put_part(self, key: str, upload: str, number: int, body: Body) -> str:
+        body, kind = (_with_md5(body), "md5") if upload.startswith(_BY_MD5) else (body, self.checksum_kind)
         with _stream(body) as stream, self._calling(key) as client:
-            arguments = self._object(key) | self._content(body)
-            etag = client.upload_part(UploadId=upload, PartNumber=number, Body=stream, **arguments)["ETag"]
-        return f"{etag} {_base64(body.checksum)}" if self.checksum_kind == "crc32c" else etag
+            arguments = self._upload(key, upload) | _content(body, kind)
+            etag = client.upload_part(PartNumber=number, Body=stream, **arguments)["ETag"]
+        return f"{etag} {_base64(body.checksum)}" if kind == "crc32c" else etag
+
+    def copy_part(self, key: str, upload: str, number: int, span: Span) -> str:
+        if self.checksum_kind == "crc32c" and not upload.startswith(_BY_MD5):
+            raise StoreError(f"{self._url(key)}: the upload was not begun for copying")
+        receipt = self._copy_range(key, upload, number, span.key, span.seen, span.offset, span.length)
+        self._require_unchanged(span.key, span.seen, self.stat(span.key))  # Not every store reads the condition.
+        return receipt
 
     def complete(
         self, key: str, upload: str, receipts: Sequence[str], condition: Condition, metadata: Metadata
     ) -> Version:
         parts = [_part(number, receipt) for number, receipt in enumerate(receipts, 1)]
         with self._conditional(key, condition) as expected, self._calling(key) as client:
-            arguments = self._object(key) | expected
-            reply = client.complete_multipart_upload(UploadId=upload, MultipartUpload={"Parts": parts}, **arguments)
+            arguments = self._upload(key, upload) | expected
+            reply = client.complete_multipart_upload(MultipartUpload={"Parts": parts}, **arguments)
             return _quoted(reply["ETag"])
 
     def discard(self, key: str) -> None:
@@ -193,19 +216,23 @@ class S3Store:
 
     def _copy_parts(self, source: str, seen: Stat, target: str, upload: str) -> Sequence[str]:
         part_size = max(COPY_PART_SIZE, -(-seen.size // MAX_PARTS))
-        arguments: Arguments = self._object(target) | {"UploadId": upload, "CopySource": self._object(source)}
-        if not self._spec.single_writer:
-            arguments["CopySourceIfMatch"] = self._etag(seen.version)
 
         def copy_part(start: int) -> str:
-            span = f"bytes={start}-{min(start + part_size, seen.size) - 1}"
-            with self._calling(target) as client:
-                reply = client.upload_part_copy(PartNumber=start // part_size + 1, CopySourceRange=span, **arguments)
-                return reply["CopyPartResult"]["ETag"]
+            length = min(part_size, seen.size - start)
+            return self._copy_range(target, upload, start // part_size + 1, source, seen, start, length)
 
+        with ThreadPoolExecutor(self._spec.connections) as pool:
+            return tuple(pool.map(copy_part, range(0, seen.size, part_size)))
+
+    def _copy_range(self, key: str, upload: str, number: int, source: str, seen: Stat, offset: int, length: int) -> str:
+        arguments = self._upload(key, upload)
+        arguments |= {"PartNumber": number, "CopySource": self._object(source)}
+        if not self._spec.single_writer:
+            arguments["CopySourceIfMatch"] = self._etag(seen.version)
         try:
-            with ThreadPoolExecutor(self._spec.connections) as pool:
-                return tuple(pool.map(copy_part, range(0, seen.size, part_size)))
+            with self._calling(key) as client:
+                reply = client.upload_part_copy(CopySourceRange=f"bytes={offset}-{offset + length - 1}", **arguments)
+                return reply["CopyPartResult"]["ETag"]
         except Transient:
             raise
         except StoreError:
@@ -239,9 +266,8 @@ class S3Store:
             attributes |= {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": self._spec.kms_key}
         return attributes
 
-    def _content(self, body: Body) -> Arguments:
-        checksum = "ChecksumCRC32C" if self.checksum_kind == "crc32c" else "ContentMD5"
-        return {"ContentLength": body.size, checksum: _base64(body.checksum)}
+    def _upload(self, key: str, upload: str) -> Arguments:
+        return self._object(key) | {"UploadId": upload.removeprefix(_BY_MD5)}
 
     def _etag(self, version: Version) -> str:
         return version.strip('"') if self._spec.quirks.unquoted_etags else version
@@ -303,8 +329,8 @@ def _new_client(spec: StoreSpec) -> "S3Client":
 
 
 def _drop_needless_expect(request: AWSPreparedRequest, **_: object) -> None:
-    """A server may skip the 100 Continue for an empty body, and the SDK then misreads the connection's next reply."""
-    if "Expect" in request.headers and request.headers.get("Content-Length") == "0":
+    """It costs a round trip. And a server may skip it for an empty body, after which the SDK misreads a reply."""
+    if "Expect" in request.headers and int(request.headers.get("Content-Length", 0)) <= _SENT_UNASKED:
         del request.headers["Expect"]
 
 
@@ -316,6 +342,22 @@ def _stream(body: Body) -> Iterator[BinaryIO]:
             raise BadChecksum("the bytes to store were not as many as were announced")
         stream.seek(0)
         yield stream
+
+
+def _content(body: Body, kind: str) -> Arguments:
+    return {"ContentLength": body.size, "ChecksumCRC32C" if kind == "crc32c" else "ContentMD5": _base64(body.checksum)}
+
+
+def _with_md5(body: Body) -> Body:
+    """The same body under an MD5, which vouches for no other bytes than its CRC32C did."""
+    crc32c, md5 = new_checksum("crc32c"), new_checksum("md5")
+    with _stream(body) as stream:
+        while chunk := stream.read(1 << 20):
+            crc32c.update(chunk)
+            md5.update(chunk)
+    if crc32c.digest() != body.checksum:
+        raise BadChecksum("the bytes to store did not match their checksum")
+    return Body(body.open, body.size, md5.digest())
 
 
 def _base64(checksum: bytes) -> str:

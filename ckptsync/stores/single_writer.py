@@ -13,6 +13,7 @@ from ckptsync.stores.base import (
     Expect,
     Listed,
     Metadata,
+    Span,
     Stat,
     Store,
     Version,
@@ -59,6 +60,10 @@ class SingleWriter:
     def checksum_kind(self) -> ChecksumKind:
         return self._store.checksum_kind
 
+    @property
+    def copies_parts(self) -> bool:
+        return self._store.copies_parts
+
     def stat(self, key: str) -> Stat | None:
         return self._store.stat(key)
 
@@ -71,11 +76,14 @@ class SingleWriter:
     def list(self, prefix: str) -> Sequence[Listed]:
         return self._store.list(prefix)
 
-    def begin(self, key: str, metadata: Metadata) -> str:
-        return self._store.begin(key, metadata)
+    def begin(self, key: str, metadata: Metadata, *, copying: bool = False) -> str:
+        return self._store.begin(key, metadata, copying=copying)
 
     def put_part(self, key: str, upload: str, number: int, body: Body) -> str:
         return self._store.put_part(key, upload, number, body)
+
+    def copy_part(self, key: str, upload: str, number: int, span: Span) -> str:
+        return self._store.copy_part(key, upload, number, span)
 
     def discard(self, key: str) -> None:
         self._store.discard(key)

@@ -9,8 +9,17 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO, Final, cast
 
 from ckptsync.disk import GONE, Disk
-from ckptsync.stores.base import MIN_PART_SIZE, Body, Checksum, Condition, Metadata, Store, new_checksum
-from ckptsync.stores.remote import DIGEST, Garbled
+from ckptsync.stores.base import (
+    DIGEST,
+    MIN_PART_SIZE,
+    Body,
+    Checksum,
+    Condition,
+    Garbled,
+    Metadata,
+    Store,
+    new_checksum,
+)
 from ckptsync.transfer.blocks import Block
 from ckptsync.watch.scan import Stamp
 

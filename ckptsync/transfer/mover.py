@@ -2,18 +2,31 @@
 
 import errno
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Final
 
 from ckptsync.errors import CkptsyncError, Damaged
-from ckptsync.stores.base import Condition, Conflict, Expect, Metadata, NotFound, Stat, StoreError, UploadGone
-from ckptsync.stores.remote import DIGEST, Remote
+from ckptsync.logger import log
+from ckptsync.stores.base import (
+    DIGEST,
+    Condition,
+    Conflict,
+    Expect,
+    Metadata,
+    NotFound,
+    Span,
+    Stat,
+    StoreError,
+    UploadGone,
+)
+from ckptsync.stores.remote import Remote
 from ckptsync.transfer import jobs
-from ckptsync.transfer.blocks import Block, cut
+from ckptsync.transfer.blocks import Block, block_size_for, cut
 from ckptsync.transfer.jobs import Source, SourceChanged
 from ckptsync.transfer.journal import Journal, Parts
 from ckptsync.transfer.link import Lane, Link
+from ckptsync.transfer.reuse import Basis
 from ckptsync.world import each
 
 _FRESH_STARTS: Final = 5
@@ -28,6 +41,7 @@ class Upload:
     """Must name the bytes: an object found at the key with this metadata is taken for this upload's own."""
     hashes: Sequence[str] | None = None
     """Where known beforehand, the bytes are sent only if they still match."""
+    basis: Basis | None = None
 
     def made(self, found: Stat | None) -> bool:
         return (
@@ -50,8 +64,8 @@ class Mover:
         self._lane = lane
         self.width = link.slots
 
-    async def hashes(self, source: Source) -> list[str]:
-        return await each(cut(source.stamp.size), partial(self._hash, source), self.width)
+    async def hashes(self, source: Source, blocks: Sequence[Block] | None = None) -> list[str]:
+        return await each(blocks or cut(source.stamp.size), partial(self._hash, source), self.width)
 
     async def matches(self, source: Source, block_size: int, hashes: Sequence[str]) -> bool:
         """Whether a local file has these hashes. Stops at the first block that does not."""
@@ -73,6 +87,10 @@ class Mover:
     async def send(self, upload: Upload, journal: Journal) -> list[str]:
         """Store a file and give its blocks' hashes. Raises `Conflict` only if another's object is in the way."""
         if len(cut(upload.source.stamp.size)) > 1:
+            if upload.basis and not await self._remote.world.request(lambda store: store.copies_parts):
+                if journal.parts(upload.key) is None and await self._copy_whole(upload, upload.basis):
+                    return list(upload.basis.hashes)
+                upload = replace(upload, basis=None)
             return await self._send_in_parts(upload, journal)
         whole = Block(1, 0, upload.source.stamp.size)
         job = partial(
@@ -96,12 +114,63 @@ class Mover:
             return [found.metadata[DIGEST]]
         return await self._conclude(upload, journal.parts(upload.key))
 
+    async def begin(self, upload: Upload) -> str:
+        is_copying = upload.basis is not None
+        return await self._remote.request(
+            "begin", lambda store: store.begin(upload.key, upload.metadata, copying=is_copying)
+        )
+
+    async def send_block(self, upload: Upload, begun: str, block: Block) -> tuple[str, str]:
+        """Make the block a part of the upload, by a copy on the server if it can. Gives its hash and its receipt."""
+        stored = copied = await self._copy_block(upload, begun, block)
+        if stored is None:
+            job = partial(jobs.put_part, upload.source, block, upload.expected(block), upload.key, begun)
+            async with self._link.slot(self._lane, block.length):
+                stored = await self._remote.work("put_part", job)
+        self._count(block.length, sent=copied is None)
+        return stored
+
+    async def _copy_block(self, upload: Upload, begun: str, block: Block) -> tuple[str, str] | None:
+        """The block's hash and receipt; or None, if it has to be sent."""
+        if (basis := upload.basis) is None or basis.hash_of(block) is None:
+            return None
+        sha256 = upload.expected(block) or await self._hash(upload.source, block)
+        if sha256 != basis.hash_of(block):
+            return None
+        span = Span(basis.key, basis.seen, block.offset, block.length, sha256)
+        try:
+            async with self._link.slot(self._lane):
+                return sha256, await self._remote.once(
+                    "copy_part", lambda store: store.copy_part(upload.key, begun, block.number, span)
+                )
+        except StoreError as error:
+            self._could_not_copy(basis, error)
+            return None
+
+    async def _copy_whole(self, upload: Upload, basis: Basis) -> bool:
+        size = upload.source.stamp.size
+        if size != basis.seen.size or not await self.matches(upload.source, block_size_for(size), basis.hashes):
+            return False
+        try:
+            await self._remote.once(
+                "copy", lambda store: store.copy(basis.key, basis.seen, upload.key, upload.condition, upload.metadata)
+            )
+        except StoreError as error:
+            self._could_not_copy(basis, error)
+            return False
+        self._count(size, sent=False)
+        return True
+
+    def _could_not_copy(self, basis: Basis, error: StoreError) -> None:
+        if not basis.failures:
+            log.warning("the store did not copy unchanged bytes, so they are sent", cause=str(error))
+        basis.failures += 1
+
     async def _send_in_parts(self, upload: Upload, journal: Journal) -> list[str]:
         parts = journal.parts(upload.key)
         for _ in range(_FRESH_STARTS):
             if parts is None:
-                begun = await self._remote.request("begin", lambda store: store.begin(upload.key, upload.metadata))
-                parts = journal.began(upload.key, begun)
+                parts = journal.began(upload.key, await self.begin(upload))
             try:
                 await self._finish(upload, parts, journal)
             except (Conflict, UploadGone) as error:
@@ -129,12 +198,11 @@ class Mover:
 
     async def _finish(self, upload: Upload, parts: Parts, journal: Journal) -> None:
         async def send_part(block: Block) -> str:
-            is_new = block.number not in parts.sent
-            if is_new:
-                job = partial(jobs.put_part, upload.source, block, upload.expected(block), upload.key, parts.upload)
-                async with self._link.slot(self._lane, block.length):
-                    journal.sent(upload.key, parts.upload, block.number, *await self._remote.work("put_part", job))
-            self._count(block.length, sent=is_new)
+            if block.number in parts.sent:
+                self._count(block.length, sent=False)
+            else:
+                stored = await self.send_block(upload, parts.upload, block)
+                journal.sent(upload.key, parts.upload, block.number, *stored)
             return parts.sent[block.number][1]
 
         receipts = await each(cut(upload.source.stamp.size), send_part, self.width)

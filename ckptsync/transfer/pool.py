@@ -10,6 +10,7 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any, TypeVar
 
+from ckptsync.courtesy import lower_priority
 from ckptsync.disk import Disk
 from ckptsync.logger import log
 from ckptsync.stores.base import Transient
@@ -24,6 +25,7 @@ class _Worker:
     def __init__(self, spec: StoreSpec, disk: Disk) -> None:
         self.jobs: dict[int, asyncio.Future[Any]] = {}
         self.alive = True
+        self.niceness = 0
         self._connection, theirs = Pipe()
         # The child inherits the mask, so no signal can kill it in the moment before it has set itself to ignore them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, worker.IGNORED_SIGNALS)
@@ -42,6 +44,11 @@ class _Worker:
             theirs.close()
         self._send((spec, disk))
         threading.Thread(target=self._listen, args=[asyncio.get_running_loop()], daemon=True).start()
+
+    def give_way(self, niceness: int) -> None:
+        if niceness > self.niceness:
+            self.niceness = niceness
+            lower_priority(self._process.pid, niceness)
 
     def submit(self, number: int, job: Job[T]) -> "asyncio.Future[T]":
         future = self.jobs[number] = asyncio.get_running_loop().create_future()
@@ -89,19 +96,38 @@ class Pool:
         self._size = size
         self._disk = disk
         self._workers: list[_Worker] = []
+        self._niceness = 0
         self._numbers = itertools.count()
         self._cancelled: set[asyncio.Future[Any]] = set()
 
     def warm(self, spec: StoreSpec) -> None:
         """Start one worker ahead of its first job."""
-        if not self._workers:
-            self._workers.append(_Worker(spec, self._disk))
+        if not self._fit_workers():
+            self._start(spec)
+
+    def set_niceness(self, niceness: int) -> None:
+        self._niceness = niceness
+        for each in self._fit_workers():
+            each.give_way(niceness)
+
+    def _fit_workers(self) -> list[_Worker]:
+        """Only a privileged process can raise a priority, so one whose priority is too low is replaced."""
+        for each in self._workers:
+            if each.niceness > self._niceness and not each.jobs:
+                each.kill()
+        self._workers = [each for each in self._workers if each.alive]
+        return [each for each in self._workers if each.niceness <= self._niceness]
+
+    def _start(self, spec: StoreSpec) -> _Worker:
+        self._workers.append(started := _Worker(spec, self._disk))
+        started.give_way(self._niceness)
+        return started
 
     async def run(self, spec: StoreSpec, job: Job[T]) -> T:
-        self._workers = [each for each in self._workers if each.alive]
-        if len(self._workers) < self._size and all(len(each.jobs) > 1 for each in self._workers):
-            self._workers.append(_Worker(spec, self._disk))
-        future = min(self._workers, key=lambda each: len(each.jobs)).submit(next(self._numbers), job)
+        fit = self._fit_workers()
+        if len(fit) < self._size and all(len(each.jobs) > 1 for each in fit):
+            fit.append(self._start(spec))
+        future = min(fit, key=lambda each: len(each.jobs)).submit(next(self._numbers), job)
         try:
             return await asyncio.shield(future)
         except asyncio.CancelledError:

@@ -1,5 +1,6 @@
 """A worker process: runs the jobs that come down its socket, a thread each, until the socket closes."""
 
+import gc
 import logging
 import os
 import pickle
@@ -9,12 +10,14 @@ import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from ckptsync.errors import CkptsyncError
 from ckptsync.stores import open_store
 from ckptsync.transfer.jobs import SourceChanged
-from ckptsync.world import Job
+
+if TYPE_CHECKING:
+    from ckptsync.world import Job
 
 # A scheduler signals every process of a job at once, and that is just when the drain needs its workers.
 IGNORED_SIGNALS: Final = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -26,7 +29,7 @@ def serve(parent: Connection) -> None:
     threads = ThreadPoolExecutor(spec.connections)
     one_reply_at_a_time = threading.Lock()
 
-    def run(number: int, job: Job[Any]) -> None:
+    def run(number: int, job: "Job[Any]") -> None:
         try:
             reply = pickle.dumps((number, job(store, disk), None))
         except (CkptsyncError, SourceChanged, OSError) as error:
@@ -41,6 +44,7 @@ def serve(parent: Connection) -> None:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # At the default, a fifth of the start-up goes on searching the SDK for garbage.
     for ignored in IGNORED_SIGNALS:
         signal.signal(ignored, signal.SIG_IGN)
     # With no handler the SDKs' warnings go to stderr, and they can hold signed URLs.

@@ -231,7 +231,7 @@ def named_paths_are_never_loose():
         files = [path for path in named if found.scan.nodes[path].kind == "file"]
         return replace(found, survey=replace(found.survey, loose=(*found.survey.loose, *files)))
 
-    async def put(store, path, *_):
+    async def put(store, path, *_, **__):
         data = store._session.world.disk.read(f"{store._session.root}/{path}")
         await store._remote.write(path, data or b"", Expect.ANYTHING)
 

@@ -69,6 +69,13 @@ class Bucket:
         self._parts(key, upload)[number] = data
         return hashlib.md5(data, usedforsecurity=False).hexdigest()
 
+    def copy_part(self, key, upload, number, span):
+        if span.key not in self.objects:
+            raise NotFound(span.key)
+        if span.seen.version != self.stat(span.key).version:
+            raise Conflict(span.key)
+        return self.put_part(key, upload, number, self.data(span.key)[span.offset : span.offset + span.length])
+
     def complete(self, key, upload, receipts, condition, metadata):
         stored = self._parts(key, upload)
         parts = [stored.get(number, b"") for number in range(1, len(receipts) + 1)]
@@ -202,6 +209,7 @@ class Connection:
     """Stands in for a `Store`."""
 
     checksum_kind = "md5"
+    copies_parts = True
 
     def __init__(self, network, sender):
         self._network, self._sender = network, sender
@@ -238,11 +246,14 @@ class Connection:
         self._network.bytes += sum(len(item.key) for item in listed)
         return listed
 
-    def begin(self, key, metadata):
+    def begin(self, key, metadata, *, copying=False):
         return self._send("begin", key)
 
     def put_part(self, key, upload, number, body):
         return self._send("put_part", key, upload, number, self._read(body))
+
+    def copy_part(self, key, upload, number, span):
+        return self._send("copy_part", key, upload, number, span)
 
     def complete(self, key, upload, receipts, condition, metadata):
         return self._send("complete", key, upload, receipts, condition, metadata)

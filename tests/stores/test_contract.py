@@ -1,5 +1,6 @@
 """What `Store` promises, on every store."""
 
+import hashlib
 import io
 import random
 import threading
@@ -20,8 +21,10 @@ from ckptsync.stores.base import (
     KeyRefused,
     Listed,
     NotFound,
+    Span,
     Stat,
     Store,
+    StoreError,
     Transient,
     UploadGone,
 )
@@ -230,6 +233,39 @@ def test_parts_may_come_in_any_order_twice_and_from_any_client(bucket: Bucket, s
     assert store.stat("a b/big") == Stat(2 * MIN_PART_SIZE + 4, version, METADATA)
     assert read(store, "a b/big") == b"".join(chunks)
     assert store.list("") == [Listed("a b/big", 2 * MIN_PART_SIZE + 4)]
+
+
+def first_block(key: str, seen: Stat) -> Span:
+    return Span(key, seen, 0, MIN_PART_SIZE, hashlib.sha256(LARGE[:MIN_PART_SIZE]).hexdigest())
+
+
+@pytest.mark.parametrize("target", ["source", "target"])
+def test_copied_and_sent_parts_join_into_one_object(store: Store, target: str) -> None:
+    seen = Stat(len(LARGE), store.complete("source", *send_parts(store, "source", LARGE), Expect.ABSENT, {}))
+    upload = store.begin(target, METADATA, copying=True)
+    if not store.copies_parts:
+        with pytest.raises(StoreError):
+            store.copy_part(target, upload, 1, first_block("source", seen))
+        return
+    tail = Body.of(SMALL, store.checksum_kind)
+    with pytest.raises(BadChecksum):
+        store.put_part(target, upload, 2, replace(tail, open=lambda: io.BytesIO(SMALL[::-1])))
+    receipts = [
+        store.copy_part(target, upload, 1, first_block("source", seen)),
+        store.put_part(target, upload, 2, tail),
+    ]
+    store.complete(target, upload, receipts, seen.version if target == "source" else Expect.ABSENT, METADATA)
+    assert read(store, target) == LARGE[:MIN_PART_SIZE] + SMALL
+    assert store.stat(target).metadata == METADATA
+
+
+def test_a_part_is_not_copied_from_a_source_that_changed_or_went(store: Store) -> None:
+    span = first_block("source", Stat(len(LARGE), put(store, "source", LARGE)))
+    upload = store.begin("target", {}, copying=True)
+    for change in (lambda: put(store, "source", LARGE[::-1]), lambda: store.delete("source")):
+        change()
+        with pytest.raises((Conflict, NotFound) if store.copies_parts else StoreError):
+            store.copy_part("target", upload, 1, span)
 
 
 def test_completion_honours_its_condition(store: Store) -> None:
