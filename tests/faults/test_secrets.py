@@ -9,24 +9,19 @@ from tests.faults.rig import MARKED, TWO_PARTS, each_once, save
 from tests.support.azurite import ACCOUNT, KEY
 from tests.support.minio import SECRET_KEY
 from tests.support.objects import read
-from tests.support.proxy import Proxy, Refuse, Reset, RewriteHeaders
+from tests.support.proxy import Proxy, Refuse, Reply, Reset, RewriteHeaders
 
 
-def with_a_broken_header(fault):
-    """urllib3 logs a warning for it, with the request's whole URL."""
-
-    def broken(exchange):
-        reply = fault(exchange)
-        return replace(reply, headers={"Content-Length": str(len(reply.body))} | reply.headers | {"not a name": "x"})
-
-    return broken
+def malformed(exchange):
+    """urllib3 logs a warning for the header, with the request's whole URL; and Azure's SDK one for the body."""
+    return Reply(503, {"Content-Length": "4", "Content-Type": "text/plain", "not a name": "x"}, b"busy")
 
 
 def all_that_is_said(ckptsync, proxy, tmp_path, otherwise=None):
     """By a sync that fails now and then, by one that is cut off, and by a doctor that is refused."""
     run, verdict, dest = tmp_path / "run", tmp_path / "verdict", ckptsync.dest
     ckptsync = ckptsync.with_env(**MARKED, CKPTSYNC_WORKERS="1", CKPTSYNC_VERDICT_FILE=str(verdict))
-    faults = itertools.cycle([with_a_broken_header(Refuse(503)), Reset()])
+    faults = itertools.cycle([malformed, Reset()])
     flaky = each_once(lambda exchange: next(faults)(exchange), lambda each: each.is_write and "step-" in each.key)
     proxy.rule = lambda each: flaky(each) or otherwise
     save(run, "step-1", TWO_PARTS)
@@ -38,6 +33,7 @@ def all_that_is_said(ckptsync, proxy, tmp_path, otherwise=None):
     proxy.rule = lambda _: Refuse(403)
     processes.append(ckptsync.run("doctor", dest, code=1))
 
+    assert [line for each in processes for line in each.stderr.splitlines() if not line.startswith("{")] == []
     store = proxy.upstream.open()
     stored = [read(store, each.key).decode() for each in store.list(".ckptsync/heartbeats/")]
     assert stored and "gave up" in verdict.read_text()
