@@ -8,7 +8,6 @@ from ckptsync import signals
 def main() -> None:
     signals.hold()
     gc.set_threshold(50_000)  # At the default, much of the start-up goes on searching the imports for garbage.
-    gc.set_threshold(50_000)  # At the default, collections are a quarter of the start-up.
     from ckptsync.cli.app import app
 
     app(prog_name="ckptsync")
