@@ -39,6 +39,11 @@ async def attached(run_dir: Path, settings: Settings, progress: Progress, *, for
     if settings.dest is None:
         log.warning(f"no destination was given, so it is {location}, which is on this machine only")
     disk = Disk(Shield(str(run_dir), f"{root}/pins/open") if hides_open_deletes(str(run_dir)) else None)
+    if disk.shield and not disk.same_mount(root, str(run_dir)):
+        log.warning(
+            "on NFS and FUSE, give a --state-dir on the run directory's own mount; until then nothing is pinned, "
+            "and the trainer's deletion of a checkpoint can fail while that is being read"
+        )
     with ExitStack() as stack:
         stack.enter_context(locked(root, run_dir))
         remote = stack.enter_context(connected(location, settings, progress, disk, for_ever=for_ever))
