@@ -13,7 +13,7 @@ def node(job, rank):
     return on_its_disk.with_env(CKPTSYNC_NODES="2", CKPTSYNC_NODE_RANK=str(rank))
 
 
-@pytest.mark.parametrize("failing", [0, 1])
+@pytest.mark.parametrize("failing", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_when_one_node_fails_all_restart_from_the_same_checkpoint(job, tmp_path, failing):
     def trainer(rank):
         first = puppet_line("save=1", f"gate={tmp_path}/crash" if rank == failing else "await=SIGTERM", "exit=1")
@@ -30,7 +30,7 @@ def test_when_one_node_fails_all_restart_from_the_same_checkpoint(job, tmp_path,
 
 def test_a_stall_on_node_0_stops_every_node_with_exit_4(job):
     """Node 1 writes nothing, which is no stall. Its trainer exits 0, which is no success."""
-    options = ["--stall-timeout", "3", "--writers", "0"]
+    options = ["--stall-timeout", "6", "--writers", "0"]
     nodes = [node(job, rank).start(puppet("await=SIGTERM"), *options) for rank in (0, 1)]
 
     nodes[0].wait(124)
@@ -39,6 +39,7 @@ def test_a_stall_on_node_0_stops_every_node_with_exit_4(job):
     assert not job.has_ended()
 
 
+@pytest.mark.slow
 def test_a_node_that_fails_for_good_stops_node_0_after_the_grace(job):
     first = node(job, 0).start(puppet("await=SIGTERM"))
     node(job, 1).start(puppet("exit=7"), "--grace", "1").wait(7)

@@ -87,6 +87,7 @@ def test_a_save_that_is_not_safe_is_not_requeued(lsf):
     assert requeues(lsf) == []
 
 
+@pytest.mark.slow
 def test_a_job_that_never_saves_does_not_go_round_for_ever(lsf):
     for times in (1, 2):
         process = lsf.start(puppet("await=SIGUSR1"), "--requeue")

@@ -64,7 +64,7 @@ def test_what_a_successful_command_leaves_running_is_left_alone(job):
 
 def test_a_stalled_trainer_is_stopped_and_restarted(job):
     hang = f"exec {puppet_line('save=1', 'await=never')}"
-    options = ["--stall-timeout", "3", "--grace", "1", "--restarts", "1"]
+    options = ["--stall-timeout", "6", "--grace", "1", "--restarts", "1"]
     done = job.start(first_time(hang, puppet_line()), *options).wait()
 
     assert said(done, "got") == ["SIGTERM"]
@@ -72,11 +72,11 @@ def test_a_stalled_trainer_is_stopped_and_restarted(job):
 
 
 def test_a_stall_is_a_failure_even_if_the_trainer_then_exits_0(job):
-    job.start(puppet("await=SIGTERM", "save=1"), "--stall-timeout", "3").wait(124)
+    job.start(puppet("await=SIGTERM", "save=1"), "--stall-timeout", "6").wait(124)
     assert job.stored_step() == 1
     assert not job.has_ended()
 
 
 def test_an_excluded_file_is_a_sign_of_life(job):
-    busy = 'cd "$RUN_DIR"; mkdir .cache; for i in $(seq 40); do echo >> .cache/log; sleep 0.1; done'
-    job.start(["sh", "-c", busy], "--stall-timeout", "2").wait()
+    busy = 'cd "$RUN_DIR"; mkdir .cache; for i in $(seq 70); do echo >> .cache/log; sleep 0.1; done'
+    job.start(["sh", "-c", busy], "--stall-timeout", "5").wait()

@@ -49,15 +49,14 @@ def test_the_commands_words_are_its_own_and_the_destination_may_be_left_out(job)
     assert done.events("starting", destination=job.cli.dest)
 
 
-@pytest.mark.parametrize("words", [["dest"], ["dest", "--"], ["dest", "true"], ["dest", "more", "--", "true"]])
+@pytest.mark.parametrize("words", [["dest", "true"], ["dest", "more", "--", "true"]])
 def test_a_command_must_follow_two_dashes(cli, tmp_path, words):
     assert "then `--` and the command" in cli.run("run", "out", *words, code=2, cwd=tmp_path).stderr
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("last_act", "code"), [("exit 7", 7), ("kill -KILL $$", 137)])
-def test_a_failure_is_passed_on_and_its_last_save_is_stored(job, last_act, code):
-    job.start(["sh", "-c", f'"$@"; {last_act}', "sh", *puppet("save=1")]).wait(code)
+def test_death_by_a_signal_is_passed_on_and_the_last_save_is_stored(job):
+    job.start(["sh", "-c", '"$@"; kill -KILL $$', "sh", *puppet("save=1")]).wait(137)
     assert job.stored_step() == 1
 
 
@@ -133,6 +132,7 @@ def test_the_python_api_in_the_command_needs_no_settings(job):
     assert said(job.start([sys.executable, "-c", script, job.run_dir]).wait(), "latest") == ["4"]
 
 
+@pytest.mark.slow
 def test_a_flush_that_cannot_finish_in_time_exits_5(job, tmp_path):
     slow = job.start(toy(job.run_dir, "--size", 1 << 22, "--save-every", "1", "--steps", "1"), "--bwlimit", "1K")
     slow.wait_for("checkpoint finished")

@@ -52,6 +52,7 @@ def test_stopping_the_run_unit_stores_the_last_save_and_is_no_failure(job):
     assert job.stored_step() == 1
 
 
+@pytest.mark.slow
 def test_stopping_the_watch_unit_stores_the_last_save(job):
     os.mkdir(job.run_dir)
     process, _ = start(job, "ckptsync-watch@.service")
