@@ -45,6 +45,8 @@ class Coordinator:
         self._standing = Standing(session, self._intake, self._mirror)
         self._look: Look | None = None
         self._catching_up = 0
+        self._looks_before_drain: int | None = None
+        self._is_drained = False
 
     async def work(self) -> None:
         """Runs until it is cancelled, or fails."""
@@ -75,6 +77,7 @@ class Coordinator:
 
     async def drain(self) -> None:
         """The caller bounds the time, so the steps come in the order of what it would cost to lose them."""
+        self._looks_before_drain = self._intake.looks_begun
         self._committer.drain()
         await self._catch_up(self._session.settings.drain_timeout / 2)
         await self._keep_unfinished()
@@ -84,6 +87,7 @@ class Coordinator:
             await self._tidy_up()
             await self._intake.fresh_look()
             if all(waiting.trouble for waiting in self._intake.backlog):
+                self._is_drained = True
                 return
             await self._catch_up(0)
 
@@ -94,8 +98,14 @@ class Coordinator:
     def verdict(self, *, everything: bool) -> Verdict:
         if self._look is None:
             return Verdict(safe=False, lines=(f"NOT safe: stopped before {self._session.root} had been scanned",))
+        if everything and not self._is_drained:
+            self._mirror.hurry()  # The drain may have been cut short before it had asked for them.
         self._standing.tally()
-        return self._standing.verdict(everything=everything, kept=self._unfinished.kept)
+        verdict = self._standing.verdict(everything=everything, kept=self._unfinished.kept)
+        if everything and (self._looks_before_drain is None or self._intake.looks_done <= self._looks_before_drain):
+            unseen = f"NOT safe: stopped before a last scan of {self._session.root}, which may hold a newer checkpoint"
+            return Verdict(safe=False, lines=(*verdict.lines, unseen))
+        return verdict
 
     async def _keep_writing(self) -> None:
         await self._changed.until(lambda: self._look)
