@@ -50,6 +50,7 @@ DIRECTORIES = {
     "a final model with a plain name": ("epoch_{1,2}.pt model.pt mnist.onnx", "epoch_{1,2}.pt", "model.pt mnist.onnx"),
     "a plain name with an optimizer inside": ("epoch_1.pt model.pt=state", "epoch_1.pt model.pt", ""),
     "a plain name beside the best": ("model.pt best.pt", "model.pt", "best.pt"),
+    "an optimizer beside a plain name": ("checkpoint.pt optimizer.pt resnet.pt", "checkpoint.pt", "resnet.pt"),
     "pretrained weights": ("pretrained_ckpt.pt model.pt", "model.pt", "pretrained_ckpt.pt"),
     "trackers' copies": (
         "ckpt.pt wandb/run-20260131_093000-abc/files/{model.pt,output.log} mlruns/0/abc/artifacts/model/data/model.pth",

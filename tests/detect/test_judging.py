@@ -346,6 +346,22 @@ def test_ranks_that_each_write_a_marker_are_each_waited_for(bench):
     assert [bench.save("step-5", after).state for after in (0, SETTLE)] == ["settling", "finished"]
 
 
+def test_orbax_without_a_rename_is_finished_only_by_its_commit_time(bench):
+    bench.put("5/default/d/0123", "data")
+    for state, why in (('{"commit', "is not whole"), ('{"commit_timestamp_nsecs": null}', "has no commit time")):
+        bench.put("5/_CHECKPOINT_METADATA", state)
+        assert held_back(bench, "5") == f"_CHECKPOINT_METADATA {why}"
+    bench.put("5/_CHECKPOINT_METADATA", '{"commit_timestamp_nsecs": 1}')
+    assert bench.save("5").state == "finished"
+
+
+def test_torchsnapshot_lists_the_pieces_of_a_sharded_tensor(bench):
+    piece = {"location": "sharded/w_0", "serializer": "buffer_protocol", "dtype": "torch.float32", "shape": [4]}
+    bench.put("5/sharded/w_0", bytes(12))
+    bench.put("5/.snapshot_metadata", json.dumps({"manifest": {"0/w": {"shards": [{"tensor": piece}]}}}))
+    assert held_back(bench, "5") == "w_0 is cut short"
+
+
 def test_a_part_may_be_saved_by_fewer_ranks_than_before(bench):
     for step, ranks in ((100, 3), (200, 2)):
         for part in ("model", "optimizer"):

@@ -75,13 +75,20 @@ TRAINERS = {
         temp_on_another_mount=True,
     ),
     # All that is left to do is the rename.
-    "orbax": Trainer("with_orbax.py", "orbax", "6", Freeze("open", once="9.orbax-checkpoint-tmp/commit_success.txt")),
+    "orbax": Trainer(
+        "with_orbax.py",
+        "orbax",
+        "6",
+        Freeze("open", once="9.orbax-checkpoint-tmp/commit_success.txt"),
+        is_on_torch=False,
+    ),
     # The files are in their final directory, which the run's snapshot does not list yet.
     "ray": Trainer(
         "with_ray.py",
         "ray",
         "checkpoint_*",
         Freeze("copy_files"),
+        is_on_torch=False,
         isolated=True,
     ),
     "keras": Trainer(

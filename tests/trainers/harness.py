@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.support.servers import missing, wait_until
+from tests.trainers.forked import Forked
 from tests.trainers.installed import require
 
 HERE = Path(__file__).parent
@@ -64,6 +65,7 @@ class Trainer:
     calls_step_6: int = 6
     calls_step_12: int = 12
     """Some number their saves by epoch, or by how many came before."""
+    is_on_torch: bool = True
     isolated: bool = False
     temp_on_another_mount: bool = False
 
@@ -75,7 +77,7 @@ class Outcome:
 
 
 class Training:
-    def __init__(self, process: subprocess.Popen[bytes], run_dir: Path, signals: Path) -> None:
+    def __init__(self, process: subprocess.Popen[bytes] | Forked, run_dir: Path, signals: Path) -> None:
         self._process, self._run_dir, self._signals = process, run_dir, signals
 
     def wait_until_held(self) -> None:
@@ -112,16 +114,20 @@ def training(trainer: Trainer, run_dir: Path, *, held: bool = False) -> Iterator
     """Starts the trainer, and kills it on the way out. If `held`, it waits before step 8 and freezes when released."""
     require(*trainer.needs.split())
     script, *options = trainer.command.split()
-    command = [*(_isolation() if trainer.isolated else []), sys.executable, HERE / "scripts" / script]
+    argv = [str(HERE / "scripts" / script), str(run_dir), *options]
     with _scratch(trainer, run_dir) as scratch:
-        env = _environment(scratch)
+        env = {"HOME": str(scratch), "TMPDIR": str(scratch), "TRAINER_REFUSED_HOSTS": str(scratch / "refused")}
         if held:
             paths = {name: str(scratch / name) for name in ("waiting", "go", "frozen")} | {"run_dir": str(run_dir)}
             env["TRAINER_FREEZE"] = json.dumps(dataclasses.asdict(trainer.freeze) | paths | {"step": HELD_STEP})
         with (scratch / "output").open("wb") as output:
-            process = subprocess.Popen(
-                [*command, run_dir, *options], env=env, cwd=scratch, stdout=output, stderr=output, process_group=0
-            )
+            if trainer.is_on_torch and not trainer.isolated:
+                process = Forked(argv, _environment(), env, scratch / "output")
+            else:
+                command = [*(_isolation() if trainer.isolated else []), sys.executable, *argv]
+                process = subprocess.Popen(
+                    command, env=_environment() | env, cwd=scratch, stdout=output, stderr=output, process_group=0
+                )
         # The pipe closes even when pytest is killed outright, which would leave a frozen trainer behind for ever.
         reaper = subprocess.Popen(["sh", "-c", f"read _; kill -9 -{process.pid}"], stdin=subprocess.PIPE)
         running = Training(process, run_dir, scratch)
@@ -140,12 +146,10 @@ def train(trainer: Trainer, run_dir: Path) -> Outcome:
         return running.outcome()
 
 
-def _environment(scratch: Path) -> dict[str, str]:
+def _environment() -> dict[str, str]:
     # Nothing else is inherited: SLURM's or torchrun's variables would make a framework look for other nodes.
     inherited = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
-    own = {"HOME": scratch, "TMPDIR": scratch, "TRAINER_REFUSED_HOSTS": scratch / "refused"}
-    own["PYTHONPATH"] = f"{HERE / 'offline'}{os.pathsep}{HERE / 'scripts'}"
-    return inherited | _QUIET_AND_OFFLINE | {name: str(path) for name, path in own.items()}
+    return inherited | _QUIET_AND_OFFLINE | {"PYTHONPATH": f"{HERE / 'offline'}{os.pathsep}{HERE / 'scripts'}"}
 
 
 @contextlib.contextmanager

@@ -71,7 +71,12 @@ json_documents = st.recursive(
 
 def put_to_every_reader(name: str, data: bytes) -> None:
     assert state(name, data) in ("whole", "torn", "opaque")
-    for reader in (formats.dcp.shard_sizes, json_file.load, lambda *file: formats.torch_zip.plain_values(*file, {"a"})):
+    for reader in (
+        formats.purpose,
+        formats.dcp.shard_sizes,
+        json_file.load,
+        lambda *file: formats.torch_zip.plain_values(*file, {"a"}),
+    ):
         with contextlib.suppress(formats.Malformed):
             reader(io.BytesIO(data), len(data))
 

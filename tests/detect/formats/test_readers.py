@@ -46,6 +46,14 @@ def test_json_is_loaded_or_refused() -> None:
             formats.json_file.load(*opened(data))
 
 
+@pytest.mark.parametrize(("key", "purpose"), [("param_groups", "state"), ("bias", "model"), ("w", "data")])
+def test_a_torch_file_shows_its_purpose_and_no_cut_of_it_passes_for_data(key: str, purpose: str) -> None:
+    data = files.torch_zip(1, key=key)
+    assert formats.purpose(*opened(data)) == purpose
+    found = {formats.purpose(*opened(data[:length])) for length in range(len(data))}
+    assert found <= {None, "unclear", purpose}
+
+
 def test_plain_values_come_from_any_depth() -> None:
     plain = {"ranks": 2, "rate": 0.5, "name": "é", "on": False}
     value = {"deep": [{"name": "inner", "list": [1]}, {"ranks": 2, "rate": 0.5}, {"on": False}], "name": "é", "x": 1}
