@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,11 @@ from tests.support.servers import wait_until
 BY_EVENTS_ALONE = ("--poll", "1d")
 
 
-@pytest.mark.quick
+def let_scans_end():
+    """A commit and a new watch each prompt a scan, which would cover for a missing event. No pass depends on this."""
+    time.sleep(1.2)
+
+
 def test_events_find_saves_in_a_directory_that_comes_late_is_made_again_and_is_renamed(ckptsync, run):
     run.rmdir()
     watcher = ckptsync.watch(run, *BY_EVENTS_ALONE)
@@ -26,10 +31,11 @@ def test_events_find_saves_in_a_directory_that_comes_late_is_made_again_and_is_r
     upheavals = (lambda: None, lambda: shutil.rmtree(run), lambda: run.rename(run.with_name("old")))
     for number, upheaval in enumerate(upheavals):
         upheaval()
-        # The scan that goes with a new watch may find the first. Only an event can find the second.
-        for step in (2 * number + 1, 2 * number + 2):
-            saved = save_shards(run, f"step-{step}")
-            watcher.wait_for("committed", step=step)
+        save_shards(run, f"step-{2 * number + 1}")
+        watcher.wait_for("committed", step=2 * number + 1)
+        let_scans_end()
+        saved = save_shards(run, f"step-{2 * number + 2}")
+        watcher.wait_for("committed", step=2 * number + 2)
     watcher.stop()
     assert ckptsync.restored() == saved
 
@@ -55,6 +61,7 @@ def test_events_are_seen_again_after_the_kernels_queue_has_overflowed(ckptsync, 
     save_shards(run, "made-in-the-gap/step-2")
     watcher.signal(signal.SIGCONT)
     watcher.wait_for("committed", step=2)
+    let_scans_end()
     save_shards(run, "made-in-the-gap/step-3")
     watcher.wait_for("committed", step=3)
 
