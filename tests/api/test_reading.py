@@ -15,10 +15,12 @@ from pathlib import Path
 import pytest
 
 import ckptsync
+from ckptsync.cli import listing
 from ckptsync.protocol import keys
 from ckptsync.protocol.publish import Publisher
 from ckptsync.stores.base import MIN_PART_SIZE, Denied, StoreError
 from ckptsync.stores.local import LocalStore
+from ckptsync.stores.spec import Location
 from tests.api.rig import weights
 from tests.support import layouts
 from tests.support.cli import tree
@@ -159,6 +161,9 @@ def test_a_url_gives_that_very_save_of_an_overwritten_name(rig, monkeypatch):
         rig.dest.get(1).url(timeout=0)
     rig.sync()
     assert Path(rig.dest.get(1).url(), "model.pt").read_bytes() == weights(1)
+    for each in rig.dest.checkpoints():
+        url = listing.as_json(each, Location.parse(rig.bucket.url))["url"]
+        assert Path(url, "model.pt").read_bytes() == weights(each.step)
 
 
 def test_timings_add_up_over_restarts(rig, cli):
