@@ -35,7 +35,10 @@ async def _carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, del
 async def serve(host: str, port: int, upstream: int, round_trip: float, rate: float) -> None:
     async def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         await asyncio.sleep(round_trip)  # TCP's handshake.
-        far_reader, far_writer = await asyncio.open_connection(host, upstream, limit=_CHUNK)
+        try:
+            far_reader, far_writer = await asyncio.open_connection(host, upstream, limit=_CHUNK)
+        except ConnectionError:
+            return writer.close()
         await asyncio.gather(
             _carry(reader, far_writer, round_trip / 2, rate), _carry(far_reader, writer, round_trip / 2, rate)
         )

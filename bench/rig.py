@@ -66,7 +66,9 @@ class Rig:
         }
 
     def is_ready(self) -> bool:
-        with suppress(OSError, BotoCoreError, ClientError), socket.create_connection((_SERVER, _FAR_PORT)):
+        with suppress(OSError, BotoCoreError, ClientError):
+            socket.create_connection((_SERVER, _NEAR_PORT)).close()
+            socket.create_connection((_SERVER, _FAR_PORT)).close()
             self._client.list_buckets()
             return True
         return False

@@ -8,7 +8,7 @@ import sys
 import threading
 from contextlib import suppress
 from multiprocessing import Pipe
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 from ckptsync.courtesy import lower_priority
 from ckptsync.disk import Disk
@@ -20,11 +20,15 @@ from ckptsync.world import Job
 
 T = TypeVar("T")
 
+_SECONDS_BEFORE_A_SPARE_GOES: Final = 20.0
+
 
 class _Worker:
     def __init__(self, spec: StoreSpec, disk: Disk) -> None:
         self.jobs: dict[int, asyncio.Future[Any]] = {}
         self.alive = True
+        self.is_ready = False
+        self.was_used = False
         self.niceness = 0
         self._connection, theirs = Pipe()
         # The child inherits the mask, so no signal can kill it in the moment before it has set itself to ignore them.
@@ -55,6 +59,7 @@ class _Worker:
         # Nobody looks at the outcome of a job whose caller was cancelled, and asyncio would complain of that.
         future.add_done_callback(lambda done: done.exception())
         self._send((number, job))
+        self.was_used = True
         return future
 
     def _send(self, message: object) -> None:
@@ -64,6 +69,7 @@ class _Worker:
     def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
         with suppress(RuntimeError):  # The loop has closed.
             try:
+                self.is_ready = self._connection.recv()
                 while True:
                     loop.call_soon_threadsafe(self._answered, *self._connection.recv())
             except (EOFError, OSError):
@@ -121,13 +127,25 @@ class Pool:
     def _start(self, spec: StoreSpec) -> _Worker:
         self._workers.append(started := _Worker(spec, self._disk))
         started.give_way(self._niceness)
+        self._end_if_spare(started, is_new=True)
         return started
+
+    def _end_if_spare(self, watched: _Worker, is_new: bool = False) -> None:
+        """Each holds some 50 MiB, and between two saves one is enough."""
+        if not watched.alive:
+            return
+        if is_new or watched.was_used or watched.jobs or watched in self._fit_workers()[:1]:
+            watched.was_used = False
+            asyncio.get_running_loop().call_later(_SECONDS_BEFORE_A_SPARE_GOES, self._end_if_spare, watched)
+        else:
+            watched.kill()
 
     async def run(self, spec: StoreSpec, job: Job[T]) -> T:
         fit = self._fit_workers()
         if len(fit) < self._size and all(len(each.jobs) > 1 for each in fit):
             fit.append(self._start(spec))
-        future = min(fit, key=lambda each: len(each.jobs)).submit(next(self._numbers), job)
+        # One that is still starting would hold a small save up for half a second.
+        future = min(fit, key=lambda each: (not each.is_ready, len(each.jobs))).submit(next(self._numbers), job)
         try:
             return await asyncio.shield(future)
         except asyncio.CancelledError:

@@ -39,6 +39,7 @@ def serve(parent: Connection) -> None:
         with one_reply_at_a_time:
             parent.send_bytes(reply)
 
+    parent.send(True)
     while True:
         threads.submit(run, *parent.recv())
 
