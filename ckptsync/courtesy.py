@@ -17,7 +17,7 @@ _MOST_WORKERS_BY_DEFAULT: Final = 2
 _SMALLEST_DROPPED: Final = 8 << 20
 _POLL: Final = 5.0
 # By then the kernel has written the pages back, without which it keeps them, and the trainer has made its copies.
-SECONDS_LEFT_IN_CACHE = 60.0
+_SECONDS_LEFT_IN_CACHE: Final = 60.0
 
 
 def default_workers(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -45,11 +45,11 @@ async def keep_dropping_from_cache(session: "Session") -> NoReturn:
     seen: set[tuple[str, int]] = set()
     due: list[tuple[float, list[str]]] = []
     while True:
-        await asyncio.sleep(min(_POLL, SECONDS_LEFT_IN_CACHE))
+        await asyncio.sleep(_POLL)
         newest = {(known.path, known.finished_ns): known for known in session.catalog.newest()}
         for files in (newest[save].files for save in newest.keys() - seen):
             large = [f"{session.root}/{path}" for path, stamp in files.items() if stamp.size >= _SMALLEST_DROPPED]
-            due.append((loop.time() + SECONDS_LEFT_IN_CACHE, large))
+            due.append((loop.time() + _SECONDS_LEFT_IN_CACHE, large))
         seen = set(newest)
         # Not beside an upload: a name that is overwritten may by now be the file that is being sent.
         while due and due[0][0] <= loop.time() and not session.progress.waiting_checkpoints:

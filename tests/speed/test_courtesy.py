@@ -1,7 +1,10 @@
 """A watcher stays out of the trainer's way."""
 
 import os
+import shutil
 import signal
+import subprocess
+import time
 
 import pytest
 
@@ -13,6 +16,7 @@ from ckptsync.watch.scanner import Scanner
 from tests.support.cli import tree
 from tests.support.files import torch_zip
 from tests.support.proxy import Proxy
+from tests.support.servers import missing
 
 
 @pytest.mark.quick
@@ -57,6 +61,24 @@ def test_workers_give_way_until_the_drain(cli, local_bucket, tmp_path):
     (run / "step_1.pt").write_bytes(data)
     watcher.wait()
     assert ckptsync.restored() == tree(run)
+
+
+@pytest.mark.slow
+def test_a_stored_checkpoint_leaves_the_page_cache(cli, local_bucket, tmp_path):
+    if not shutil.which("fincore"):
+        missing("fincore")
+    saved = tmp_path / "run/step_1.pt"
+    saved.parent.mkdir()
+    saved.write_bytes(torch_zip(1, size=9 << 20))
+
+    def pages():
+        time.sleep(0.5)
+        return int(subprocess.check_output(["fincore", "--noheadings", "--output", "PAGES", saved]))
+
+    watcher = cli.on(local_bucket).watch(saved.parent)
+    watcher.wait_for("committed")
+    assert pages()
+    watcher.wait_until(lambda: not pages(), "its pages to be dropped")
 
 
 def test_a_small_new_file_costs_one_request_and_replaces_nothing_unseen(cli, s3_bucket, tmp_path):
