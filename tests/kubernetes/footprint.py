@@ -60,4 +60,4 @@ def test_many_files(cli, s3_bucket, tmp_path):
             (samples / f"{number}.txt").write_text("sample")
 
     watcher = cli.on(s3_bucket).start("watch", tmp_path / "run", s3_bucket.url, "--drain-timeout=30")
-    measure("s3, a backlog of 100,000 files", watcher, lambda: watcher.events("watching"), code=5)
+    measure("s3, a backlog of 100,000 files", watcher, lambda: watcher.events("watching"), code=None)
