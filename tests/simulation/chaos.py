@@ -18,7 +18,7 @@ _MOMENTS = (
     ("put", ".ckptsync/manifests/*"),
     ("put*", "[!.]*"),
     ("complete", "*"),
-    ("copy", "*"),
+    ("copy*", "*"),
     ("delete", "[!.]*"),
     ("delete", "*"),
     ("get", "*"),
@@ -46,6 +46,7 @@ class Chaos:
         sim.slowness = rng.choice((1, 1, 10, 40))
         sim.event_delay = rng.choice((0.02, 0.2, 0.5, None))
         sim.meddling = rng.choice((0, 0.05, 0.3))
+        sim.bucket.copies_parts = rng.random() < 0.8
         sim.volumes = {"links": rng.random() < 0.8, "reflinks": rng.random() < 0.3}
         self.faults = Counter()
         self._starts = []
@@ -90,6 +91,7 @@ class Chaos:
             only_node_0=layout == "file" or rng.random() < 0.15,
             clashes=layout == "marker" and rng.random() < 0.5,
             seeks_back=rng.random() < 0.25,
+            has_frozen_weights=rng.random() < 0.5,
             parts=rng.choice((1, 1, 1, 2, 3)),
             interval=rng.choice((0.4, 1.5, 1.5)) if self.nodes == 1 else rng.choice((1.5, 3.0)),
             pace=rng.choice((0.002, 0.01, 0.05, 0.15)),

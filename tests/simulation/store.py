@@ -21,6 +21,7 @@ class Bucket:
     def __init__(self):
         self.objects = {}
         self.uploads = {}
+        self.copies_parts = True
         self.on_change = lambda key: None
         self._numbers = itertools.count(1)
 
@@ -46,11 +47,7 @@ class Bucket:
         return version
 
     def copy(self, key, source, seen, condition, metadata):
-        if source not in self.objects:
-            raise NotFound(source)
-        if seen.version not in (None, self.stat(source).version):
-            raise Conflict(source)
-        return self.put(key, self.data(source), condition, metadata)
+        return self.put(key, self._source(source, seen), condition, metadata)
 
     def delete(self, key):
         if self.objects.pop(key, None):
@@ -70,11 +67,7 @@ class Bucket:
         return hashlib.md5(data, usedforsecurity=False).hexdigest()
 
     def copy_part(self, key, upload, number, span):
-        if span.key not in self.objects:
-            raise NotFound(span.key)
-        if span.seen.version != self.stat(span.key).version:
-            raise Conflict(span.key)
-        return self.put_part(key, upload, number, self.data(span.key)[span.offset : span.offset + span.length])
+        return self.put_part(key, upload, number, self._source(span.key, span.seen)[span.offset :][: span.length])
 
     def complete(self, key, upload, receipts, condition, metadata):
         stored = self._parts(key, upload)
@@ -87,6 +80,14 @@ class Bucket:
 
     def discard(self, key):
         self.uploads.pop(key, None)
+
+    def _source(self, key, seen):
+        """A version of None makes the copy unconditional, which only a product without its guard asks for."""
+        if key not in self.objects:
+            raise NotFound(key)
+        if seen.version not in (None, self.stat(key).version):
+            raise Conflict(key)
+        return self.data(key)
 
     def _parts(self, key, upload):
         if upload not in self.uploads.get(key, ()):
@@ -209,10 +210,10 @@ class Connection:
     """Stands in for a `Store`."""
 
     checksum_kind = "md5"
-    copies_parts = True
 
     def __init__(self, network, sender):
         self._network, self._sender = network, sender
+        self.copies_parts = network.bucket.copies_parts
 
     def _send(self, op, key, *args):
         return self._network.send(Request(self._sender, op, key, args))

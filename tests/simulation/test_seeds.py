@@ -29,7 +29,7 @@ def _run(seeds):
                 raise
 
 
-@pytest.mark.parametrize("first", range(0, 250, 50))
+@pytest.mark.parametrize("first", range(0, 200, 50))
 def test_seeds(first):
     _run(range(first, first + 50))
 

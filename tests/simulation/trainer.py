@@ -40,6 +40,8 @@ class Style:
     """For the other nodes' files."""
     seeks_back: bool = False
     """A file's first bytes are filled in last."""
+    has_frozen_weights: bool = False
+    """All of a file but its first bytes is the same in every save."""
     parts: int = 1
     interval: float = 2.0
     pace: float = 0.01
@@ -158,7 +160,8 @@ class Trainer:
 
     def _bytes(self, step, name, size):
         run = None if self.style.repeats_itself else (self._job.name, self._lives)
-        return b"w:" + hashlib.shake_128(repr((run, step, name)).encode()).digest(size - 2)
+        data = b"w:" + hashlib.shake_128(repr((run, step, name)).encode()).digest(size - 2)
+        return data[:64] + hashlib.shake_128().digest(size)[64:] if self.style.has_frozen_weights else data
 
     def _tensors(self, step, name):
         size = PART_SIZE * self.style.parts - 64
