@@ -38,7 +38,7 @@ def test_it_installs_and_runs_outside_the_checkout(cli, tmp_path, source):
         call("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-qm", "Copy", cwd=copy)
         requirement = f"git+{copy.as_uri()}"
     call(sys.executable, "-m", "venv", "venv")
-    call("venv/bin/pip", "install", "--quiet", requirement)
+    call("venv/bin/pip", "install", "--quiet", "--no-compile", requirement)
     shutil.rmtree(copy)
 
     cli, program = cli.with_env(PYTHONPATH=""), tmp_path / "venv/bin/ckptsync"
