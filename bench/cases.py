@@ -135,7 +135,7 @@ def files(bench: Bench) -> Iterator[Row]:
 
 
 def reuse(bench: Bench) -> Iterator[Row]:
-    size = bench.sized(200 * MIB)
+    size = bench.sized(204 * MIB)  # It ends in the middle of a block, as most do.
     model, log = weights(size), os.urandom(size // 2).hex().encode()
     tuned = model.copy()
     tuned[-(size // 20) :] = os.urandom(size // 20)

@@ -38,7 +38,8 @@ async def serve(host: str, port: int, upstream: int, round_trip: float, rate: fl
         try:
             far_reader, far_writer = await asyncio.open_connection(host, upstream, limit=_CHUNK)
         except ConnectionError:
-            return writer.close()
+            writer.close()
+            return
         await asyncio.gather(
             _carry(reader, far_writer, round_trip / 2, rate), _carry(far_reader, writer, round_trip / 2, rate)
         )

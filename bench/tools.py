@@ -88,7 +88,7 @@ class Ckptsync(Tool):
         heard: dict[tuple[str, str | None], float] = {}
 
         def listen() -> None:
-            for line in map(json.loads, process.stderr or ()):
+            for line in (json.loads(text) for text in process.stderr or () if text.startswith(b"{")):
                 heard[line["event"], line.get("checkpoint")] = time.monotonic()
 
         def when(event: str, save: str | None = None) -> float:

@@ -75,6 +75,10 @@ class UploadGone(StoreError):
     """The upload or one of its parts no longer exists. It may have been completed by an earlier sending."""
 
 
+class CannotCopy(StoreError):
+    """This store, or this upload, takes no copied parts. Nothing is wrong, and the bytes can be sent."""
+
+
 class KeyRefused(StoreError):
     """The store cannot hold this key: it is too long, or another key is its directory or lies below it."""
 
@@ -145,7 +149,7 @@ class Store(Protocol):
 
     @property
     def copies_parts(self) -> bool:
-        """If not, `copy_part` only ever raises `StoreError`."""
+        """If not, `copy_part` only ever raises `CannotCopy`."""
 
     def stat(self, key: str) -> Stat | None:
         """None only if the key is absent. Where the reply cannot tell, a missing bucket may read so too."""

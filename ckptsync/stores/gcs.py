@@ -17,6 +17,7 @@ from ckptsync.stores import wire
 from ckptsync.stores.base import (
     SCRATCH,
     Body,
+    CannotCopy,
     ChecksumKind,
     Condition,
     Conflict,
@@ -142,7 +143,7 @@ class GcsStore:
         return part.name
 
     def copy_part(self, key: str, upload: str, number: int, span: Span) -> str:
-        raise StoreError(f"{self._url(span.key)}: GCS copies whole objects only")
+        raise CannotCopy(f"{self._url(span.key)}: GCS copies whole objects only")
 
     def complete(
         self, key: str, upload: str, receipts: Sequence[str], condition: Condition, metadata: Metadata

@@ -13,6 +13,7 @@ from ckptsync.progress import Progress
 from ckptsync.stores.base import (
     DIGEST,
     Body,
+    CannotCopy,
     Condition,
     Conflict,
     Denied,
@@ -34,7 +35,13 @@ from ckptsync.world import Job, World
 T = TypeVar("T")
 
 # The store's answers, as against its failures.
-_ANSWERS: Final = {Conflict: "conflict", NotFound: "not_found", UploadGone: "not_found", KeyRefused: "refused"}
+_ANSWERS: Final = {
+    Conflict: "conflict",
+    NotFound: "not_found",
+    UploadGone: "not_found",
+    KeyRefused: "refused",
+    CannotCopy: "refused",
+}
 _BACKOFF: Final = wait_random_exponential(multiplier=0.1, max=5)
 _SECONDS_BETWEEN_WARNINGS: Final = 15.0
 _READS_BEFORE_DAMAGED: Final = 4

@@ -21,6 +21,7 @@ from ckptsync.stores.base import (
     SCRATCH,
     BadChecksum,
     Body,
+    CannotCopy,
     ChecksumKind,
     Condition,
     Conflict,
@@ -156,7 +157,7 @@ class S3Store:
 
     def copy_part(self, key: str, upload: str, number: int, span: Span) -> str:
         if self.checksum_kind == "crc32c" and not upload.startswith(_BY_MD5):
-            raise StoreError(f"{self._url(key)}: the upload was not begun for copying")
+            raise CannotCopy(f"{self._url(key)}: the upload was not begun for copying")
         receipt = self._copy_range(key, upload, number, span.key, span.seen, span.offset, span.length)
         self._require_unchanged(span.key, span.seen, self.stat(span.key))  # Not every store reads the condition.
         return receipt

@@ -10,6 +10,7 @@ from ckptsync.errors import CkptsyncError, Damaged
 from ckptsync.logger import log
 from ckptsync.stores.base import (
     DIGEST,
+    CannotCopy,
     Condition,
     Conflict,
     Expect,
@@ -162,7 +163,7 @@ class Mover:
         return True
 
     def _could_not_copy(self, basis: Basis, error: StoreError) -> None:
-        if not basis.failures:
+        if not basis.failures and not isinstance(error, CannotCopy):
             log.warning("the store did not copy unchanged bytes, so they are sent", cause=str(error))
         basis.failures += 1
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from contextvars import copy_context
 from multiprocessing import Pipe
 from typing import Any, Final, TypeVar
 
@@ -47,7 +48,9 @@ class _Worker:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
         self._send((spec, disk))
-        threading.Thread(target=self._listen, args=[asyncio.get_running_loop()], daemon=True).start()
+        # In the caller's context, which says where the log goes.
+        listen = [self._listen, asyncio.get_running_loop()]
+        threading.Thread(target=copy_context().run, args=listen, daemon=True).start()
 
     def give_way(self, niceness: int) -> None:
         if niceness > self.niceness:

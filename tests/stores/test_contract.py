@@ -15,6 +15,7 @@ from ckptsync.stores.base import (
     SCRATCH,
     BadChecksum,
     Body,
+    CannotCopy,
     Condition,
     Conflict,
     Expect,
@@ -24,7 +25,6 @@ from ckptsync.stores.base import (
     Span,
     Stat,
     Store,
-    StoreError,
     Transient,
     UploadGone,
 )
@@ -244,7 +244,7 @@ def test_copied_and_sent_parts_join_into_one_object(store: Store, target: str) -
     seen = Stat(len(LARGE), store.complete("source", *send_parts(store, "source", LARGE), Expect.ABSENT, {}))
     upload = store.begin(target, METADATA, copying=True)
     if not store.copies_parts:
-        with pytest.raises(StoreError):
+        with pytest.raises(CannotCopy):
             store.copy_part(target, upload, 1, first_block("source", seen))
         return
     tail = Body.of(SMALL, store.checksum_kind)
@@ -264,7 +264,7 @@ def test_a_part_is_not_copied_from_a_source_that_changed_or_went(store: Store) -
     upload = store.begin("target", {}, copying=True)
     for change in (lambda: put(store, "source", LARGE[::-1]), lambda: store.delete("source")):
         change()
-        with pytest.raises((Conflict, NotFound) if store.copies_parts else StoreError):
+        with pytest.raises((Conflict, NotFound) if store.copies_parts else CannotCopy):
             store.copy_part("target", upload, 1, span)
 
 
