@@ -14,6 +14,7 @@ from pydantic import Field
 
 from ckptsync.disk import Disk
 from ckptsync.errors import CkptsyncError, Damaged, NotOurs, UsageError
+from ckptsync.protocol import keys
 from ckptsync.protocol.documents import Document, Id, Model
 from ckptsync.protocol.pointer import Order
 from ckptsync.stores.spec import Location
@@ -68,6 +69,12 @@ def require_apart(run_dir: Path, location: Location) -> None:
         raise UsageError(
             f"the destination {place} and the run directory {run_dir} lie one inside the other, "
             "so ckptsync would copy its own copies; give a destination elsewhere"
+        )
+    # A resume would take that pointer for a trainer's, and move it aside.
+    if os.path.isfile(run_dir / keys.POINTER):
+        raise UsageError(
+            f"{run_dir} holds {keys.POINTER}, so it is a destination, not a run directory: are the arguments swapped? "
+            f"To get its files, run `ckptsync restore {run_dir} DIR`"
         )
 
 
