@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 @command(*STATE)
 def flush(settings: "Settings", run_dir: RunDir, timeout: Timeout = None) -> None:
-    """Wait until the running watcher has made safe all that is finished now."""
+    """Wait until the watcher has made all that is finished safe."""
     from ckptsync import flushes
     from ckptsync.state import run_directory, state_root
 

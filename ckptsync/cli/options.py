@@ -72,8 +72,8 @@ DETECTING: Final = (
 )
 RESUME: Final = Flag("resume", None, "First do as `resume` does. No trainer may be running yet.")
 SYNCING: Final = (
-    Flag("take-over", "EPOCH", "End that writer's tenure, and go on from this directory as it is."),
-    Flag("drain-timeout", "DURATION", "The time for the last uploads after SIGTERM or SIGINT (60s)."),
+    Flag("take-over", "EPOCH", "End that writer epoch, which `status` shows, and go on from this directory as it is."),
+    Flag("drain-timeout", "DURATION", "The time for the last uploads after a signal, or after `run`'s command (60s)."),
     Flag("poll", "DURATION", "The longest time between two scans (5s)."),
     Flag("loose-interval", "DURATION", "The shortest time between two uploads of a growing file (5s)."),
     Flag("nice", "N", "The niceness of a watcher's workers until the drain (10)."),

@@ -16,7 +16,7 @@ def resume(
     checkpoint: Named = None,
     best: BestBy = None,
 ) -> None:
-    """Make a run directory ready for the trainer, and take the run over.
+    """Make a run directory ready for the trainer; take the run over.
 
     Prints the checkpoint's local path, or nothing on a first start. Naming one rolls the run back.
     """

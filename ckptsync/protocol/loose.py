@@ -77,7 +77,7 @@ class LooseStore:
             # The object may be our successor's.
             await self._session.ledger.refresh()
             if old.kind != "published" and kept is None:
-                await notes.copy(self._remote, key, seen, keys.left_by(old.epoch, key), Expect.ANYTHING, seen.metadata)
+                await notes.keep_aside(self._remote, key, seen)
         condition: Condition = seen.version if seen else Expect.ABSENT
         metadata = Label(
             "loose", self._epoch, mode=node.mode, mtime_ns=node.mtime_ns, sha256=digest_of(hashes)

@@ -10,6 +10,7 @@ from ckptsync.errors import Damaged
 from ckptsync.logger import log
 from ckptsync.protocol import keys
 from ckptsync.protocol.documents import CheckpointPath, Count, Document, Id, Model, RelativePath
+from ckptsync.protocol.labels import Label
 from ckptsync.protocol.manifest import Manifest
 from ckptsync.stores.base import MIN_PART_SIZE, Condition, Expect, Metadata, Stat
 from ckptsync.stores.remote import Remote
@@ -79,3 +80,12 @@ async def covering(remote: Remote, key: str, size: int) -> AsyncIterator[None]:
 async def copy(remote: Remote, source: str, seen: Stat, target: str, condition: Condition, metadata: Metadata) -> None:
     async with covering(remote, target, seen.size):
         await remote.copy(source, seen, target, condition, metadata)
+
+
+async def keep_aside(remote: Remote, key: str, seen: Stat) -> None:
+    """Before an object is replaced that another epoch, or another tool, has left."""
+    label = Label.of(seen.metadata)
+    aside = keys.left_by(label.epoch, key)
+    await copy(remote, key, seen, aside, Expect.ANYTHING, seen.metadata)
+    if label.kind == "foreign":
+        log.warning("moved aside an object that is not this run's", key=key, to=aside)

@@ -138,7 +138,7 @@ class Publisher:
             if await self._remote.stat(home) is None:
                 await notes.copy(self._remote, key, seen, home, Expect.ABSENT, seen.metadata)
         if not homes and label.kind in ("loose", "foreign") and label.epoch != self._ledger.run.pointer.epoch:
-            await notes.copy(self._remote, key, seen, keys.left_by(label.epoch, key), Expect.ANYTHING, seen.metadata)
+            await notes.keep_aside(self._remote, key, seen)
 
     async def _show(self, member: Member, entry: Entry, seen: Stat | None) -> bool:
         key = member.plain_key

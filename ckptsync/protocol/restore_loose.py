@@ -24,6 +24,7 @@ from ckptsync.watch.scan import Kind, Node
 from ckptsync.world import each
 
 _READS_BEFORE_DAMAGED: Final = 4
+_LEFT_ALONE: Final = "another file of this name is here already, and is left as it is"
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,8 @@ class LooseRestorer:
         try:
             here = self._target.node(stored.path)
             if here and not (self._extends and here.kind == stored.kind == "file" and here.size < stored.stat.size):
+                if self._extends and here.kind == "file" and here.size != stored.stat.size:
+                    log.warning(_LEFT_ALONE, path=stored.path)
                 return
             staged = self._target.scratch(f"loose-{self._remote.world.token()}")
             if stored.kind == "dir":
@@ -94,6 +97,8 @@ class LooseRestorer:
                 stored = await self._stage_file(stored, staged)
             if here is None or await self._begins_with(staged, stored.path, here):
                 await self._remote.world.offload(partial(self._place, stored, staged))
+            else:
+                log.warning(_LEFT_ALONE, path=stored.path)
         except (Obstructed, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
             log.warning("a file was not restored", path=stored.path, cause=str(error))
         except Damaged as error:
