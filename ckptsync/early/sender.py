@@ -47,7 +47,9 @@ class EarlySender:
 
     def id_for(self, waiting: Waiting) -> str | None:
         """The id under which most of this save has gone up. No other save can have it after this."""
-        streams = [stream for path, stream in self._streams.items() if path in waiting.nodes]
+        # A stream outlives an attempt that was cut short before its hand-over, and the id stays that attempt's.
+        unclaimed = set(self._ids.values())
+        streams = [each for path, each in self._streams.items() if path in waiting.nodes and each.save_id in unclaimed]
         if not streams:
             return None
         save_id = max(streams, key=lambda stream: len(stream.sent)).save_id

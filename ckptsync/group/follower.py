@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Collection
 from typing import Final, NoReturn
 
+from ckptsync.detect.model import Save
 from ckptsync.group import messages, window
 from ckptsync.group.messages import Call, Cannot, Offer, Offers, Part, answer_key
 from ckptsync.intake import Intake
@@ -44,7 +45,7 @@ class Follower:
     @property
     def is_idle(self) -> bool:
         """A node with no files stays too: node 0 may yet call for the last save, and must hear that it has none."""
-        if self._draining_since is None or self._newest_listed or not self._session.group.all_write:
+        if self._draining_since is None or not self._session.group.all_write:
             return True
         if self._node_0_trouble():
             return True
@@ -213,9 +214,17 @@ class Follower:
     def _has_no_files(self, call: Call) -> bool:
         """Only where node 0 takes that for an answer, and this node had none last time either."""
         offer = call.offer
-        is_writing = any(window.has_its_name(save, offer) for save in self._intake.unfinished.values())
+        begun = (save for save in self._intake.unfinished.values() if not self._is_empty(save))
+        is_writing = any(window.has_its_name(save, offer) for save in begun)
         had_files = offer.series in self._newest_listed or self._session.catalog.has_files_in(offer.series)
         return offer.may_be_without and not is_writing and not had_files and not self._namesakes(call)
+
+    def _is_empty(self, save: Save) -> bool:
+        """Every rank makes the directory of a model that only one of them saves."""
+        scan = self._intake.scan
+        assert scan is not None
+        has_temporaries = any(path.startswith(f"{save.path}/") for path in scan.excluded)
+        return not has_temporaries and all(scan.nodes[path].kind == "dir" for path in save.files)
 
     async def _store(self, call: Call, waiting: Waiting) -> None:
         # One id must never stand for two sets of files.

@@ -95,3 +95,21 @@ def test_a_save_that_never_finishes_leaves_no_object_and_no_open_upload(cli, min
     assert "Uploads" not in minio.client.list_multipart_uploads(Bucket=name)
     assert s3_bucket.open().stat("step_1.pt") is None
     assert ckptsync.listed() == []
+
+
+@pytest.mark.slow
+def test_the_save_that_overtakes_one_of_its_name_at_the_drain_has_an_id_of_its_own(cli, local_bucket, run):
+    ckptsync = cli.on(local_bucket)
+    saves = [{f"last/model_{x}.pt": torch_zip((n, x), size=2 * BLOCK + 5000) for x in "abcdefgh"} for n in (1, 2)]
+    options = ("--connections", "1", "--settle", "3", "--bwlimit", "4M", "--drain-timeout", "100")
+    watcher = ckptsync.watch(run, *options)
+    (run / "last").mkdir()
+    for number, files in enumerate(saves, 1):
+        watcher.signal(signal.SIGSTOP)
+        for path, data in files.items():
+            (run / path).write_bytes(data)
+        watcher.signal(signal.SIGCONT)
+        watcher.wait_until(lambda n=number: len(watcher.events("checkpoint finished")) == n, "the save")
+        watcher.wait_until(lambda: local_bucket.open().stat("last/model_a.pt"), "a first file to be stored")
+    watcher.stop(code=None)  # The older save may miss the end of the drain.
+    assert ckptsync.restored() == saves[1]

@@ -129,3 +129,27 @@ def test_nodes_that_share_a_directory_leave_it_to_node_0(nodes):
     assert first.stdout == second.stdout == f"{nodes.dir(0)}/step-1\n"
     assert not second.events("restoring")
     assert tree(nodes.dir(0)) == files
+
+
+def test_a_draining_node_stays_for_the_final_model_that_only_node_0_saves(nodes):
+    watchers = nodes.watch("--node-timeout", "30", "--settle", "20")
+    files = nodes.save("step-1")
+    watchers[1].wait_for("committed", checkpoint="step-1")
+    watchers[0].signal(signal.SIGSTOP)
+    files["final_model.pt"] = torch_zip(1)
+    (nodes.dir(0) / "final_model.pt").write_bytes(files["final_model.pt"])
+    watchers[1].signal(signal.SIGTERM)
+    watchers[1].wait_for("draining")
+    watchers[0].signal(signal.SIGTERM)
+    watchers[0].signal(signal.SIGCONT)
+    for watcher in watchers:
+        watcher.wait()
+    assert nodes.cli.restored() == files
+
+
+def test_an_empty_directory_on_another_node_does_not_hold_up_a_model_that_only_node_0_saves(nodes):
+    for rank in (0, 1):
+        (nodes.dir(rank) / "best").mkdir(parents=True)
+    (nodes.dir(0) / "best/model.pt").write_bytes(torch_zip(1))
+    nodes.run("sync", "--node-timeout", "15")
+    assert nodes.cli.restored() == tree(nodes.dir(0))
