@@ -250,4 +250,4 @@ def scaling(bench: Bench) -> Iterator[Row]:
             yield Row(f"{title}, memory", "MiB", {OURS: tenfold.mebibytes}, at_most(400))
 
 
-CASES = {case.__name__: case for case in (safe, small, far, bulk, files, reuse, idle, neighbour, scaling)}
+CASES = {case.__name__: case for case in (safe, small, far, bulk, files, neighbour, scaling, idle, reuse)}
