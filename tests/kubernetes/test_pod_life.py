@@ -154,7 +154,16 @@ def test_when_one_node_is_replaced_the_other_restarts_and_both_resume_one_checkp
     assert not job_status(kubelet).get("failed")
 
 
-@pytest.mark.parametrize("name", ["job.yaml", "job-injected.yaml", "job-wrapper.yaml", "jobset.yaml", "kubeflow.yaml"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "job.yaml",
+        "job-injected.yaml",
+        "job-wrapper.yaml",
+        "jobset.yaml",
+        pytest.param("kubeflow.yaml", marks=pytest.mark.slow),
+    ],
+)
 def test_a_plain_manifest_trains_and_stores_its_last_checkpoint(kubelet, injection, ckptsync, name):
     job = json.loads(re.sub(r"s3://my-bucket/[^\"]*", ckptsync.dest, json.dumps(manifest_job(name))))
     job["spec"]["template"]["spec"]["containers"][0]["args"] = ["--steps", "3", "--step-seconds", "0"]
