@@ -1,6 +1,7 @@
 """`flush`, between processes. Files in the state directory carry it, since those cross containers and hosts."""
 
 import asyncio
+import json
 import secrets
 import time
 from collections.abc import Awaitable, Callable
@@ -35,7 +36,8 @@ def answer(requests: list[Path], verdict: Verdict) -> None:
     for request in requests:
         with suppress(OSError):  # Whoever asked has given up, or the disk is full and the answer must wait.
             if request.exists():
-                Disk().write(str(request.with_suffix(".answer")), verdict.model_dump_json().encode())
+                # Not pydantic's JSON, which refuses a file name that is not UTF-8.
+                Disk().write(str(request.with_suffix(".answer")), json.dumps(verdict.model_dump()).encode())
                 request.unlink()
 
 
@@ -58,7 +60,7 @@ def ask(state_root: str, run_dir: Path, timeout: float | None) -> Verdict:
         while True:
             is_watched = is_locked(root)
             if reply.exists():
-                return Verdict.model_validate_json(reply.read_bytes())
+                return Verdict.model_validate(json.loads(reply.read_bytes()))
             if not is_watched:
                 raise NotSafe(f"NOT safe: the watcher of {run_dir} stopped before it had flushed")
             if timeout is not None and time.monotonic() - began > timeout:

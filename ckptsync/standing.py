@@ -70,7 +70,7 @@ class Standing:
         for path, save in self._intake.unfinished.items():
             if save.state != "unreadable":
                 fate = f"its files are kept under _epochs/{run.pointer.epoch}/" if path in kept else "not stored"
-                lines.append(f"unfinished: {shown(path)} ({save.reason}); {fate}")
+                lines.append(f"unfinished: {shown(path)} ({shown(save.reason)}); {fate}")
         unsafe = [f"NOT safe: {line}" for line in self._unsafe(everything)]
         return Verdict(safe=not unsafe, lines=(*_abridged(lines), *_abridged(unsafe)))
 

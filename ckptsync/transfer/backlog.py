@@ -54,7 +54,8 @@ class Backlog:
         self.in_flight: Waiting | None = None
 
     def __iter__(self) -> Iterator[Waiting]:
-        return iter(list(self._waiting.values()))
+        """Skipping one save can remove another, so what has gone meanwhile is left out."""
+        return filter(self.holds, list(self._waiting.values()))
 
     def __len__(self) -> int:
         return len(self._waiting)
