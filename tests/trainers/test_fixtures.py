@@ -64,15 +64,18 @@ def without_litter(files):
 class Reader:
     """Looks at the bucket after every write, and lets markers and pointers overtake data if they are sent with it."""
 
-    def __init__(self, store):
-        self.store, self.lock, self.objects = store, threading.Lock(), {}
+    def __init__(self, bucket):
+        self.store, self.prefix = bucket.open(), bucket.spec().location.prefix
+        self.lock, self.objects = threading.Lock(), {}
         self.vouchers = {}
         """By a marker's or pointer's key and bytes: each set of objects that it may stand for."""
         self.seen, self.early = set(), []
 
     def learn(self, run, plan):
-        on_disk = {path + ".symlink" * isinstance(data, str): data for path, data in tree(run).items()}
-        on_disk = {key: data.encode() if isinstance(data, str) else data for key, data in on_disk.items()}
+        on_disk = tree(run)
+        for path, target in list(on_disk.items()):
+            if isinstance(target, str):
+                on_disk[f"{path}.symlink"] = f"{self.prefix}{path.rpartition('/')[0]}/{target}".encode()
         saves = {save["path"]: save for save in plan["checkpoints"]}
         for save in saves.values():
             for position, marker in enumerate(save["markers"]):
@@ -108,7 +111,7 @@ class Reader:
 
 
 def test_a_reader_never_sees_a_marker_or_pointer_before_what_it_vouches_for(cli, s3_bucket, tmp_path):
-    run, reader = tmp_path / "run", Reader(s3_bucket.open())
+    run, reader = tmp_path / "run", Reader(s3_bucket)
     with Proxy(s3_bucket, reader.rule) as proxy:
         ckptsync = cli.on(proxy.bucket)
         for step, seed in ((100, 0), (200, 0), (200, 1)):
