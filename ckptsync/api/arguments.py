@@ -10,6 +10,7 @@ from ckptsync.config import Settings, load_settings
 from ckptsync.detect.numbers import as_step, finite_metrics
 from ckptsync.errors import UsageError
 from ckptsync.logger import to_host
+from ckptsync.protocol.choose import Ask
 
 Place = str | os.PathLike[str]
 
@@ -34,6 +35,8 @@ def step_of(step: SupportsIndex) -> int:
 
 def metrics_of(metrics: Mapping[str, SupportsFloat] | None, log: Any = to_host) -> dict[str, float]:
     """Takes tensors too. A diverged run's NaN is left out, so that it is never the best and stops nobody."""
+    if not (metrics is None or hasattr(metrics, "items")):
+        raise UsageError(f'metrics must map names to numbers, such as {{"loss": 0.2}}, not {metrics!r:.100}')
     found = {}
     for name, value in (metrics or {}).items():
         try:
@@ -51,8 +54,17 @@ def metrics_of(metrics: Mapping[str, SupportsFloat] | None, log: Any = to_host) 
     return found
 
 
-def several(values: str | Iterable[str]) -> tuple[str, ...]:
-    return (values,) if isinstance(values, str) else tuple(values)
+def several(argument: str, values: str | Iterable[str]) -> tuple[str, ...]:
+    found = tuple(values) if isinstance(values, Iterable) and not isinstance(values, str) else (values,)
+    if not all(isinstance(value, str) for value in found):
+        raise UsageError(f"`{argument}` must be a string or a list of strings, not {values!r:.100}")
+    return found
+
+
+def ask_of(step: SupportsIndex | None, name: str | None) -> Ask:
+    if not isinstance(name, str | None):
+        raise UsageError(f"`name` must be a checkpoint's path or id, as a string, not {name!r:.100}")
+    return Ask(None if step is None else step_of(step), name)
 
 
 def timeout_of(timeout: float | None) -> float | None:

@@ -85,7 +85,7 @@ class Checkpoint:
         What is there already is not fetched again. What is in the way is moved aside, never overwritten.
         """
         place = run_directory(directory)
-        self._read(lambda source: source.fetch(place, self._entry, several(only)))
+        self._read(lambda source: source.fetch(place, self._entry, several("only", only)))
         return place / self.path
 
     def open(self, name: str | None = None) -> BinaryIO:

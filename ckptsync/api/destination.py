@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Final, Literal, Self, SupportsFloat, overload
 
-from ckptsync.api.arguments import Place, settings_of, several, step_of, timeout_of
+from ckptsync.api.arguments import Place, ask_of, settings_of, several, step_of, timeout_of
 from ckptsync.api.checkpoint import Checkpoint
 from ckptsync.api.engine import Engine
 from ckptsync.errors import NoCheckpoint, UsageError
@@ -100,7 +100,7 @@ class Destination:
     def get(self, step: int | None = None, *, name: str | None = None, missing_ok: bool) -> Checkpoint | None: ...
     def get(self, step: int | None = None, *, name: str | None = None, missing_ok: bool = False) -> Checkpoint | None:
         """The newest of that step, or whose path or id is `name`."""
-        return self._find(Ask(None if step is None else step_of(step), name), missing_ok)
+        return self._find(ask_of(step, name), missing_ok)
 
     def restore(
         self,
@@ -114,8 +114,11 @@ class Destination:
 
         Gives the checkpoint's local path, or None if the run has none yet. `everything` adds all other checkpoints.
         """
+        if not isinstance(checkpoint, Checkpoint | None):  # Step 0 would pass for None, and give the latest.
+            raise UsageError(f"`checkpoint` must be a Checkpoint, such as `get(step)` gives, not {checkpoint!r:.100}")
         place, ask = run_directory(directory), Ask(checkpoint=checkpoint.id if checkpoint else None)
-        entry = self._engine.run(lambda source: source.restore(place, ask, everything=everything, only=several(only)))
+        patterns = several("only", only)
+        entry = self._engine.run(lambda source: source.restore(place, ask, everything=everything, only=patterns))
         return place / entry.path if entry else None
 
     def follow(
@@ -150,7 +153,7 @@ class Destination:
         metrics: Mapping[str, SupportsFloat] | None = None,
     ) -> None:
         """`Checkpoint.ack`, by step or by path or id. Raises `UsageError` if that could mean several."""
-        ask = Ask(None if step is None else step_of(step), name)
+        ask = ask_of(step, name)
         if not ask:
             raise UsageError("say which checkpoint is done: give its step, or its path or id")
         save = self._engine.run(lambda source: evaluators.to_acknowledge(source.ledger, ask, consumer))
@@ -166,7 +169,7 @@ class Destination:
 
         Raises `NoCheckpoint` after `timeout` seconds, or if the run ends without it.
         """
-        number, names = step_of(step), [evaluators.check_consumer(name) for name in several(consumers)]
+        number, names = step_of(step), [evaluators.check_consumer(name) for name in several("consumers", consumers)]
         patience = timeout_of(timeout)
         save = self._engine.run(lambda source: evaluators.wait(source.ledger, number, names, self._poll, patience))
         return self._wrap(save) if isinstance(save, Entry) else None
@@ -195,7 +198,7 @@ class Destination:
         policy = Policy.of(self._engine.settings.model_copy(update={name: getattr(checked, name) for name in given}))
         call = self._engine.run if dry_run else self._engine.amend
         entries = call(lambda source: retention.prune(source.ledger, policy, heeds_writer=wait, dry_run=dry_run))
-        return [self._wrap(entry) for entry in entries]
+        return [self._wrap(entry) for entry in sorted(entries, key=lambda entry: entry.rank)]
 
     def clear_leftovers(self, *, dry_run: bool = False) -> dict[str, int]:
         """Delete all under `_epochs/`: unfinished saves, and loose files that were replaced. Gives each key's size."""

@@ -68,7 +68,7 @@ class RunDir:
 
         On one filesystem its files are hard-linked, so give `copy=True` if they will be written to again.
         """
-        source = Path(os.path.realpath(directory))
+        source = Path(os.path.realpath(os.path.expanduser(directory)))
         if not source.is_dir():
             raise UsageError(f"{source} is not a directory, so it cannot be handed over")
         with self.checkpoint(step, name=name, metrics=metrics) as save:

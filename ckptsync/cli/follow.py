@@ -35,7 +35,7 @@ def follow(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
 ) -> None:
-    """Print each checkpoint as it commits, earlier ones first, until the run has ended."""
+    """Print each checkpoint as it commits. Earlier ones come first, and it exits once the run has ended."""
     import json
 
     from ckptsync.cli import listing

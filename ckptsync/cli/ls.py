@@ -13,9 +13,12 @@ def ls(settings: "Settings", dest: Dest = None, as_json: Json = False) -> None:
     import json
 
     from ckptsync.cli import listing
+    from ckptsync.logger import log
 
     with listing.destination(settings) as stored:
         found = stored.checkpoints()
+        if not found:  # A misspelt destination looks just like an empty one.
+            log.warning(f"{settings.location} has no checkpoint yet")
         if as_json:
             print(json.dumps([listing.as_json(each, settings.location) for each in found]))
         else:

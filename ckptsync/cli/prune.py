@@ -40,5 +40,5 @@ def prune(
     if not Policy.of(settings).has_rules and not leftovers:
         log.warning("every checkpoint is kept; give --keep-last, --keep-every or --keep-best")
     size = sum(each.size for each in gone) + sum(cleared.values())
-    said = "a dry run: nothing is removed, but this would be" if dry_run else "removed"
+    said = "this is a dry run; it would have removed" if dry_run else "removed"
     log.info(said, checkpoints=len(gone), leftovers=len(cleared) if leftovers else None, bytes=size)

@@ -22,10 +22,15 @@ def restore(
     only: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Just the files that match.")] = None,
     missing_ok: Annotated[bool, typer.Option("--missing-ok", help="Exit 0 if there is no such checkpoint.")] = False,
 ) -> None:
-    """Download the newest checkpoint, or another, with the loose files. Prints its local path."""
+    """Download the newest checkpoint, or another, with the loose files.
+
+    Prints its local path. A file in a checkpoint's way is moved aside; a loose file that differs is left as it is.
+    """
     from ckptsync.cli.listing import destination
     from ckptsync.state import run_directory
 
+    if "://" in directory:
+        raise UsageError("DIR must be a local directory, and comes after the destination: restore s3://b/p ./copy")
     place, is_named = run_directory(directory), step is not None or checkpoint is not None
     if best is not None and is_named:
         raise UsageError("--best chooses the checkpoint; give it without --step and --checkpoint")
@@ -39,4 +44,5 @@ def restore(
         if not missing_ok:
             raise
     else:
-        print_path(path)
+        if not only or path.exists():  # --only may have matched just loose files.
+            print_path(path)

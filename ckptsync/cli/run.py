@@ -16,12 +16,15 @@ _JOB: Final = (
     Flag("stall-timeout", "DURATION", "Take CMD for failed once it has written nothing to RUN_DIR for this long."),
     Flag("grace", "DURATION", "CMD's time to save after a warning, and to exit after ckptsync has told it to (2m)."),
 )
-_Words = Annotated[list[str] | None, typer.Argument(metavar="[DEST] -- CMD...", show_default=False)]
+_Words = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[DEST] -- CMD", help="The destination, as for `watch`, then the trainer's command line."),
+]
 
 
 @command(*_JOB, *(flag for flag in SYNCING if flag.name != "take-over"), *RETENTION, *WRITER, drains=True)
 def run(settings: "Settings", run_dir: RunDir, words: _Words = None) -> None:
-    """Resume, run a command with a watcher beside it, and drain once it has exited.
+    """Resume, run a command with a watcher beside it, then drain.
 
     CMD finds its checkpoint in CKPTSYNC_RESUME_FROM, which is unset on a first start. Each signal reaches CMD once.
     The exit code is CMD's; if that is 0 but something finished is not safe, it is 5.

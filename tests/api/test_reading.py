@@ -46,6 +46,37 @@ def test_latest_best_and_by_step(rig):
 
 
 @pytest.mark.quick
+def test_an_argument_of_the_wrong_kind_is_named(rig):
+    rig.save(10)
+    rig.sync()
+    dest, latest = rig.dest, rig.dest.latest()
+    for argument, wrong in (
+        ("checkpoint", lambda: dest.restore(rig.scratch / "copy", 0)),
+        ("only", lambda: latest.download(rig.scratch / "copy", only=Path("model.pt"))),
+        ("consumers", lambda: dest.wait(10, 60)),
+        ("name", lambda: dest.get(name=Path("step-10"))),
+        ("metrics", lambda: latest.ack(0.5, consumer="eval")),
+    ):
+        with pytest.raises(ckptsync.UsageError, match=f"^`?{argument}"):
+            wrong()
+    assert not (rig.scratch / "copy").exists() and not dest.latest().acks
+
+
+def test_a_misspelt_destination_and_swapped_arguments_are_pointed_out(cli, tmp_path):
+    listed = cli.run("ls", tmp_path / "typo")
+    assert listed.stdout == "" and "typo has no checkpoint yet" in listed.stderr
+    assert "comes after the destination" in cli.run("restore", tmp_path / "copy", f"file://{tmp_path}/d", code=2).stderr
+
+
+def test_restore_prints_no_path_that_it_left_out(rig, cli):
+    rig.save(10)
+    (rig.run / "train.log").write_text("log")
+    rig.sync()
+    assert cli.run("restore", rig.bucket.url, rig.scratch / "logs", "--only", "train.log").stdout == ""
+    assert tree(rig.scratch / "logs") == {"train.log": b"log"}
+
+
+@pytest.mark.quick
 def test_missing_ok_does_not_hide_a_store_that_cannot_be_read(rig, monkeypatch):
     def refuse(*_):
         raise Denied("no")
