@@ -67,7 +67,9 @@ class Intake:
         """Each series' newest save that was skipped, and why."""
 
     async def update(self, look: Look) -> None:
-        budget = await self._world.offload(self.pins.budget)
+        # Or a copy would shrink the budget that allowed it, and be dropped and made again for ever.
+        held = sum(each.pin.copied if each.is_on_disk else each.size for each in self.backlog if each.pin)
+        budget = await self._world.offload(partial(self.pins.budget, held))
         scan, on_disk = look.scan, set()
         unfinished = {save.path: save for save in look.survey.saves if save.state != "finished"}
         for save in look.survey.saves:

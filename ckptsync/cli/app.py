@@ -1,6 +1,6 @@
 """The list of commands. Each is the function of that name, in the module of that name."""
 
-import importlib.util
+import importlib
 from typing import Annotated, Final
 
 import typer
@@ -33,7 +33,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for name in filter(lambda name: importlib.util.find_spec(f"ckptsync.cli.{name}"), COMMANDS):
+for name in COMMANDS:
     app.command(name)(getattr(importlib.import_module(f"ckptsync.cli.{name}"), name))
 
 

@@ -22,7 +22,9 @@ def doctor(
     size: Annotated[str, typer.Option("--size", metavar="SIZE", help="How much to send to measure the speed.")] = "64M",
     as_json: Json = False,
 ) -> None:
-    """Try the credentials, each permission, conditional writes, the clock and the speed. Says how to mend what fails.
+    """Try a destination, and say how to mend what fails.
+
+    It tries the credentials, each permission, conditional writes, the clock and the speed.
 
     It leaves a run and its writer undisturbed.
     """

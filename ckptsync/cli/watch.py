@@ -11,7 +11,7 @@ _FENCE = Flag("fence-file", "FILE", "If the run is another writer's, create this
 
 @command(RESUME, *SYNCING, *RETENTION, *WRITER, _FENCE, drains=True)
 def watch(settings: "Settings", run_dir: RunDir, dest: OptionalDest = None) -> None:
-    """Sync a run directory until SIGTERM or SIGINT, then drain and exit."""
+    """Sync a run directory until SIGTERM or SIGINT, then drain."""
     from ckptsync import daemon
     from ckptsync.cli.fence import staying_if_fenced
     from ckptsync.cli.writer import live

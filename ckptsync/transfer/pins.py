@@ -15,6 +15,8 @@ class Pin:
     sources: dict[str, Source] = field(default_factory=dict)
     """Where to read each file of the save."""
     releases: list[Callable[[], None]] = field(default_factory=list)
+    copied: int = 0
+    """Bytes that take room of their own even while the trainer keeps its files."""
 
     def release(self) -> None:
         while self.releases:
@@ -34,9 +36,9 @@ class Pins:
     def clear(self) -> None:
         self._disk.remove(self._directory)
 
-    def budget(self) -> int:
-        """Never over half of the free space, so that the trainer has room for as much as we hold."""
-        half = self._disk.free_bytes(self._root) // 2
+    def budget(self, held: int = 0) -> int:
+        """Never over half of what would be free but for the `held` bytes, so that the trainer has as much as we do."""
+        half = (self._disk.free_bytes(self._root) + held) // 2
         return half if self._budget is None else min(half, self._budget)
 
     def unpinned(self, files: Mapping[str, Node]) -> dict[str, Source]:
@@ -62,7 +64,9 @@ class Pins:
             }
             in_place = [path for path in originals if is_reused and self._may_change_in_place(name, path, pin)]
             for number, path in enumerate(in_place):
-                pin.sources[path] = self._duplicate(pin.sources[path], f"{directory}/copy-{number}")
+                kept = pin.sources[path]
+                pin.sources[path] = self._duplicate(kept, f"{directory}/copy-{number}")
+                pin.copied += 0 if pin.sources[path] is kept else kept.stamp.size
             for source in pin.sources.values():
                 with opened(self._disk, source):
                     pass
