@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -35,6 +36,7 @@ def main() -> None:
         # In its own PID namespace too, so that however the bench ends, nothing that it started stays.
         unshare = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
         os.execvpe(unshare[0], [*unshare, *sys.orig_argv], {**os.environ, _INSIDE: "1"})
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # As process 1 it would otherwise ignore this.
     rows = []
     with tempfile.TemporaryDirectory(prefix="ckptsync-bench-") as scratch, rigged(Path(scratch)) as rig:
         bench = Bench(

@@ -238,7 +238,7 @@ def scaling(bench: Bench) -> Iterator[Row]:
                 save(run, step, [weights(4096)])
             return ours.sync(run, dest), ours.restore(dest, run)
 
-    size, count, saves = bench.sized(300 * MIB), bench.sized(500), bench.sized(30)
+    size, count, saves = bench.sized(200 * MIB), bench.sized(500), bench.sized(30)
     for what, job in (
         ("bytes", lambda times: (times * size, 1, 1)),
         ("files", lambda times: (0, times * count, 1)),

@@ -17,7 +17,10 @@ def weights(size: int) -> bytearray:
     """A safetensors file of noise, which nothing can compress."""
     length = size - _HEADER
     header = json.dumps({"weight": {"dtype": "U8", "shape": [length], "data_offsets": [0, length]}})
-    return bytearray(struct.pack("<Q", _HEADER - 8) + header.encode().ljust(_HEADER - 8) + os.urandom(length))
+    data = bytearray(struct.pack("<Q", _HEADER - 8) + header.encode().ljust(_HEADER - 8))
+    while len(data) < size:
+        data += os.urandom(min(MIB, size - len(data)))
+    return data
 
 
 def write_slowly(path: Path, data: bytearray, rate: int) -> None:
