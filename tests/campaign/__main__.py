@@ -24,26 +24,27 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.campaign", description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0, help="fixes the choices, though not the timing")
-    parser.add_argument("--minutes", type=float, default=float("inf"), help="begin no new run after this long")
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="begin no round after this long")
     options = parser.parse_args()
     # Only the MinIO that is started here may be reached, whatever accounts and proxies this shell has.
     for name in [name for name in os.environ if name.upper().startswith(("AWS_", "CKPTSYNC_", "HTTP", "ALL_PROXY"))]:
         del os.environ[name]
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_CONFIG_FILE=os.devnull)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every worker would compile the package anew.
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("warning"))
 
     scratch, tally, began = Path(tempfile.mkdtemp(prefix="ckptsync-campaign-")), Counter(), time.monotonic()
     minio = Minio(scratch / "minio")
     try:
-        number = options.seed
-        while tally["kills"] < options.kills and time.monotonic() - began < 60 * options.minutes:
+        number, deadline = options.seed, began + 60 * options.minutes
+        while tally["kills"] < options.kills and time.monotonic() < deadline:
             style, place = STYLES[number % len(STYLES)], scratch / f"run-{number}"
             place.mkdir()
             print(f"run {number}: {style}", flush=True)
             run = Run(minio.new_bucket(), style, place, random.Random(number), tally)
             try:
                 kills = min(_KILLS_OF_A_RUN, options.kills - tally["kills"])
-                run.play(kills, lambda outcome: print(f"{tally['kills']}: {outcome}", flush=True))
+                run.play(kills, deadline, lambda outcome: print(f"{tally['kills']}: {outcome}", flush=True))
             except Exception:
                 traceback.print_exc(file=sys.stdout)
                 print(f"FAILED; the logs and the disks are in {place}", flush=True)

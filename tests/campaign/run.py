@@ -38,13 +38,14 @@ class Run:
         self._safe_step = 0
         """The highest step that is known to have been committed. Nothing may ever fall behind it."""
 
-    def play(self, kills, on_kill):
+    def play(self, kills, deadline, on_kill):
         os.environ.update(self._bucket.env)
         with asyncio.Runner() as runner, reader(Settings(dest=self._bucket.url, workers=1)) as source:
             self._restore = lambda directory: runner.run(source.restore(directory, Ask()))
             try:
                 for _ in range(kills):
-                    on_kill(self._round())
+                    if time.monotonic() < deadline:
+                        on_kill(self._round())
                 self._finish()
             finally:
                 self._kill_pod()

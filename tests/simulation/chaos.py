@@ -293,9 +293,15 @@ class Chaos:
             raise Violation(f"P2: the last save is {save}, and a restore gives {restored} with {sorted(files)}")
 
     def _check_leftovers(self):
-        """Only where nothing can have arrived after the last writer had tidied up."""
+        """Only where the last writer had the time to tidy up, and nothing can have arrived afterwards."""
         sim = self.sim
-        if sim.network.faults["late"] or any(self.faults[kind] for kind in ("strand", "prune", "pause sidecar")):
+        # A node that was cut off may begin an upload again after node 0 has cleared its attempt away.
+        delays = ("strand", "prune", "pause sidecar", *(["outage"] if self.nodes > 1 else []))
+        if (
+            sim.network.faults["late"]
+            or any(self.faults[kind] for kind in delays)
+            or sim.settings["drain_timeout"] < 10
+        ):
             return
         owned = (key.split("/")[2] for key in sim.bucket.objects if key.startswith(_OF_A_SAVE))
         strays = sorted({name.removesuffix(".json") for name in owned} - sim.oracle.listed.keys())

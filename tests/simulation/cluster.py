@@ -324,7 +324,7 @@ class Job:
             volume = pod.machine.volume
             save = point and oracle.restored(volume, point.path, pod.rank)
             saves.append(None if save and save.is_export else save)
-            names = volume.get(RUN).names
+            names = {name for name in volume.get(RUN).names if not name.endswith(".tmp")}
             steps = [int(digits) for name in names if (digits := "".join(filter(str.isdigit, name)))]
             if style.layout == "tracker":
                 steps = [int(volume.files()[TRACKER] or -1)] if TRACKER in names else []

@@ -286,7 +286,7 @@ def a_node_looks_again_after_the_call():
 @guard
 def no_files_needs_a_file_list():
     def has_no_files(real, follower, call):
-        return real(follower, call.but(offer=call.offer.but(has_file_list=True)))
+        return real(follower, call.but(offer=call.offer.but(may_be_without=True)))
 
     return [_around(Follower, "_has_no_files", has_no_files)]
 
