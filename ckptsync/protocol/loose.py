@@ -59,8 +59,8 @@ class LooseStore:
     async def _put(self, path: str, node: Node, key: str) -> None:
         seen = await self._remote.stat(key)
         old = Label.of(seen.metadata if seen else {})
-        if old.kind == "checkpoint":
-            # A manifest may rely on it, or be about to.
+        if old.kind == "checkpoint" or (old.kind == "published" and old.save in self._session.ledger.run.by_id):
+            # A manifest may rely on it, or be about to; or this file became part of a save while it was being sent.
             return await self._put(path, node, self.aside(path, node))
         if seen and node.kind == "file" and (seen.size, old.mtime_ns, old.mode) == (*node.stamp, node.mode):
             return None

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 
 from ckptsync.watch.scan import Node, Stamp
 
-RUN = "/work/run"
+RUN = "/scratch/run"
 _TICK_NS = 4_000_000
 
 

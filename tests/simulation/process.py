@@ -22,7 +22,7 @@ from tests.simulation.store import Connection
 
 LOCATION = Location("s3", "bucket")
 KILLED = -9
-_STATE = "/work/.run.ckptsync"
+_STATE = "/scratch/.run.ckptsync"
 
 
 class World:

@@ -5,7 +5,9 @@ import asyncio
 import pytest
 
 from tests.simulation.cluster import Simulation
+from tests.simulation.disk import RUN
 from tests.simulation.oracle import POINTER
+from tests.simulation.store import Trap
 from tests.simulation.trainer import LINK, Style
 
 pytestmark = pytest.mark.quick
@@ -70,3 +72,23 @@ async def test_a_file_with_no_structure_that_was_seen_half_written_is_no_second_
     job = await sim.started(2)
     await job.trainer.save(stalling_after=("step-1/shard-rank1.bin", 0.5))
     await sim.check_restore(job.trainer.last)
+
+
+@simulated(Style("marker", slots=1, repeats_itself=True))
+async def test_a_file_that_was_taken_for_loose_is_not_sent_over_its_published_checkpoint(sim):
+    job = await sim.started()
+    volume, path = job.machines[0].volume, "last/shard-rank0.bin"
+    data = job.trainer._plan(1).files[0, path]
+    volume.make_dirs(f"{RUN}/last")
+    volume.store(f"{RUN}/{path}", data[:10])
+    await sim.until(lambda: path in sim.bucket.objects, "the loose file")
+    resent = Trap("put", path, lambda request: "held" if "loose" in request.args[-1].values() else None, times=1000)
+    sim.network.traps.append(resent)
+    volume.store(f"{RUN}/{path}", data[:20])
+    await sim.caught(resent)
+    sim.event_delay = None
+    save = await job.trainer.save()
+    await sim.until(lambda: save.is_shown_by(sim.bucket.data), "the plain names")
+    sim.network.calm()
+    await asyncio.sleep(20)
+    assert save.is_shown_by(sim.bucket.data)
