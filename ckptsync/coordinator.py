@@ -9,6 +9,7 @@ from ckptsync.group.follower import Follower
 from ckptsync.intake import Intake
 from ckptsync.logger import log
 from ckptsync.mirror import Mirror
+from ckptsync.pinner import Pinner
 from ckptsync.protocol.catalog import signature
 from ckptsync.protocol.heartbeat import Verdict
 from ckptsync.session import Look, Session, Trainer
@@ -38,6 +39,7 @@ class Coordinator:
         self._trainer = trainer
         self._changed = changed = Pulse()
         self._intake = Intake(session, record, changed, rescan)
+        self._pinner = Pinner(session, self._intake, changed)
         self._mirror = Mirror(session, changed, rescan)
         self._unfinished = Unfinished(session)
         part = Follower if session.group.rank else Committer
@@ -55,12 +57,12 @@ class Coordinator:
             await together(
                 self._keep_looking(),
                 self._keep_tallying(),
-                self._intake.keep_pinning(),
+                self._pinner.keep_pinning(),
                 self._keep_writing(),
                 *([] if self._session.group.rank else [self._session.heart.keep_beating()]),
             )
         finally:
-            self._intake.release_all()
+            self._pinner.release_all()
             self._mirror.remember()
 
     async def flush(self) -> Verdict:

@@ -1,15 +1,14 @@
-"""Turns each look at the disk into the backlog: admits finished saves, pins them, and accounts for every one lost."""
+"""Turns each look at the disk into the backlog: admits finished saves, rations pins, and accounts for every loss."""
 
 import asyncio
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
-from typing import Final, NoReturn
-from weakref import WeakKeyDictionary
+from typing import Final
 
 from ckptsync import paths
 from ckptsync.detect.model import Save, TrainerPointer
 from ckptsync.errors import cause_of
+from ckptsync.group.timings import Timings
 from ckptsync.logger import log
 from ckptsync.progress import SkipReason
 from ckptsync.protocol.catalog import signature
@@ -17,10 +16,10 @@ from ckptsync.protocol.pointer import Entry, Order
 from ckptsync.session import Look, Session
 from ckptsync.state import EpochRecord
 from ckptsync.transfer.backlog import Backlog, Waiting, is_ahead
-from ckptsync.transfer.jobs import Source, SourceChanged
+from ckptsync.transfer.jobs import Source
 from ckptsync.transfer.pins import Pin, Pins
 from ckptsync.watch.scan import Scan
-from ckptsync.world import Pulse, together
+from ckptsync.world import Pulse
 
 _EXPLANATIONS: Final[dict[SkipReason, str]] = {
     "deleted": "it was deleted before it could be stored",
@@ -29,11 +28,7 @@ _EXPLANATIONS: Final[dict[SkipReason, str]] = {
     "never_finished": "it was deleted before it was judged finished",
     "missing_node": "another node did not store its part",
 }
-_PINNING_LANES: Final = 3
 _PAUSE_AFTER_TROUBLE: Final = 10.0
-# A file can be rewritten without its mtime moving, for as long as one tick of the filesystem's clock.
-_TICK: Final = 0.02
-_COARSE_TICK: Final = 2.0
 _CLOCK_STEPPED_BACK_NS: Final = 60 * 10**9
 
 
@@ -45,19 +40,17 @@ class Intake:
         self._changed = changed
         self._rescan = rescan
         self._budget = 0
-        self._affordable: set[Waiting] = set()
-        self._unpinning: list[Pin] = []
+        self.affordable: set[Waiting] = set()
+        self.unpinning: list[Pin] = []
         self._committed: dict[str, str] = {}
         self._given_up: dict[str, Waiting] = {}
-        self._began_ns: dict[str, int] = {}
-        self._last_of_name: dict[str, int] = {}
-        self._timings: WeakKeyDictionary[Waiting, tuple[int | None, int | None]] = WeakKeyDictionary()
         self._scan: Scan | None = None
-        self._whole_scan: Scan | None = None
+        self.whole_scan: Scan | None = None
         self.looks_begun = self.looks_done = 0
         self._owed: set[str] = set()
         self.pins = Pins(self._world.disk, session.root, session.state.pins, session.settings.pin_budget)
         self.backlog = Backlog()
+        self.timings = Timings()
         self.unfinished: dict[str, Save] = {}
         self.late_pointers: dict[tuple[str, str], TrainerPointer] = {}
         """By the id of the committed save that each has come to name, and its own path."""
@@ -84,8 +77,9 @@ class Intake:
                 waiting.scan = scan
                 on_disk.add(waiting)
         self._count_vanished(look, unfinished)
-        self._note_beginnings(look, unfinished)
-        self._scan, self._whole_scan, self._budget, self.unfinished = scan, look.whole, budget, unfinished
+        self.timings.saw(scan, {path: last_change(save, scan) for path, save in unfinished.items()}, self.backlog)
+        self._given_up = {path: waiting for path, waiting in self._given_up.items() if path in scan.nodes}
+        self._scan, self.whole_scan, self._budget, self.unfinished = scan, look.whole, budget, unfinished
         for waiting in self.backlog:
             waiting.is_on_disk = waiting in on_disk or waiting.is_unchanged_in(scan)
             if waiting.is_confirmed:
@@ -93,7 +87,7 @@ class Intake:
             # Judged on a listing that was a moment out of date, and since then judged again.
             if waiting not in on_disk and waiting.is_on_disk and not waiting.is_confirmed and not waiting.is_pinning:
                 self._remove(waiting)
-        self._ration()
+        self.ration()
 
     async def fresh_look(self) -> None:
         """Returns after a scan that began after the call."""
@@ -108,10 +102,6 @@ class Intake:
 
     def sources(self, waiting: Waiting) -> Mapping[str, Source]:
         return waiting.pin.sources if waiting.pin else self.pins.unpinned(waiting.nodes)
-
-    def timing(self, waiting: Waiting) -> tuple[int | None, int | None]:
-        """When it was begun, unless that was before we started; and when its name was last saved, if it was."""
-        return self._timings[waiting]
 
     @property
     def scan(self) -> Scan | None:
@@ -135,8 +125,8 @@ class Intake:
         """Skip a save, though it may still be on disk."""
         self._committed[waiting.save.path] = waiting.signature
         self._given_up[waiting.save.path] = waiting
-        self._skip(waiting, reason)
-        self._ration()
+        self.skip(waiting, reason)
+        self.ration()
 
     def reconsider(self, wanted: Callable[[Save], bool]) -> None:
         for path in [path for path, waiting in self._given_up.items() if wanted(waiting.save)]:
@@ -168,11 +158,11 @@ class Intake:
         self._committed[waiting.save.path] = waiting.signature
         self._remove(waiting, committed=True)
         self._rescan.set()
-        self._ration()
+        self.ration()
 
     def spoiled(self, waiting: Waiting) -> None:
         """Its files changed under the pin. The next scan tells whether it is lost or only needs a new pin."""
-        self._unpin(waiting)
+        self.unpin(waiting)
         waiting.is_confirmed, waiting.needs_scan_after = False, self._world.now()
         self._rescan.set()
 
@@ -182,41 +172,15 @@ class Intake:
         waiting.trouble, waiting.retry_at = cause_of(error), self._world.now() + _PAUSE_AFTER_TROUBLE
         self._changed.fire()
 
-    async def keep_pinning(self) -> None:
-        await together(self._keep_unpinning(), *(self._pin_in_turn() for _ in range(_PINNING_LANES)))
-
-    def release_all(self) -> None:
-        for waiting in self.backlog:
-            self._unpin(waiting)
-        while self._unpinning:
-            self._unpinning.pop().release()
-        self.pins.clear()
-
     def _admit(self, save: Save, scan: Scan, name: str) -> Waiting:
         nodes = {path: scan.nodes[path] for path in save.files}
         waiting = Waiting(save, nodes, name, self._order_of(save, name), scan.at, scan)
         waiting.is_awaited = save.series in self._owed and is_ahead(waiting, self._session.ledger.run)
         if waiting.is_awaited:
             self._owed.discard(save.series)
-        owner = self._session.ledger.run.owners.get(save.path)
-        previous_ns = self._last_of_name.get(save.path, owner.finished_ns if owner else None)
-        began_ns = min(self._began_ns.get(save.path, save.finished_ns), save.finished_ns) if self._scan else None
-        is_earlier = previous_ns is not None and previous_ns < save.finished_ns
-        self._timings[waiting] = (began_ns, previous_ns if is_earlier else None)
-        self._last_of_name[save.path] = save.finished_ns
+        self.timings.admitted(waiting, self._session.ledger.run, is_first_look=self._scan is None)
         self.backlog.add(waiting)
         return waiting
-
-    def _note_beginnings(self, look: Look, unfinished: dict[str, Save]) -> None:
-        """Also forgets the names that have left the disk."""
-        nodes = look.scan.nodes
-        self._began_ns = {
-            path: self._began_ns.get(path) or int(last_change(save, look.scan) * 1e9)
-            for path, save in unfinished.items()
-        }
-        self._given_up = {path: waiting for path, waiting in self._given_up.items() if path in nodes}
-        waiting = {each.save.path for each in self.backlog}
-        self._last_of_name = {path: ns for path, ns in self._last_of_name.items() if path in nodes or path in waiting}
 
     def _order_of(self, save: Save, name: str) -> Order:
         if name in self._record.inherited:
@@ -252,20 +216,20 @@ class Intake:
             return save.state == "settling"
         return self._scan.at - last_change(save, self._scan) < self._session.settings.settle
 
-    def _ration(self) -> None:
+    def ration(self) -> None:
         """Give the pin budget to the saves that go first. One with no pin lasts as long as the trainer leaves it."""
         left, in_flight = self._budget, self.backlog.in_flight
-        self._affordable = set()
+        self.affordable = set()
         for waiting in sorted(
             self.backlog.by_priority(self._session.ledger.run), key=lambda each: each is not in_flight
         ):
             if waiting.size <= left:
                 left -= waiting.size
-                self._affordable.add(waiting)
+                self.affordable.add(waiting)
             else:
-                self._unpin(waiting)
+                self.unpin(waiting)
             if not (waiting.is_on_disk or waiting.pin or waiting.is_pinning or waiting is in_flight):
-                self._skip(waiting, self._why_gone(waiting))
+                self.skip(waiting, self._why_gone(waiting))
         self._session.progress.pinned_bytes = sum(waiting.size for waiting in self.backlog if waiting.pin)
         self._changed.fire()
 
@@ -273,9 +237,9 @@ class Intake:
         if self.is_overwritten(waiting):
             self.pins.saw_overwritten(waiting.save.path)
             return "overwritten"
-        return "deleted" if waiting in self._affordable else "pin_budget"
+        return "deleted" if waiting in self.affordable else "pin_budget"
 
-    def _skip(self, waiting: Waiting, reason: SkipReason) -> None:
+    def skip(self, waiting: Waiting, reason: SkipReason) -> None:
         series = waiting.save.series
         self._remove(waiting)
         self._count_skip(waiting.save.path, reason)
@@ -294,79 +258,15 @@ class Intake:
 
     def _remove(self, waiting: Waiting, *, committed: bool = False) -> None:
         self.backlog.remove(waiting)
-        self._unpin(waiting)
+        self.unpin(waiting)
         if not committed:
             self.dropped.append(waiting)
 
-    def _unpin(self, waiting: Waiting) -> None:
+    def unpin(self, waiting: Waiting) -> None:
         if waiting.pin is not None:
-            self._unpinning.append(waiting.pin)
+            self.unpinning.append(waiting.pin)
             waiting.pin = None
             self._changed.fire()
-
-    async def _keep_unpinning(self) -> NoReturn:
-        """Off the loop, since freeing a large file can take seconds."""
-        while True:
-            await self._changed.until(lambda: self._unpinning)
-            await self._world.offload(self._unpinning.pop().release)
-
-    def _next_to_pin(self) -> Waiting | None:
-        def wants_it(waiting: Waiting) -> bool:
-            lacks_pin = waiting.pin is None and waiting in self._affordable
-            is_free = not waiting.is_pinning and waiting is not self.backlog.in_flight
-            is_known = self._scan is not None and self._scan.at >= waiting.needs_scan_after
-            is_resting = waiting.trouble is not None and waiting.retry_at > self._world.now()
-            return (lacks_pin or not waiting.is_confirmed) and is_free and is_known and not is_resting
-
-        return max(filter(wants_it, self.backlog), key=lambda waiting: waiting.rank, default=None)
-
-    async def _pin_in_turn(self) -> NoReturn:
-        while True:
-            while (waiting := self._next_to_pin()) is None:
-                await self._changed.wait()
-            waiting.is_pinning = True
-            try:
-                await self._pin(waiting)
-            except SourceChanged:
-                self.spoiled(waiting)
-            except OSError as error:
-                self.troubled(waiting, error)
-            waiting.is_pinning = False
-            self._ration()
-
-    async def _pin(self, waiting: Waiting) -> None:
-        save, scan = waiting.save, waiting.scan
-        await asyncio.sleep(self._rest_of_tick(waiting))
-        if waiting.pin is None and waiting in self._affordable:
-            take = partial(self.pins.take, save.path, waiting.nodes, is_reused=self.is_reused(waiting))
-            waiting.pin = await self._world.offload(take)
-        if not self.backlog.holds(waiting):
-            return self._unpin(waiting)
-        if waiting.is_confirmed:
-            return None
-        # A walk is not a snapshot: it can list a marker and miss the file that was written just before it.
-        if await self._world.offload(partial(self._session.scanner.missed_files_of, save, self._with_borrowed(scan))):
-            raise SourceChanged
-        waiting.is_confirmed = True
-        log.info("checkpoint finished", checkpoint=save.path, step=save.step, bytes=waiting.size, evidence=save.reason)
-        for other in self.backlog:
-            if other.save.path == save.path and other.rank < waiting.rank and other is not self.backlog.in_flight:
-                self._skip(other, "overwritten")
-        return None
-
-    def _with_borrowed(self, scan: Scan) -> Scan:
-        if self._whole_scan is None or not self._session.borrowed:
-            return scan
-        borrowed = {
-            path: node for path, node in self._whole_scan.nodes.items() if path not in (self._scan or scan).nodes
-        }
-        return replace(scan, nodes={**borrowed, **scan.nodes})
-
-    def _rest_of_tick(self, waiting: Waiting) -> float:
-        now, finished_ns = self._world.now(), waiting.save.finished_ns
-        fine = max(node.changed_at for node in waiting.nodes.values()) + _TICK - now
-        coarse = finished_ns / 1e9 + _COARSE_TICK - now if finished_ns % 10**9 == 0 else 0.0
-        return max(0.0, min(fine, _TICK), min(coarse, _COARSE_TICK))
 
 
 def last_change(save: Save, scan: Scan) -> float:

@@ -12,6 +12,7 @@ from ckptsync.logger import log
 from ckptsync.progress import Transfer
 from ckptsync.protocol import keys
 from ckptsync.protocol.commit import Attempt, Attempts, StartOver, TooLarge
+from ckptsync.protocol.notes import Note
 from ckptsync.protocol.pointer import StoredTrainerPointer
 from ckptsync.session import Session
 from ckptsync.stores.base import Expect
@@ -36,6 +37,7 @@ class Follower:
         self._offers: Offers | None = None
         self._heard_at = session.world.now()
         self._has_closed = False
+        self._note: Note | None = None
         self._answered: dict[str, Waiting] = {}
         """By the id of the call."""
         self._newest_listed: dict[str, Waiting] = {}
@@ -177,6 +179,11 @@ class Follower:
             await asyncio.Future()
 
         await race(answer(), self._changed.until(is_over))
+        note, self._note = self._note, None
+        if note and not self._session.ledger.run.has_listed(call.id):
+            # Node 0 may have cleared this attempt away while we were still sending, and must learn of the rest.
+            await self._world.outwait_cancelled()
+            await self._write(call, "note", note.encode())
 
     async def _answer(self, call: Call) -> None:
         self._intake.reconsider(lambda save: window.has_its_name(save, call.offer))
@@ -237,7 +244,7 @@ class Follower:
         progress.transfer = Transfer("uploading", waiting.save.path, waiting.size)
         try:
             attempt = Attempt(self._session, self._attempts, waiting, call)
-            self._answered[call.id] = waiting
+            self._answered[call.id], self._note = waiting, attempt.note
             await race(self._upload(call, waiting, attempt), self._keep_busy(call))
         except SourceChanged:
             self._intake.spoiled(waiting)

@@ -123,7 +123,7 @@ class Lead:
     def _offer(self, waiting: Waiting) -> Offer:
         if waiting not in self._offers:
             self._offers = {each: offer for each, offer in self._offers.items() if self._intake.backlog.holds(each)}
-            began_ns, previous_ns = self._intake.timing(waiting)
+            began_ns, previous_ns = self._intake.timings.of(waiting)
             self._offers[waiting] = offer_of(
                 waiting,
                 began_ns=began_ns,

@@ -1,9 +1,8 @@
 """Which of a node's saves is the one that node 0 has offered. No I/O."""
 
-import posixpath
-import re
 from typing import Final
 
+from ckptsync.detect import counterpart
 from ckptsync.detect.model import Save
 from ckptsync.group.messages import Offer
 from ckptsync.transfer.backlog import Waiting
@@ -41,11 +40,8 @@ def offer_of(
 
 
 def has_its_name(save: Save, offer: Offer) -> bool:
-    if save.path == offer.path:
-        return True
-    # Files side by side differ by the rank in their names.
-    is_beside = offer.is_file and posixpath.dirname(save.path) == posixpath.dirname(offer.path)
-    return is_beside and save.step == offer.step and _without_numbers(save.path) == _without_numbers(offer.path)
+    """Files side by side differ by the rank in their names."""
+    return save.path == offer.path or (offer.is_file and counterpart(offer.path, [save]) is not None)
 
 
 def is_too_early(save: Save, offer: Offer) -> bool:
@@ -59,7 +55,3 @@ def is_too_late(save: Save, offer: Offer) -> bool:
 def matches(save: Save, offer: Offer) -> bool:
     steps_agree = save.step is None or offer.step is None or save.step == offer.step or not offer.is_reused
     return has_its_name(save, offer) and steps_agree and not is_too_early(save, offer) and not is_too_late(save, offer)
-
-
-def _without_numbers(path: str) -> str:
-    return re.sub(r"[0-9]+", "#", path)
