@@ -10,7 +10,7 @@ import posixpath
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-from ckptsync.errors import Damaged
+from ckptsync.errors import CkptsyncError, Damaged
 from ckptsync.logger import log
 from ckptsync.protocol import keys, notes
 from ckptsync.protocol.labels import Label
@@ -64,7 +64,20 @@ class Publisher:
         for key in withdrawn:
             await self._remote.delete(key)
             seen[key] = None
-        if all(await each(body, lambda key: self._show(members[key], entry, seen[key]))):
+        failures: list[CkptsyncError] = []
+
+        async def show(key: str) -> bool:
+            try:
+                return await self._show(members[key], entry, seen[key])
+            except CkptsyncError as error:
+                # Raised now, it would cancel the other copies, whose parts and notes would stay until a restart.
+                failures.append(error)
+                return False
+
+        is_whole = all(await each(body, show))
+        if failures:
+            raise failures[0]
+        if is_whole:
             for key in markers:
                 if key in outdated or key in withdrawn:
                     await self._show(members[key], entry, seen[key])

@@ -10,6 +10,11 @@ from ckptsync.errors import UsageError
 pytestmark = pytest.mark.quick
 
 
+@pytest.fixture(autouse=True)
+def _no_variables(monkeypatch):
+    monkeypatch.delenv("CKPTSYNC_NICE")
+
+
 @pytest.fixture
 def file(tmp_path):
     def write(text):
