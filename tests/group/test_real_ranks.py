@@ -28,7 +28,7 @@ def test_a_node_is_killed_during_a_save_and_both_disks_are_wiped(nodes, s3_bucke
     nodes.wipe()
 
     resumed = nodes.run("resume", *options)
-    assert [each.stdout for each in resumed] == [f"{nodes.dir(rank) / trainer.step_6}\n" for rank in (0, 1)]
+    assert [each.stdout for each in resumed] == [f"{nodes.dir(rank) / trainer.resume_point}\n" for rank in (0, 1)]
     watchers = nodes.watch(*options)
     assert train(trainer, nodes.disks) == Outcome(6, uninterrupted.weights)
     for watcher in watchers:
