@@ -234,7 +234,7 @@ def storm(seed, late):
     ("cloud", "seed"),
     [
         ("gcs", 0),
-        ("azure", 0),
+        pytest.param("azure", 0, marks=pytest.mark.slow),
         *(pytest.param(cloud, seed, marks=pytest.mark.slow) for cloud in ("s3", "gcs", "azure") for seed in (1, 2, 3)),
     ],
 )

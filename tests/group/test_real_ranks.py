@@ -13,7 +13,11 @@ SHARDED = Trainer(
 NODE_0_SAVES = Trainer("../../group/two_nodes.py node-0-saves", "torch", "step-6.pt", Freeze("write_record", nth=8))
 
 
-@pytest.mark.parametrize(("trainer", "options"), [(SHARDED, ()), (NODE_0_SAVES, ("--writers", "0"))], ids=["all", "0"])
+@pytest.mark.parametrize(
+    ("trainer", "options"),
+    [(SHARDED, ()), pytest.param(NODE_0_SAVES, ("--writers", "0"), marks=pytest.mark.slow)],
+    ids=["all", "0"],
+)
 def test_a_node_is_killed_during_a_save_and_both_disks_are_wiped(nodes, s3_bucket, tmp_path, trainer, options):
     nodes = nodes.but(cli=nodes.cli.on(s3_bucket))
     uninterrupted = train(trainer, tmp_path / "reference")

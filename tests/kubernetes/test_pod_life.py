@@ -82,7 +82,11 @@ def test_a_preempted_pod_saves_and_drains_and_only_then_is_replaced_at_no_cost_i
     "values",
     [
         pytest.param({"runDir": "/data"}, id="run directory is an emptyDir's mount point"),
-        pytest.param({"volume": {"source": {"persistentVolumeClaim": {"claimName": "kept"}}}}, id="kept volume"),
+        pytest.param(
+            {"volume": {"source": {"persistentVolumeClaim": {"claimName": "kept"}}}},
+            id="kept volume",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_pod_killed_in_mid_save_is_replaced_and_ends_on_the_same_weights(

@@ -84,7 +84,13 @@ def test_a_store_that_will_not_copy_is_sent_the_bytes(cli, proxy, run):
     assert ckptsync.restored() == newest
 
 
-@pytest.mark.parametrize("case", ["all weights changed", "no reuse", "another tool replaced the source"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(pytest.param(case, marks=pytest.mark.slow) for case in ("all weights changed", "no reuse")),
+        "another tool replaced the source",
+    ],
+)
 def test_nothing_is_copied(cli, proxy, s3_bucket, run, case):
     ckptsync = cli.on(proxy.bucket)
     save(run, "step-1.safetensors", weights(1, 2))

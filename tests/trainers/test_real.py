@@ -12,9 +12,9 @@ from tests.trainers.harness import Outcome, train, training
 
 pytestmark = pytest.mark.timeout(900)
 
-# Starting a trainer costs seconds, so CI tries one disk for each, and leaves the rest to `--all`.
+# Starting a trainer costs seconds, so CI tries one disk for most, and leaves the rest to `--all`.
 IN_CI = {
-    "wiped": "torch-rename dcp-two-ranks hf-best-sharded lightning-link orbax ray keras",
+    "wiped": "torch-rename dcp-two-ranks hf-best-sharded orbax",
     "kept": "torch-in-place dcp-async torchsnapshot hf-two-ranks accelerate lightning-copy",
 }
 KILLS = [
