@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_TRAIN_V2_ENABLED="1")
-os.environ["RAY_worker_niceness"] = "0"  # At its default of 15, the other tests starve the worker.
+os.environ.update(RAY_worker_niceness="0")  # At its default of 15, the other tests starve the worker.
 os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = "0.2"  # Each save waits for the next check.
 
 import freezing
