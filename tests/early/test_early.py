@@ -10,6 +10,7 @@ from tests.support.files import safetensors, torch_zip
 from tests.support.layouts import finish, huggingface
 
 BLOCK = 8 << 20
+on_every_store = pytest.mark.parametrize("bucket", ["local", "s3", "gcs", "azure"], indirect=True)
 
 
 def sent(watcher):
@@ -30,6 +31,7 @@ def run(tmp_path):
     return tmp_path / "run"
 
 
+@on_every_store
 def test_in_place_by_rename_and_overwritten_each_is_sent_once_and_mostly_early(cli, bucket, run):
     ckptsync = cli.on(bucket)
     watcher = ckptsync.watch(run, "--metrics", "127.0.0.1:0", "--poll", "1h")
@@ -48,6 +50,7 @@ def test_in_place_by_rename_and_overwritten_each_is_sent_once_and_mostly_early(c
     assert ckptsync.restored("--all") == tree(run)
 
 
+@on_every_store
 def test_a_block_that_is_rewritten_after_it_was_sent_is_sent_again(cli, bucket, run):
     ckptsync = cli.on(bucket)
     watcher = ckptsync.watch(run, "--metrics", "127.0.0.1:0")
