@@ -3,7 +3,7 @@
 import asyncio
 import posixpath
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Final, NoReturn
 
@@ -18,7 +18,7 @@ from ckptsync.protocol.run import Run
 from ckptsync.session import Session
 from ckptsync.stores.base import Expect
 from ckptsync.watch.scanner import STAGING_NAME
-from ckptsync.world import each
+from ckptsync.world import each, wait_at_most
 
 WIDTH: Final = 64
 _BEATS_UNTIL_STALE: Final = 10
@@ -28,6 +28,10 @@ _WAY_ON: Final = "when one node is replaced, all must be started again, with the
 
 def _interval(session: Session) -> float:
     return session.group.pace(min(session.settings.heartbeat, 1.0), 500)
+
+
+def _did_not_join(session: Session, missing: list[int]) -> CkptsyncError:
+    return CkptsyncError(f"{named(missing)} did not join within {session.settings.join_timeout:g} s: {_WAY_ON}")
 
 
 @dataclass
@@ -53,9 +57,7 @@ class Roll:
         while missing := [rank for rank in ranks if not self._is_alive(rank)]:
             session.progress.missing_nodes = tuple(missing)
             if self._world.now() - began > session.settings.join_timeout:
-                raise CkptsyncError(
-                    f"{named(missing)} did not join within {session.settings.join_timeout:g} s: {_WAY_ON}"
-                )
+                raise _did_not_join(session, missing)
             if self._world.now() - reminded > _SECONDS_BETWEEN_REMINDERS:
                 reminded = self._world.now()
                 log.info(f"waiting for {named(missing)} to join")
@@ -138,8 +140,7 @@ class Applicant:
                 self._said = self._said.but(beat=self._said.beat + 1)
                 key = keys.announcement(self._session.group.rank)
                 await self._session.remote.write(key, self._said.encode(), Expect.ANYTHING)
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._news.wait(), _interval(self._session))
+                await wait_at_most(_interval(self._session), self._news.wait())
 
     def report(self, epoch: int, *, restored: bool) -> None:
         self._said = self._said.but(**{"restored" if restored else "damaged": epoch})
@@ -155,9 +156,7 @@ class Applicant:
                 knocked = await knock(session, run)
             if self._world.now() - began > session.settings.join_timeout:
                 missing = await self._absent() or [0]
-                raise CkptsyncError(
-                    f"{named(missing)} did not join within {session.settings.join_timeout:g} s: {_WAY_ON}"
-                )
+                raise _did_not_join(session, missing)
             await asyncio.sleep(_interval(session) / 2)
         session.regroup(run.pointer.sharing)
         return run

@@ -16,14 +16,13 @@ from ckptsync.protocol.restore import Filter
 from ckptsync.protocol.run import Run
 from ckptsync.protocol.target import Obstructed, Target
 from ckptsync.stores.base import Stat
-from ckptsync.stores.remote import Remote
+from ckptsync.stores.remote import READS_BEFORE_DAMAGED, Remote
 from ckptsync.transfer.blocks import MAX_FILE_SIZE, cut, digest_of
 from ckptsync.transfer.jobs import Source
 from ckptsync.transfer.mover import Mover
 from ckptsync.watch.scan import Kind, Node
 from ckptsync.world import each
 
-_READS_BEFORE_DAMAGED: Final = 4
 _LEFT_ALONE: Final = "another file of this name is here already, and is left as it is"
 
 
@@ -116,7 +115,7 @@ class LooseRestorer:
 
     async def _stage_file(self, stored: _Stored, staged: str) -> _Stored:
         self._target.needs_room_for(stored.stat.size, repr(stored.path))
-        for _ in range(_READS_BEFORE_DAMAGED):
+        for _ in range(READS_BEFORE_DAMAGED):
             hashes = await self._mover.fetch([stored.key], cut(stored.stat.size), None, staged)
             if stored.label.sha256 in (None, digest_of(hashes)):
                 return stored

@@ -44,7 +44,7 @@ _ANSWERS: Final = {
 }
 _BACKOFF: Final = wait_random_exponential(multiplier=0.1, max=5)
 _SECONDS_BETWEEN_WARNINGS: Final = 15.0
-_READS_BEFORE_DAMAGED: Final = 4
+READS_BEFORE_DAMAGED: Final = 4
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class Remote:
                 return True
             if isinstance(error, Garbled):
                 garbled += 1
-                return garbled >= _READS_BEFORE_DAMAGED
+                return garbled >= READS_BEFORE_DAMAGED
             if not isinstance(error, Transient) and not (essential and self.outlasts_refusals):
                 # One more try, because the store reads its credentials afresh after a refusal.
                 denied += 1
