@@ -1,10 +1,9 @@
 """Finds out by trying, before any checkpoint depends on it, whether a store enforces conditions and checksums."""
 
+import time
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass, replace
-
-import tenacity
 
 from ckptsync.logger import log
 from ckptsync.stores import open_store
@@ -123,13 +122,14 @@ def _is_stored(trial: _Trial, store: Store, content: bytes, condition: Condition
 
 def _put_patiently(store: Store, key: str, body: Body, condition: Condition) -> Version:
     """Beginning the whole probe again would write twice in a second again, and meet the same 429 for ever."""
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(lambda error: type(error) is Transient),
-        wait=tenacity.wait_fixed(WRITE_INTERVAL),
-        stop=tenacity.stop_after_attempt(3),
-        reraise=True,
-    )
-    return retrying(store.put, key, body, condition, {})
+    for _ in range(2):
+        try:
+            return store.put(key, body, condition, {})
+        except Transient as error:
+            if type(error) is not Transient:
+                raise
+            time.sleep(WRITE_INTERVAL)
+    return store.put(key, body, condition, {})
 
 
 def _unsafe(spec: StoreSpec, evidence: str) -> StoreError:

@@ -1,11 +1,11 @@
 """The store as the rest of ckptsync sees it: asynchronous, counted, and inside the one retry layer."""
 
+import asyncio
 import hashlib
+import random
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Final, TypeVar
-
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_random_exponential
 
 from ckptsync.errors import Damaged
 from ckptsync.logger import log
@@ -42,7 +42,8 @@ _ANSWERS: Final = {
     KeyRefused: "refused",
     CannotCopy: "refused",
 }
-_BACKOFF: Final = wait_random_exponential(multiplier=0.1, max=5)
+_FIRST_PAUSE: Final = 0.1
+_LONGEST_PAUSE: Final = 5.0
 _SECONDS_BETWEEN_WARNINGS: Final = 15.0
 READS_BEFORE_DAMAGED: Final = 4
 
@@ -127,34 +128,33 @@ class Remote:
     async def retrying(self, op: str | None, attempt: Callable[[], Awaitable[T]], *, essential: bool = True) -> T:
         first_failure: float | None = None
         garbled = denied = 0
+        longest_pause = _FIRST_PAUSE
+        while True:
+            try:
+                return await (self._counted(op, attempt) if op else attempt())
+            except StoreError as error:
+                now = self.world.now()
+                first_failure = now if first_failure is None else first_failure
+                if type(error) in _ANSWERS:
+                    raise
+                if isinstance(error, Garbled):
+                    if (garbled := garbled + 1) >= READS_BEFORE_DAMAGED:
+                        raise Damaged(str(error)) from error
+                elif not isinstance(error, Transient) and not (essential and self.outlasts_refusals):
+                    # One more try, because the store reads its credentials afresh after a refusal.
+                    if (denied := denied + 1) > 1 or not isinstance(error, Denied):
+                        raise
+                else:
+                    self._bear(op, error, now - first_failure)
+            await asyncio.sleep(random.uniform(0, longest_pause))
+            longest_pause = min(2 * longest_pause, _LONGEST_PAUSE)
 
-        def gives_up(state: RetryCallState) -> bool:
-            nonlocal first_failure, garbled, denied
-            assert state.outcome is not None
-            error = state.outcome.exception()
-            now = self.world.now()
-            first_failure = now if first_failure is None else first_failure
-            if type(error) in _ANSWERS:
-                return True
-            if isinstance(error, Garbled):
-                garbled += 1
-                return garbled >= READS_BEFORE_DAMAGED
-            if not isinstance(error, Transient) and not (essential and self.outlasts_refusals):
-                # One more try, because the store reads its credentials afresh after a refusal.
-                denied += 1
-                return not isinstance(error, Denied) or denied > 1
-            if self.patience is not None and now - first_failure >= self.patience:
-                raise StoreError(f"gave up on {self.location} after {self.patience:g} s of retries: {error}") from error
-            self.resent += 1
-            self.progress.store_trouble = str(error)
-            self._warn("a request to the store failed; trying again", op, error)
-            return False
-
-        retry = AsyncRetrying(retry=retry_if_exception_type(StoreError), stop=gives_up, wait=_BACKOFF, reraise=True)
-        try:
-            return await retry(self._counted, op, attempt) if op else await retry(_awaited, attempt)
-        except Garbled as error:
-            raise Damaged(str(error)) from error
+    def _bear(self, op: str | None, error: StoreError, seconds: float) -> None:
+        if self.patience is not None and seconds >= self.patience:
+            raise StoreError(f"gave up on {self.location} after {self.patience:g} s of retries: {error}") from error
+        self.resent += 1
+        self.progress.store_trouble = str(error)
+        self._warn("a request to the store failed; trying again", op, error)
 
     async def _counted(self, op: str, attempt: Callable[[], Awaitable[T]]) -> T:
         try:
@@ -170,8 +170,3 @@ class Remote:
         if self.world.now() - self._warned_at.get(message, float("-inf")) >= _SECONDS_BETWEEN_WARNINGS:
             self._warned_at[message] = self.world.now()
             log.warning(message, op=op, cause=str(error))
-
-
-async def _awaited(attempt: Callable[[], Awaitable[T]]) -> T:
-    """tenacity awaits only what is declared `async`."""
-    return await attempt()
