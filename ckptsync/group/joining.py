@@ -66,13 +66,12 @@ class Roll:
                 await asyncio.sleep(_interval(session) / 2)
         session.progress.missing_nodes = ()
         members = tuple(self._heard[rank].said.member for rank in ranks)
-        places = _presence_places(session, is_resuming=self._is_resuming)
+        place = _presence_place(session, is_resuming=self._is_resuming)
 
         def sharing() -> tuple[int, ...]:
-            disk = self._world.disk
-            return tuple(r for r in ranks if any(disk.node(f"{place}/{members[r - 1]}") for place in places))
+            return tuple(rank for rank in ranks if self._world.disk.node(f"{place}/{members[rank - 1]}"))
 
-        session.regroup(await self._world.offload(sharing) if members else ())
+        session.regroup(await self._world.offload(sharing) if members and place else ())
         return members
 
     async def hear_restored(self) -> None:
@@ -193,25 +192,25 @@ class Applicant:
 
     @contextmanager
     def _present(self) -> Iterator[None]:
-        disk, places = self._world.disk, _presence_places(self._session, is_resuming=self._said.is_resuming)
-        for place in places:
+        disk, place = self._world.disk, _presence_place(self._session, is_resuming=self._said.is_resuming)
+        if place:
             disk.append(f"{place}/{self.member}", b"")
         try:
             yield
         finally:
-            for place in places:
+            if place:
                 disk.remove(f"{place}/{self.member}")
                 disk.remove_if_empty(place)
 
 
-def _presence_places(session: Session, *, is_resuming: bool) -> list[str]:
+def _presence_place(session: Session, *, is_resuming: bool) -> str | None:
     """Where a file that one node leaves is seen by another only if the two have one run directory."""
     if is_resuming:
-        return [f"{session.root}/{STAGING_NAME}"]
+        return f"{session.root}/{STAGING_NAME}"
     # `watch` may not write into the run directory, and state that is kept elsewhere may be shared though that is not.
     state = posixpath.dirname(session.state.root) if session.group.rank else session.state.root
     is_beside = posixpath.dirname(state) == posixpath.dirname(session.root)
-    return [f"{state}/presence"] if is_beside and session.world.disk.same_mount(state, session.root) else []
+    return f"{state}/presence" if is_beside and session.world.disk.same_mount(state, session.root) else None
 
 
 async def knock(session: Session, run: Run) -> int:
