@@ -1,16 +1,23 @@
 """Whether `watch` or `sync` may write from this directory, and the swap that makes it the writer."""
 
-from typing import NoReturn
+import asyncio
+from typing import Final, NoReturn
 
+from ckptsync import paths
 from ckptsync.detect.model import Save
 from ckptsync.errors import NotOurs
 from ckptsync.group.joining import Applicant, Roll, group_ended, is_knocked
 from ckptsync.protocol.catalog import signature
-from ckptsync.protocol.pointer import Entry, Order, Pointer
+from ckptsync.protocol.pointer import Entry, Order, Pointer, Pruned
 from ckptsync.protocol.run import Run
 from ckptsync.session import Look, Session
 from ckptsync.state import EpochRecord
+from ckptsync.watch.excludes import final_name
+from ckptsync.watch.scan import Stamp
 from ckptsync.world import race
+
+_LOOKS_FOR_A_REWRITE: Final = 8
+_PAUSE_BETWEEN_LOOKS: Final = 0.25
 
 
 def is_current(record: EpochRecord | None, run: Run) -> bool:
@@ -101,7 +108,7 @@ async def _decide(
                 refuse(f"{session.root} was synced as node {members.index(member)} of {len(members)}")
             if await is_knocked(session):
                 raise group_ended(session)
-            if look and was_wiped(session, run, look):
+            if look and await _stays_wiped(session, run, look):
                 refuse(f"{where} holds checkpoints of this run, and {session.root} has none of them: it was wiped")
             return True, record
         if record and record.run == run.pointer.run:
@@ -125,7 +132,36 @@ def was_wiped(session: Session, run: Run, look: Look) -> bool:
     heads = (
         (save, run.heads.get(save.series, run.latest)) for save in saves if save.role in ("resume", run.latest.role)
     )
-    return all(comes_before(save, head, head.finished_ns) for save, head in heads)
+    return all(comes_before(save, head, head.finished_ns) and not _is_rewrite(run, save, head) for save, head in heads)
+
+
+def _is_rewrite(run: Run, save: Save, head: Entry) -> bool:
+    """With no steps to compare only mtimes are left, and an earlier epoch's may come from a clock that was ahead."""
+    if save.path != head.path or None not in (save.step, head.step) or head.order[0] == run.pointer.epoch:
+        return False
+    older: tuple[Entry | Pruned, ...] = (*run.saves_of[save.path], *run.pointer.pruned)
+    return all(each.finished_ns != save.finished_ns for each in older if each.path == save.path)
+
+
+async def _stays_wiped(session: Session, run: Run, look: Look) -> bool:
+    """A trainer that deletes its only checkpoint to write it again leaves, for a moment, what a wipe leaves."""
+    reused = {paths.name(head.path) for head in run.heads.values() if head.role == "resume"}
+    reused = {name for name in reused if not any(map(str.isdigit, name))}
+
+    def temporaries() -> dict[str, Stamp]:
+        names = {path: final_name(paths.name(path)) for path in look.scan.excluded}
+        return {path: look.scan.excluded[path].stamp for path, name in names.items() if name in {"", *reused}}
+
+    # Looks are counted, not seconds: a job that is suspended meanwhile has had no time to write.
+    looks_left = _LOOKS_FOR_A_REWRITE if reused else 0
+    while was_wiped(session, run, look):
+        if not looks_left:
+            return True
+        before = temporaries()
+        await asyncio.sleep(_PAUSE_BETWEEN_LOOKS)
+        look = await session.look(recognise=True)
+        looks_left = looks_left - 1 if temporaries() == before else _LOOKS_FOR_A_REWRITE
+    return False
 
 
 def _inherited(session: Session, look: Look) -> dict[str, Order]:
