@@ -43,6 +43,9 @@ class Pinner:
             await self._world.offload(self._intake.unpinning.pop().release)
 
     def _next_to_pin(self) -> Waiting | None:
+        if not self._intake.backlog:
+            return None
+
         def wants_it(waiting: Waiting) -> bool:
             lacks_pin = waiting.pin is None and waiting in self._intake.affordable
             is_free = not waiting.is_pinning and waiting is not self._intake.backlog.in_flight

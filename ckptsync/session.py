@@ -56,6 +56,7 @@ class Session:
         self.scanner = Scanner(self.world.disk, root, self.excludes)
         self._detector = self._new_detector()
         self._first_sync: bool | None = None
+        self._first_found_ns: int | None = None
 
     def _new_detector(self) -> Detector:
         return Detector(self.settings.rules, lambda path: self.world.disk.open(f"{self.root}/{path}"))
@@ -80,11 +81,18 @@ class Session:
         now = self.world.now()
         whole = await self.world.offload(lambda: self.scanner.scan(now))
         scan = without(whole, self.borrowed)
+        if self._first_sync and self._first_found_ns is None:
+            self._first_found_ns = self.catalog.first_found_ns(scan)
         if recognise and run is not None:
             await self.catalog.recognise(scan, self.mover)
-        context = replace(await self.catalog.context(scan), first_sync=self._first_sync, trainer=trainer)
-        if self.group.share != "whole":
-            context = replace(context, share=self.group.share, offered=self.offered)
+        context = replace(
+            await self.catalog.context(scan),
+            first_sync=self._first_sync,
+            first_found_ns=self._first_found_ns,
+            trainer=trainer,
+            share=self.group.share,
+            offered=self.offered,
+        )
         found = await self.world.offload(lambda: self._detector.survey(scan, context))
         survey, pruned = self.catalog.sift(found, scan)
         return Look(scan, survey, whole, pruned)

@@ -273,14 +273,13 @@ class Judge:
         first = self._memory.first_seen_at
         if not self._context.first_sync or first is None or candidate.path in self._context.committed:
             return False
+        signal, found_ns = candidate.claim.signal, self._context.first_found_ns
         nodes = (
-            self._disk.nodes[path] for path in candidate.files if is_essential(base(path)) or path == candidate.path
-        )
-        return all(node.changed_at <= first for node in nodes) and all(
-            self._disk.nodes[path].changed_at <= first
+            self._disk.nodes[path]
             for path in candidate.files
-            if candidate.claim.signal and candidate.claim.signal.covers(path)
+            if is_essential(base(path)) or path == candidate.path or (signal and signal.covers(path))
         )
+        return all(node.changed_at <= first and (found_ns is None or node.mtime_ns <= found_ns) for node in nodes)
 
     def _wake_at(self, time: float) -> None:
         if time > self._disk.scan.at:

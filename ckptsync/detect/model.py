@@ -97,6 +97,8 @@ class Context:
     """The newest commit of each series, from any epoch."""
     first_sync: bool = False
     """The destination had no checkpoint at start, so what the first scan found may have been copied, in any order."""
+    first_found_ns: int | None = None
+    """The newest mtime at that first scan, which an earlier process may have made. A later file is the trainer's."""
     trainer: Literal["unknown", "stopped", "succeeded"] = "unknown"
     """`stopped`: nothing is writing, so there is no need to wait for quiet. `succeeded`: and it exited 0."""
     pointers: frozenset[str] = frozenset()

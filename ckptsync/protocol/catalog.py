@@ -32,6 +32,10 @@ class _Copies(Document):
     stamps: dict[str, dict[str, tuple[int, int]]] = Field(default_factory=dict)
 
 
+class _FirstScan(Document):
+    newest_ns: int
+
+
 def signature(save: Save, nodes: Mapping[str, Node]) -> str:
     """The same for as long as the save's files are, across restarts too."""
     files = [(path, nodes[path].target or nodes[path].stamp) for path in save.files if nodes[path].kind != "dir"]
@@ -66,6 +70,14 @@ class Catalog:
             series={known.series: known for known in self._loaded(run.heads.values())},
             pointers=frozenset(ref.path for entry in wanted.values() for ref in entry.pointers),
         )
+
+    def first_found_ns(self, scan: Scan) -> int:
+        """Kept across restarts, or a name that was half rewritten before the first commit would pass for a copy."""
+        first = self._state.load("first-scan", _FirstScan) if self._ledger.found else None
+        if first is None:
+            first = _FirstScan(newest_ns=max((node.mtime_ns for node in scan.nodes.values()), default=0))
+            self._state.cache("first-scan", first)
+        return first.newest_ns
 
     def entry_of(self, save: Save, scan: Scan) -> Entry | None:
         """The commit that holds this very save."""
