@@ -30,7 +30,7 @@ def main():
     deadline = time.monotonic() + 60 * options.minutes
     same = f" --without {options.without}" if options.without else ""
     same += f" --nodes {options.nodes}" if options.nodes else ""
-    totals, faults = Counter(), Counter()
+    totals, faults, parts = Counter(), Counter(), Counter()
     gc.freeze()
     gc.set_threshold(50_000)
     with shrunk(), without(GUARDS.get(options.without, list)):
@@ -48,12 +48,14 @@ def main():
                 print(f"    replay: python -m tests.simulation --trace --seeds {seed}{same}", flush=True)
             sim = chaos.sim
             faults.update(chaos.faults + sim.network.faults)
+            parts.update(sim.bucket.parts)
             totals.update(
                 seeds=1, commits=sim.oracle.commits, requests=sim.network.requests.total(), jobs=len(sim.jobs)
             )
-    print(f"{totals['seeds']} seeds, {totals['failed']} failed, in {time.process_time():.0f} s of CPU")
+    print(f"{totals['seeds']} seeds, {totals['failed']} failed, in {time.process_time():.1f} s of CPU")
     print(f"{totals['jobs']} jobs, {totals['commits']} commits, {totals['requests']} requests")
-    print("faults:", ", ".join(f"{count} {name}" for name, count in sorted(faults.items())))
+    for title, counts in (("parts:", parts), ("faults:", faults)):
+        print(title, ", ".join(f"{count} {name}" for name, count in sorted(counts.items())))
     return 1 if totals["failed"] else 0
 
 

@@ -23,6 +23,7 @@ _MOMENTS = (
     ("delete", "*"),
     ("get", "*"),
 )
+_EVALUATOR = "evaluator"
 _OF_A_SAVE = (".ckptsync/data/", ".ckptsync/manifests/")
 
 
@@ -32,7 +33,7 @@ class Chaos:
         self.nodes = rng.choice((1,) * 12 + (2, 2, 2, 2, 3, 3, 4, rng.randint(5, 8)))
         self.nodes = nodes or self.nodes
         settings = {
-            "join_timeout": 30.0,
+            "join_timeout": 20.0,
             "node_timeout": 15.0,
             "settle": rng.choice((1.0, 3.0)),
             "poll": rng.choice((1.0, 5.0)),
@@ -42,6 +43,9 @@ class Chaos:
         }
         if rng.random() < 0.4:
             settings["keep_last"] = rng.choice((1, 1, 2))
+        for name, value in (("keep_every", 2), ("keep_best", "loss:min"), ("wait_for", _EVALUATOR)):
+            if rng.random() < 0.08:
+                settings[name] = value
         self.sim = sim = Simulation(seed, self._draw_style(), echo=echo, **settings)
         sim.slowness = rng.choice((1, 1, 10, 40))
         sim.event_delay = rng.choice((0.02, 0.2, 0.5, None))
@@ -112,6 +116,8 @@ class Chaos:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(asyncio.shield(self._starts[-1]), 30)
                 await asyncio.sleep(2 * sim.style.interval * rng.random())
+            if sim.oracle.listed and sim.settings.keys() & {"keep_best", "wait_for"}:
+                self._evaluate()
             await self._strike(rng.choice(self._kinds))
         await asyncio.sleep(2 * sim.style.interval * rng.random())
         await self._come_right()
@@ -141,6 +147,17 @@ class Chaos:
 
         self._starts.append(self.sim.spawn(start()))
 
+    def _evaluate(self):
+        """As `ckptsync ack` does, for most of the listed checkpoints."""
+        losses = {save_id: self.rng.random() for save_id in self.sim.oracle.listed if self.rng.random() < 0.7}
+
+        def ack(run):
+            for save_id, loss in losses.items():
+                run = run.with_acks([save_id], _EVALUATOR, "done", {"loss": loss})
+            return run
+
+        self.sim.aside("swap", ack)
+
     def _later(self, longest, action):
         self.sim.loop.call_later(longest * self.rng.random(), action)
 
@@ -149,8 +166,7 @@ class Chaos:
         # A run may come back on another number of nodes.
         if self.nodes > 1 and self.rng.random() < 0.2:
             count = self.rng.randint(1, self.nodes)
-        # Saves of one name are told apart by their times alone, so for those the clocks must not go back.
-        step = self.rng.choice((0, 0, self.rng.uniform(0 if self.sim.style.slots else -20, 20)))
+        step = self.rng.choice((0, 0, self.rng.uniform(-20, 20)))
         return self.sim.machines(count, skew=self._job.machines[0].skew + step)
 
     def _some_process(self):
@@ -192,7 +208,7 @@ class Chaos:
         self.sim.network.traps.append(Trap(*self.rng.choice(_MOMENTS), lambda request: "late", times=3))
 
     async def _prune(self):
-        self.sim.oracle.keep_last = 1
+        self.sim.oracle.rules["keep_last"] = 1
         pod = self.sim.aside("prune", keep_last=1).pod
         if self.rng.random() < 0.5:
             self._later(0.4, self.rng.choice((pod.freeze, pod.process.kill)))
@@ -295,8 +311,7 @@ class Chaos:
     def _check_leftovers(self):
         """Only where the last writer had the time to tidy up, and nothing can have arrived afterwards."""
         sim = self.sim
-        # A node that was cut off may begin an upload again after node 0 has cleared its attempt away.
-        delays = ("strand", "prune", "pause sidecar", *(["outage"] if self.nodes > 1 else []))
+        delays = ("strand", "prune", "pause sidecar")
         if (
             sim.network.faults["late"]
             or any(self.faults[kind] for kind in delays)

@@ -1,7 +1,6 @@
 """Machines, pods and jobs around one bucket. A scenario is a coroutine that plays the scheduler to them."""
 
 import asyncio
-import hashlib
 import itertools
 import random
 
@@ -14,10 +13,11 @@ from tests.simulation.miniature import miniature
 from tests.simulation.oracle import Oracle
 from tests.simulation.process import Process
 from tests.simulation.store import Bucket, Network, Trap
-from tests.simulation.trainer import LINK, MARKER, TRACKER, Style, Trainer
+from tests.simulation.trainer import LINK, MARKER, REUSED_NAMES, TRACKER, Style, Trainer
 
 _START = 1_800_000_000.0
 _LONGEST_RUN = 3_600.0
+_LONGEST_GAP_IN_A_REWRITE = 2.0
 
 
 class Simulation:
@@ -31,7 +31,7 @@ class Simulation:
         self.bucket = Bucket()
         self.network = Network(self.bucket, self.loop, self.rng, self.note)
         self.oracle = Oracle(self.network, self.clock, self.note)
-        self.oracle.keep_last = settings.get("keep_last")
+        self.oracle.rules = dict(settings)
         self.numbers = itertools.count(1)
         self.processes = {}
         self.jobs = []
@@ -44,17 +44,11 @@ class Simulation:
         self.volumes = {}
         self.expects_damage = False
         self.is_shrunk = True
-        self._trace, self._echo = [], echo
+        self._echo = echo
 
     def note(self, *words):
-        self._trace.append((self.clock.now, words))
         if self._echo:
             self._echo(f"{self.clock.now:9.4f} {' '.join(map(str, words))}")
-
-    def fingerprint(self):
-        """Of all that has happened, with the times."""
-        lines = (f"{at} {' '.join(map(str, words))}" for at, words in self._trace)
-        return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
 
     def run(self, scenario):
         """Raises `Violation`."""
@@ -63,13 +57,15 @@ class Simulation:
             self.loop.call_later(_LONGEST_RUN, self.clock.fail, Violation("liveness: the scenario never ends"))
             try:
                 self.clock.run_until(task.done)
+                if self.clock.failure:
+                    raise self.clock.failure
                 return task.result()
             finally:
                 self._echo = None
                 for process in self.processes.values():
                     process.kill()
                 self.loop.kill()
-                self.clock.run_ready()
+                self.clock.run_until(lambda: True)
 
     def spawn(self, coroutine):
         """A task whose failure is the run's."""
@@ -160,6 +156,21 @@ class Machine:
         self.has_written = False
         self.rollbacks = set()
         """The steps that a resume on this machine has asked for."""
+        self._bare_since = self._long_bare_at = None
+
+    def note_names(self):
+        """Follows whether the run directory has a checkpoint under a name that is used again."""
+        if not any(name.startswith(REUSED_NAMES) for name in self.volume.get(RUN).names):
+            self._bare_since = self._bare_since or self.now()
+        elif self._bare_since:
+            self._long_bare_at = self.now() if self._is_long_bare() else self._long_bare_at
+            self._bare_since = None
+
+    def was_long_bare(self, since):
+        return self._is_long_bare() or (self._long_bare_at or 0) >= since
+
+    def _is_long_bare(self):
+        return bool(self._bare_since) and self.now() - self._bare_since >= _LONGEST_GAP_IN_A_REWRITE
 
 
 class Pod:
@@ -198,6 +209,8 @@ class Pod:
                 self.process.loop.thaw()
 
     def _on_change(self):
+        if self.sim.style.slots:
+            self.machine.note_names()
         if self.process and self.sim.event_delay is not None:
             self.process.prompt(self.sim.event_delay)
 
@@ -308,10 +321,8 @@ class Job:
         if process.exit_code == 6 and not self.sim.oracle.is_fenced(process):
             raise Violation(f"P2: {process.name} finds damage: {process.error}")
         is_rightful = writer is not None and writer.pod.job is self and self is self.sim.jobs[-1]
-        # Between deleting its only save and writing the next, such a trainer's directory does look wiped.
-        looks_wiped = (
-            self.sim.style.slots and self.sim.style.replaces == "delete first" and "wiped" in str(process.error)
-        )
+        # A trainer that has deleted its only save, and for seconds begins no other, has wiped its directory.
+        looks_wiped = "wiped" in str(process.error) and process.pod.machine.was_long_bare(since=process.started_at)
         is_rightful = is_rightful and process.pod.machine.has_written and not looks_wiped
         if process.exit_code == 2 or (process.exit_code == 4 and is_rightful):
             raise Violation(f"liveness: {process.name} refuses its own run: {process.error}")

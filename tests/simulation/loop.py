@@ -1,10 +1,10 @@
 """Virtual time, and one event loop for each simulated process, so that each can be frozen or killed on its own."""
 
 import asyncio
-import heapq
 import itertools
 from collections import deque
-from contextvars import copy_context
+from functools import partial
+from heapq import heappop, heappush
 
 # Wall-clock floats are coarser than this clock's, and a wait that rounds to nothing would never end.
 _SHORTEST_WAIT = 1e-6
@@ -20,58 +20,49 @@ def require(condition, message):
         raise Violation(message)
 
 
-class Call:
-    __slots__ = ("args", "callback", "context", "loop")
+class Call(list):
+    """A loop, a callback and its arguments. A list, because a seed makes thousands, and a list is made in C."""
 
-    def __init__(self, loop, callback, args, context):
-        self.loop, self.callback, self.args, self.context = loop, callback, args, context
+    __slots__ = ()
 
     def cancel(self):
-        self.callback = None
+        self[1] = None
 
 
 class Clock:
     def __init__(self):
         self.now = 0.0
         self.ready = deque()
+        self.timers = []
+        self.numbers = itertools.count()
         self.failure = None
-        self._timers = []
-        self._numbers = itertools.count()
-
-    def at(self, when, call):
-        heapq.heappush(self._timers, (when, next(self._numbers), call))
-        return call
 
     def fail(self, error):
-        """Ends the run after this step. Raised instead, the error would pass through the code under test."""
+        """Ends the run after this instant. Raised instead, the error would pass through the code under test."""
         self.failure = self.failure or error
 
     def run_until(self, is_done):
-        while True:
-            self.run_ready()
-            if self.failure:
-                raise self.failure
-            if is_done():
-                return
-            when, _, call = heapq.heappop(self._timers)
-            if call.callback:
-                self.now = max(self.now, when)
-                self.ready.append(call)
-
-    def run_ready(self):
-        ready, running, steps = self.ready, None, 0
+        """It ends only between two instants."""
+        ready, timers, running, steps = self.ready, self.timers, None, 0
         try:
-            while ready:
-                call = ready.popleft()
-                loop = call.loop
-                if call.callback is None:
+            while True:
+                if ready:
+                    call = ready.popleft()
+                elif self.failure or is_done():
+                    return
+                else:
+                    when, _, call = heappop(timers)
+                    if call[1] and when > self.now:
+                        self.now, steps = when, 0
+                loop, callback, args = call
+                if callback is None:
                     continue
                 if loop.frozen is not None:
                     loop.frozen.append(call)
                     continue
                 if loop is not running:
                     asyncio._set_running_loop(running := loop)
-                call.context.run(call.callback, *call.args)
+                callback(*args)
                 if (steps := steps + 1) > _STEPS_IN_ONE_INSTANT:
                     raise Violation(f"liveness: {loop.name} spins without ever waiting")
         finally:
@@ -79,37 +70,36 @@ class Clock:
 
 
 class Loop(asyncio.AbstractEventLoop):
+    """It keeps no context variables apart, since only the Python API sets one."""
+
     def __init__(self, clock, name):
         self.name = name
         self.frozen = None
         """While it is frozen, the calls that have come due."""
+        self.create_future = partial(asyncio.Future, loop=self)
         self._clock = clock
-        self._context = copy_context()
-        self._tasks = {}
+        self._tasks = []
         self._is_dead = False
 
     def time(self):
         return self._clock.now
 
     def call_soon(self, callback, *args, context=None):
-        call = Call(self, callback, args, self._context if context is None else context)
-        self._clock.ready.append(call)
+        self._clock.ready.append(call := Call((self, callback, args)))
         return call
 
     def call_later(self, delay, callback, *args, context=None):
-        return self.call_at(self._clock.now + delay, callback, *args, context=context)
+        clock, call = self._clock, Call((self, callback, args))
+        heappush(clock.timers, (clock.now + delay + _SHORTEST_WAIT, next(clock.numbers), call))
+        return call
 
     def call_at(self, when, callback, *args, context=None):
-        call = Call(self, callback, args, self._context if context is None else context)
-        return self._clock.at(when + _SHORTEST_WAIT, call)
+        return self.call_later(when - self._clock.now, callback, *args)
 
-    def create_future(self):
-        return asyncio.Future(loop=self)
-
-    def create_task(self, coro, *, name=None, context=None):
-        task = asyncio.Task(coro, loop=self, name=name, context=context)
-        self._tasks[task] = None
-        task.add_done_callback(self._tasks.pop)
+    def create_task(self, coro, **options):
+        if len(self._tasks) % 64 == 63:
+            self._tasks = [task for task in self._tasks if not task.done()]
+        self._tasks.append(task := asyncio.Task(coro, loop=self, **options))
         return task
 
     def get_debug(self):
@@ -133,5 +123,6 @@ class Loop(asyncio.AbstractEventLoop):
         """Python has to unwind the tasks, so the caller first cuts them off from the disk and the store."""
         self._is_dead = True
         self.thaw()
-        for task in list(self._tasks):
+        for task in self._tasks:
             task.cancel()
+        self._tasks = []

@@ -3,23 +3,22 @@
 import random
 import sys
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cache
+from functools import cache, lru_cache, partial
 from types import SimpleNamespace
 from unittest import mock
 
-import structlog
 from annotated_types import Ge
-from tenacity import AsyncRetrying
 
-from ckptsync import session
+from ckptsync import logger, session
 from ckptsync.group.messages import Part
-from ckptsync.protocol import heartbeat, ledger
+from ckptsync.protocol import heartbeat, ledger, resume
+from ckptsync.protocol.documents import Document
 from ckptsync.protocol.manifest import Manifest, Member
-from ckptsync.stores import base, remote
-from ckptsync.stores.base import StoreError
+from ckptsync.stores import base
 from tests.simulation.trainer import PART_SIZE
 
 PAGE_ENTRIES = 3
+WAIT_FOR_A_LIVE_WRITER = 12.0
 
 
 @cache
@@ -27,23 +26,10 @@ def _excludes(patterns, compile_excludes=session.compile_excludes):
     return cache(compile_excludes(patterns))
 
 
-def _retrying(**policy):
-    """tenacity takes a fifth of a seed's time, so it is brought in only once a first attempt has failed."""
-
-    async def call(attempt, *args):
-        try:
-            return await attempt(*args)
-        except StoreError as error:
-            failures = [error]
-
-        async def again():
-            if failures:
-                raise failures.pop()
-            return await attempt(*args)
-
-        return await AsyncRetrying(**policy)(again)
-
-    return call
+def _remembering_decode():
+    """Nodes poll the same few objects over and over, and what is decoded is frozen."""
+    decode = lru_cache(256)(Document.decode.__func__)
+    return mock.patch.object(Document, "decode", classmethod(decode))
 
 
 def _allow_blocks_of(size):
@@ -63,6 +49,7 @@ def shrunk():
                 if name.startswith("ckptsync.") and hasattr(module, "MIN_PART_SIZE"):
                     stack.enter_context(mock.patch.object(module, "MIN_PART_SIZE", PART_SIZE))
             stack.enter_context(mock.patch.object(ledger, "PAGE_ENTRIES", PAGE_ENTRIES))
+            stack.enter_context(mock.patch.object(resume, "LONGEST_WAIT", WAIT_FOR_A_LIVE_WRITER))
             _allow_blocks_of(PART_SIZE)
             stack.callback(_allow_blocks_of, real_size)
         yield
@@ -70,17 +57,16 @@ def shrunk():
 
 @contextmanager
 def miniature(seed, on_log, is_shrunk):
-    def log(logger, level, fields):
-        on_log(level, fields.pop("event"), fields)
-        raise structlog.DropEvent
+    def log(level, event, **fields):
+        on_log(level, event, fields)
 
+    levels = {level: partial(log, level) for level in ("debug", "info", "warning", "error")}
     with ExitStack() as stack:
         stack.enter_context(shrunk() if is_shrunk else nullcontext())
         stack.enter_context(mock.patch.object(session, "compile_excludes", _excludes))
-        stack.enter_context(mock.patch.object(remote, "AsyncRetrying", _retrying))
+        stack.enter_context(_remembering_decode())
         stack.enter_context(mock.patch.object(heartbeat, "os", SimpleNamespace(getpid=lambda: 1)))
-        stack.callback(structlog.configure, **structlog.get_config())
-        structlog.configure([log], structlog.make_filtering_bound_logger(0), cache_logger_on_first_use=False)
+        stack.enter_context(mock.patch.object(logger, "_OWN", SimpleNamespace(**levels)))
         stack.callback(random.setstate, random.getstate())
         random.seed(seed)  # The retry layer draws its jitter from the global generator.
         yield

@@ -24,7 +24,8 @@ def _blocks(data, size):
 
 class Oracle:
     def __init__(self, network, clock, note):
-        self.keep_last = None
+        self.rules = {}
+        """The retention settings."""
         self.listed = {}
         """The save that each listed id holds."""
         self.latest = None
@@ -40,6 +41,7 @@ class Oracle:
         self._abandoned = set()
         self._serial = 0
         self._relying = defaultdict(dict)
+        self._entries = {}
         self._needs = {}
         self._pages = {}
         self._bases = {}
@@ -106,12 +108,14 @@ class Oracle:
         for name in [name for name in self._needs if name not in wanted and name not in pages]:
             for key in self._needs.pop(name):
                 self._relying[key] = {need: value for need, value in self._relying[key].items() if need[0] != name}
-        dropped = [self.listed.pop(name) for name in list(self.listed) if name not in wanted]
+        dropped = [(self.listed.pop(name), entry) for name, entry in self._entries.items() if name not in wanted]
+        self._entries = wanted
         for name, entry in wanted.items():
             if name not in self.listed:
                 self.listed[name] = self._admit(entry)
-        for save in dropped:
-            self._check_expired(save)
+        for save, entry in dropped:
+            self._check_expired(save, entry)
+            self._check_unprotected(save, entry)
 
         opens = pointer["epoch"] != before.get("epoch")
         self._check_writer(sender, pointer["nonce"] != before.get("nonce"))
@@ -186,12 +190,28 @@ class Oracle:
     def _check_stored(self, what, places, data):
         require(data is not None and data in map(self._bucket.data, places), f"P2: {what} is listed, and lost")
 
-    def _check_expired(self, save):
+    def _check_expired(self, save, entry):
         kept = [other for other in self.listed.values() if other.is_export == save.is_export]
         newer = [other for other in kept if other.serial >= save.serial or save.job is not other.job]
         is_overwritten = sum(other.path == save.path for other in newer) >= _SAVES_KEPT_OF_A_NAME
-        is_old = self.keep_last is not None and (len(newer) >= self.keep_last or save in self._abandoned)
+        if keep_last := self.rules.get("keep_last"):
+            is_old = len(newer) >= keep_last or save in self._abandoned
+        else:
+            is_old = "keep_best" in self.rules or ("keep_every" in self.rules and entry["step"] is not None)
         require(is_overwritten or is_old, f"P2: {save} left the history, and no rule lets it go")
+
+    def _check_unprotected(self, save, entry):
+        if entry["abandoned"]:
+            return
+        rules, step, loss = self.rules, entry["step"], entry["metrics"].get("loss")
+        rest = [other for other in self._entries.values() if other["series"] == entry["series"]]
+        if "wait_for" in rules:
+            require(rules["wait_for"] in entry["acks"], f"P2: {save} left the history before it was evaluated")
+        if "keep_every" in rules and step is not None and step % rules["keep_every"] == 0:
+            require(any(other["step"] == step for other in rest), f"P2: {save} left the history, despite --keep-every")
+        if "keep_best" in rules and loss is not None:
+            is_beaten = any(other["metrics"].get("loss", 1) <= loss for other in rest)
+            require(is_beaten, f"P2: {save} left the history, and was the best")
 
     def _check_mirror(self, key, request, is_late):
         is_stale = is_late or (self.is_fenced(request.sender) and request.sender.command != "prune")

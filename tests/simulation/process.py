@@ -16,6 +16,7 @@ from ckptsync.state import State
 from ckptsync.stores.base import Transient
 from ckptsync.stores.remote import Remote
 from ckptsync.stores.spec import Location
+from ckptsync.transfer import jobs
 from tests.simulation.disk import RUN, Disk
 from tests.simulation.loop import Loop, Violation
 from tests.simulation.store import Connection
@@ -29,6 +30,7 @@ class World:
     def __init__(self, process):
         self._sim, self._loop = process.sim, process.loop
         self._store = Connection(self._sim.network, process)
+        self._early_store = Connection(self._sim.network, process, "sent during the write")
         self._jobs = {}
         self.disk = Disk(process.pod.machine.volume, process.before_write)
         self.host = process.pod.machine.name
@@ -48,8 +50,10 @@ class World:
 
     async def work(self, job):
         network, ended = self._sim.network, self._loop.create_future()
+        is_early = job.func is jobs.put_part and job.args[0].may_grow
+        store = self._early_store if is_early else self._store
         self._jobs[ended] = reply = self._start(
-            partial(job, self._store, self.disk), network.latency() * self._sim.slowness, network.latency(), ended
+            partial(job, store, self.disk), network.latency() * self._sim.slowness, network.latency(), ended
         )
         return await reply
 
@@ -103,6 +107,7 @@ class Process:
         self.loop = Loop(self.sim.clock, self.name)
         self.world = World(self)
         self.progress = Progress()
+        self.started_at = self.world.now()
         self.is_resuming = command in ("resume", "run")
         self.exit_code = self.verdict = self.error = self.point = self.life = None
         self.exited = self.sim.loop.create_future()

@@ -23,6 +23,8 @@ class Bucket:
         self.uploads = {}
         self.copies_parts = True
         self.on_change = lambda key: None
+        self.parts = Counter()
+        """Those that became part of an object, by how they got there."""
         self._numbers = itertools.count(1)
 
     def data(self, key):
@@ -62,20 +64,22 @@ class Bucket:
         self.uploads.setdefault(key, {})[upload] = {}
         return upload
 
-    def put_part(self, key, upload, number, data):
-        self._parts(key, upload)[number] = data
+    def put_part(self, key, upload, number, data, origin):
+        self._parts(key, upload)[number] = data, origin
         return hashlib.md5(data, usedforsecurity=False).hexdigest()
 
     def copy_part(self, key, upload, number, span):
-        return self.put_part(key, upload, number, self._source(span.key, span.seen)[span.offset :][: span.length])
+        data = self._source(span.key, span.seen)[span.offset :][: span.length]
+        return self.put_part(key, upload, number, data, "reused")
 
     def complete(self, key, upload, receipts, condition, metadata):
         stored = self._parts(key, upload)
-        parts = [stored.get(number, b"") for number in range(1, len(receipts) + 1)]
+        parts, origins = zip(*(stored.get(number + 1, (b"", None)) for number in range(len(receipts))), strict=True)
         if [hashlib.md5(part, usedforsecurity=False).hexdigest() for part in parts] != list(receipts):
             raise UploadGone(key)
         version = self.put(key, b"".join(parts), condition, metadata)
         del self.uploads[key][upload]
+        self.parts.update(origins)
         return version
 
     def discard(self, key):
@@ -211,8 +215,8 @@ class Connection:
 
     checksum_kind = "md5"
 
-    def __init__(self, network, sender):
-        self._network, self._sender = network, sender
+    def __init__(self, network, sender, origin="sent after the write"):
+        self._network, self._sender, self._origin = network, sender, origin
         self.copies_parts = network.bucket.copies_parts
 
     def _send(self, op, key, *args):
@@ -251,7 +255,7 @@ class Connection:
         return self._send("begin", key)
 
     def put_part(self, key, upload, number, body):
-        return self._send("put_part", key, upload, number, self._read(body))
+        return self._send("put_part", key, upload, number, self._read(body), self._origin)
 
     def copy_part(self, key, upload, number, span):
         return self._send("copy_part", key, upload, number, span)

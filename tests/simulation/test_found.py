@@ -1,6 +1,7 @@
 """The faults that seeds have found. A seed means another run after any change, so each is kept as a scenario."""
 
 import asyncio
+from copy import copy
 
 import pytest
 
@@ -92,3 +93,63 @@ async def test_a_file_that_was_taken_for_loose_is_not_sent_over_its_published_ch
     sim.network.calm()
     await asyncio.sleep(20)
     assert save.is_shown_by(sim.bucket.data)
+
+
+@simulated(Style(slots=1))
+async def test_a_name_that_is_half_rewritten_before_the_first_commit_does_not_pass_for_a_copy(sim):
+    first = await sim.started()
+    sim.hold("put", POINTER, times=1000)
+    await first.trainer.save()
+    await asyncio.sleep(1)
+    first.machines[0].volume.store(f"{RUN}/last/__0_0.distcp", first.trainer._plan(2).files[0, "last/__0_0.distcp"])
+    first.kill()
+    sim.network.calm()
+    job = await sim.started(first.machines, saves=1)
+    assert job.resumed_from is None
+
+
+@simulated(Style("file", slots=1, replaces="delete first"))
+async def test_a_watcher_that_starts_just_after_the_only_checkpoint_was_deleted_waits_for_its_rewrite(sim):
+    job = await sim.started(saves=1)
+    job.machines[0].volume.remove(f"{RUN}/last.safetensors")
+    job.pods[0].process.kill()
+    await asyncio.sleep(1.5)
+    await sim.check_restore(await job.trainer.save())
+
+
+@simulated(Style("file", slots=1))
+async def test_a_watcher_waits_for_a_rewrite_as_long_as_its_temporary_file_grows(sim):
+    job = await sim.started(saves=1)
+    volume = job.machines[0].volume
+    volume.remove(f"{RUN}/last.safetensors")
+    await job.drain()
+    watcher = job.pods[0].start("watch")
+    for _ in range(10):
+        volume.append(f"{RUN}/last.safetensors.tmp", b"more")
+        await asyncio.sleep(1)
+    assert watcher.is_alive
+    assert await watcher.exited == 4
+
+
+@simulated(Style("file", slots=1))
+async def test_a_name_that_was_rewritten_under_a_clock_that_is_behind_is_no_wipe(sim):
+    await (await sim.started(saves=1)).drain()
+    job = await sim.started(sim.machines(skew=-600))
+    job.pods[0].freeze()
+    await job.trainer.save()
+    job.pods[0].process.kill()
+    job.thaw()
+    await sim.check_restore(job.trainer.last)
+
+
+@simulated(Style("file", slots=1))
+async def test_an_older_save_that_was_put_back_is_no_rewrite(sim):
+    first, path = await sim.started(saves=1), f"{RUN}/last.safetensors"
+    old = copy(first.machines[0].volume.get(path))
+    await sim.committed(await first.trainer.save())
+    await first.drain()
+    job = await sim.started()
+    await job.drain()
+    job.machines[0].volume.store(path, old.data)
+    job.machines[0].volume.set_attributes(path, old.mode, old.mtime_ns)
+    assert await job.pods[0].start("watch").exited == 4

@@ -11,11 +11,12 @@ from tests.simulation.miniature import shrunk
 from tests.support.servers import REPO
 
 _FINGERPRINTS = """
+import hashlib
 from tests.simulation.chaos import Chaos
 for seed, nodes in enumerate([1] * 8 + [3] * 4):
-    chaos = Chaos(seed, nodes=nodes)
-    chaos.run()
-    print(seed, chaos.sim.fingerprint())
+    trace = []
+    Chaos(seed, trace.append, nodes).run()
+    print(seed, hashlib.sha256(repr(trace).encode()).hexdigest())
 """
 
 

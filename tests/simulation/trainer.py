@@ -17,6 +17,7 @@ TRACKER = "latest_checkpointed_iteration.txt"
 LINK = "newest"
 LOG = "train.log"
 EXPORT = "best.safetensors"
+REUSED_NAMES = ("last", "slot-")
 PART_SIZE = 256
 
 
