@@ -1,18 +1,21 @@
 """`follow --exec`: downloads a checkpoint, runs the user's command on it, and records how that went."""
 
+import asyncio
 import json
 import os
-import subprocess
+import resource
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final
 
 from ckptsync.api.checkpoint import Checkpoint
+from ckptsync.cli.frame import complete
 from ckptsync.errors import Damaged, NoCheckpoint, UsageError
+from ckptsync.job.command import Command
 from ckptsync.logger import log
 
 _PAUSE_AFTER_FAILURE: Final = 1.0
@@ -67,14 +70,19 @@ class Evaluation:
             "CKPTSYNC_STEP": "" if checkpoint.step is None else str(checkpoint.step),
             "CKPTSYNC_METRICS_FILE": str(metrics_file),
         }
-        command = subprocess.Popen(["/bin/sh", "-c", self.script, "sh", path], env=os.environ | variables)
+        return complete(_to_its_end(["/bin/sh", "-c", self.script, "sh", str(path)], os.environ | variables))
+
+
+async def _to_its_end(argv: Sequence[str], env: Mapping[str, str]) -> int:
+    """A signal arrives as a cancellation, and so never between the command's start and our hold on it."""
+    with closing(Command(argv, env, resource.getrlimit(resource.RLIMIT_NOFILE)[0])) as command:
         try:
-            return command.wait()
-        finally:
-            command.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                command.wait(_TIME_TO_STOP)
-            command.kill()
+            await command.exited()
+            await command.clear_up(_TIME_TO_STOP)
+        except asyncio.CancelledError:
+            await command.stop(_TIME_TO_STOP)
+            raise
+        return await command.exited()
 
 
 class _Failed(Exception):

@@ -169,8 +169,10 @@ def complete(work: Coroutine[Any, Any, T]) -> T:
 
     try:
         return asyncio.run(main())
-    except asyncio.CancelledError:
-        raise SystemExit(128 + received[0]) from None
+    finally:
+        # Also if it came too late to cancel anything, or a command with more to do would carry on.
+        if received:
+            raise SystemExit(128 + received[0])
 
 
 def print_path(path: str | os.PathLike[str]) -> None:

@@ -16,7 +16,8 @@ from ckptsync.errors import CkptsyncError
 from ckptsync.job import keeper
 from ckptsync.logger import log
 from ckptsync.paths import shown
-from ckptsync.world import World, wait_at_most
+from ckptsync.threads import Threads
+from ckptsync.world import wait_at_most
 
 # The keeper's command line must not name ckptsync, in a path either. `pkill -f ckptsync` would signal both of us, which
 # would pass for a signal to everyone, and the command would never get it.
@@ -51,11 +52,11 @@ def _refusal(program: str, number: int) -> CannotRun:
 
 
 class Command:
-    def __init__(self, world: World, argv: Sequence[str], env: Mapping[str, str], open_files: int) -> None:
+    def __init__(self, argv: Sequence[str], env: Mapping[str, str], open_files: int) -> None:
         """Starts it. `open_files` is the soft limit that it gets."""
-        self._world = world
         self._program = argv[0]
         self._is_signalled = False
+        self._threads = Threads()
         self._channel, theirs = socket.socketpair()
         python = os.path.realpath(sys.executable)
         with theirs:
@@ -66,8 +67,8 @@ class Command:
                 {**env, "CKPTSYNC_KEEPER": keeper.__file__},
                 setsigmask=signal.valid_signals(),
             )
-        self._exited = asyncio.ensure_future(world.offload(self._read_report))
-        self._all_gone = asyncio.ensure_future(world.offload(lambda: os.waitpid(self._keeper, 0)))
+        self._exited = asyncio.ensure_future(self._threads.run(self._read_report))
+        self._all_gone = asyncio.ensure_future(self._threads.run(lambda: os.waitpid(self._keeper, 0)))
 
     def relay(self, number: int) -> None:
         """Pass on a signal that we got, unless the command got it too."""
@@ -102,6 +103,7 @@ class Command:
         """Kills whatever is left."""
         self._end_orders()
         self._channel.close()
+        self._threads.close()
 
     def _terminate(self) -> None:
         self._is_signalled = True

@@ -96,7 +96,7 @@ class Supervisor:
 
     async def _attempt(self, point: ResumePoint | None, restarts: int) -> _Outcome:
         env, grace = self._environment(point, restarts), self._settings.grace
-        self._command = command = Command(self._session.world, self._job.argv, env, self._job.open_files)
+        self._command = command = Command(self._job.argv, env, self._job.open_files)
         joined, sidecar, succeeded = self._session.ledger.run, Sidecar(self._session), False
         log.info("started the command")
         try:

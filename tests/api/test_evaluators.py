@@ -2,9 +2,11 @@
 
 import json
 import shutil
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 import ckptsync
@@ -207,6 +209,17 @@ def test_a_signal_stops_the_command_and_marks_nothing(rig, cli):
     follower.wait_until(lambda: "begun" in follower.stdout, "the command")
     assert "stopped" in follower.stop(143).stdout
     assert rig.dest.latest().acks == {}
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_nothing_that_the_command_started_outlives_the_follower(rig, cli, number):
+    rig.save(1)
+    rig.sync()
+    follower = cli.start("follow", rig.bucket.url, "--exec", "sleep 300 & echo pid $! end; wait")
+    follower.wait_until(lambda: "end" in follower.stdout, "the command")
+    evaluator = psutil.Process(int(follower.stdout.split()[-2]))
+    follower.signal(number)
+    wait_until(lambda: not evaluator.is_running(), "the evaluator's end")
 
 
 def test_the_commands_with_no_exec(rig, cli):

@@ -13,7 +13,6 @@ import time
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -74,9 +73,8 @@ def test_a_command_that_has_left_our_group_still_gets_the_groups_signal(job):
 @pytest.mark.quick
 def test_a_signal_to_everyone_just_before_the_command_exists_is_not_lost():
     async def scenario():
-        world = SimpleNamespace(offload=asyncio.to_thread)
         before = set(children_of(os.getpid()))
-        with closing(Command(world, ["sleep", "5"], os.environ, 256)) as command:
+        with closing(Command(["sleep", "5"], os.environ, 256)) as command:
             (keeper,) = set(children_of(os.getpid())) - before
             os.kill(keeper, signal.SIGTERM)
             command.relay(signal.SIGTERM)
