@@ -1,64 +1,26 @@
 """The real world: this machine's clock and disk, threads for small requests, and processes for bytes."""
 
-import asyncio
-import queue
 import secrets
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import closing, contextmanager
-from contextvars import copy_context
-from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ckptsync.config import Settings
 from ckptsync.courtesy import default_workers
 from ckptsync.disk import Disk
 from ckptsync.progress import Progress
-from ckptsync.stores import open_store
+from ckptsync.stores import access_finder, open_store
 from ckptsync.stores.base import Store
 from ckptsync.stores.probe import probe
 from ckptsync.stores.remote import Remote
 from ckptsync.stores.spec import Location, StoreSpec
+from ckptsync.threads import Threads
 from ckptsync.transfer.pool import Pool
 from ckptsync.world import Job
 
 T = TypeVar("T")
-
-
-class _Threads:
-    """Daemon threads, as many as are busy. The standard executor joins its threads at exit, so one hung request
-    would hold the process past its drain timeout."""
-
-    def __init__(self) -> None:
-        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
-        self._idle = threading.Semaphore(0)
-        self._started = 0
-
-    async def run(self, call: Callable[[], T]) -> T:
-        future: Future[T] = Future()
-        self._calls.put((future, partial(copy_context().run, call)))
-        if not self._idle.acquire(blocking=False):
-            self._started += 1
-            threading.Thread(target=self._serve, daemon=True).start()
-        return await asyncio.wrap_future(future)
-
-    def _serve(self) -> None:
-        while (order := self._calls.get()) is not None:
-            future, call = order
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(call())
-                except BaseException as error:
-                    future.set_exception(error)
-            del order, future, call
-            self._idle.release()
-
-    def close(self) -> None:
-        for _ in range(self._started):
-            self._calls.put(None)
 
 
 class RealWorld:
@@ -66,20 +28,21 @@ class RealWorld:
         self.spec = spec
         self.disk = disk
         self.host = socket.gethostname()
-        self._store = open_store(spec)
-        self._threads = _Threads()
-        self._pool = Pool(workers, disk)
+        self._find_access = access_finder(spec)
+        self._store = open_store(spec, self._find_access)
+        self._threads = Threads()
+        self._pool = Pool(workers, disk, self._find_access)
         self._is_probed = False
 
     async def probe(self) -> None:
         if self._is_probed:
             return
         self._pool.warm(self.spec)
-        spec = await self.offload(lambda: probe(self.spec))
+        spec = await self.offload(lambda: probe(self.spec, self._find_access))
         self._is_probed = True
         if spec != self.spec:
             self.spec = spec
-            self._store = open_store(spec)
+            self._store = open_store(spec, self._find_access)
             self._pool.close()
         self._pool.warm(spec)
 

@@ -219,7 +219,7 @@ class AzureStore:
             yield azure.container.get_blob_client(name)
 
     def _attributes(self, key: str, metadata: Metadata) -> Arguments:
-        tier = wire.storage_class(self._spec, key)
+        tier = self._spec.storage_class_of(key)
         return {"metadata": dict(metadata), "standard_blob_tier": tier and _TIERS[tier.lower()]} | self._encryption()
 
     def _encryption(self) -> Arguments:

@@ -246,7 +246,7 @@ class GcsStore:
     def _resource(self, key: str, metadata: Metadata) -> Resource:
         # Never empty: a rewrite with an empty body keeps its source's metadata.
         resource: Resource = {"contentType": _CONTENT_TYPE, "metadata": dict(metadata)}
-        if storage_class := wire.storage_class(self._spec, key):
+        if storage_class := self._spec.storage_class_of(key):
             resource["storageClass"] = storage_class.upper()
         return resource
 

@@ -1,19 +1,15 @@
-"""S3, and stores that speak its protocol, through botocore."""
+"""S3, and stores that speak its protocol."""
 
 import base64
 import hashlib
 import io
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, cast
-
-from botocore.awsrequest import AWSPreparedRequest
-from botocore.config import Config
-from botocore.loaders import create_loader
-from botocore.session import Session
+from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
+from typing import BinaryIO
+from urllib.parse import quote, unquote_plus
+from xml.etree import ElementTree
 
 from ckptsync.stores.base import (
     MAX_PARTS,
@@ -25,7 +21,6 @@ from ckptsync.stores.base import (
     ChecksumKind,
     Condition,
     Conflict,
-    Denied,
     Expect,
     KeyRefused,
     Listed,
@@ -39,31 +34,27 @@ from ckptsync.stores.base import (
     Version,
     new_checksum,
 )
-from ckptsync.stores.s3_errors import PastTheEnd, Unexplained, classified
+from ckptsync.stores.s3_client import Request, S3Client
+from ckptsync.stores.s3_errors import PastTheEnd, Unexplained
+from ckptsync.stores.s3_signing import FindAccess
 from ckptsync.stores.spec import StoreSpec
-
-if TYPE_CHECKING:
-    from mypy_boto3_s3 import S3Client
-    from mypy_boto3_s3.type_defs import CompletedPartTypeDef
 
 # Small enough that the server copies one, in silence, well within the request timeout.
 COPY_PART_SIZE = 64 << 20
-_MAX_KEY_BYTES = 1024
-# This much fits a socket's buffer, so a server that refuses it unread does not break the sending.
-_SENT_UNASKED = 32 << 10
 # Begins the id of an upload that has no checksum algorithm, as MinIO refuses to copy a part into one that has.
 _BY_MD5 = "md5:"
-# Shared, since each refusal makes a new client, and loading the API's description is most of what that costs.
-_LOADER = create_loader()
+_METADATA = "x-amz-meta-"
+# The parameters that ask for a listing's next page, each with the tag that holds its value.
+_NEXT_OBJECTS = {"continuation-token": "NextContinuationToken"}
+_NEXT_UPLOADS = {"key-marker": "NextKeyMarker", "upload-id-marker": "NextUploadIdMarker"}
 
-Arguments = dict[str, Any]
+Headers = dict[str, str]
 
 
 class S3Store:
-    def __init__(self, spec: StoreSpec) -> None:
+    def __init__(self, spec: StoreSpec, find_access: FindAccess) -> None:
         self._spec = spec
-        self._client: S3Client | None = None
-        self._client_lock = threading.Lock()
+        self._client = S3Client(spec, find_access)
 
     @property
     def checksum_kind(self) -> ChecksumKind:
@@ -95,10 +86,9 @@ class S3Store:
             raise Transient(f"{self._url(key)} changed while it was being read") from None
 
     def put(self, key: str, body: Body, condition: Condition, metadata: Metadata) -> Version:
-        with _stream(body) as stream, self._conditional(key, condition) as expected, self._calling(key) as client:
-            arguments = self._object(key) | self._attributes(key, metadata) | expected
-            arguments |= _content(body, self.checksum_kind)
-            return _quoted(client.put_object(Body=stream, **arguments)["ETag"])
+        with _stream(body) as stream, self._conditional(key, condition) as expected:
+            headers = self._attributes(key, metadata) | expected | _content(body, self.checksum_kind)
+            return _quoted(self._send(Request("PutObject", "PUT", key, {}, headers, stream)))
 
     def copy(self, source: str, seen: Stat, target: str, condition: Condition, metadata: Metadata) -> Version:
         # Never CopyObject: it stops at 5 GB, and MinIO ignores its condition on the target.
@@ -118,21 +108,19 @@ class S3Store:
             raise
 
     def delete(self, key: str) -> None:
-        with suppress(NotFound, KeyRefused), self._calling(key) as client:
-            client.delete_object(**self._object(key))
+        with suppress(NotFound, KeyRefused):
+            self._client.headers(Request("DeleteObject", "DELETE", key))
 
     def list(self, prefix: str) -> Sequence[Listed]:
         root = self._spec.location.prefix
-        arguments: Arguments = {"Bucket": self._spec.location.bucket, "Prefix": root + prefix}
+        # Escaped, as XML cannot hold every name.
+        query = {"list-type": "2", "prefix": root + prefix, "encoding-type": "url"}
         sizes: dict[str, int] = {}
-        with self._calling(prefix) as client:
-            # Not the SDK's paginator, which takes a reply that is no listing at all for the last page.
-            while True:
-                page = client.list_objects_v2(**arguments)
-                sizes |= {entry["Key"].removeprefix(root): entry["Size"] for entry in page.get("Contents", [])}
-                if not page["IsTruncated"]:
-                    break
-                arguments["ContinuationToken"] = page["NextContinuationToken"]
+        for page in self._pages("ListObjectsV2", prefix, query, "ListBucketResult", _NEXT_OBJECTS):
+            decoded = unquote_plus if page.findtext("EncodingType") == "url" else str
+            with self._client.interpreting(prefix):
+                for entry in page.iterfind("Contents"):
+                    sizes[decoded(_text(entry, "Key")).removeprefix(root)] = int(_text(entry, "Size"))
         # Consoles make an empty object, named with a final slash, for each "folder".
         return [
             Listed(key, size)
@@ -146,13 +134,12 @@ class S3Store:
             return self._begin(key, attributes)
         if copying:
             return _BY_MD5 + self._begin(key, attributes)
-        return self._begin(key, attributes | {"ChecksumAlgorithm": "CRC32C"})
+        return self._begin(key, attributes | {"x-amz-checksum-algorithm": "CRC32C"})
 
     def put_part(self, key: str, upload: str, number: int, body: Body) -> str:
         body, kind = (_with_md5(body), "md5") if upload.startswith(_BY_MD5) else (body, self.checksum_kind)
-        with _stream(body) as stream, self._calling(key) as client:
-            arguments = self._upload(key, upload) | _content(body, kind)
-            etag = client.upload_part(PartNumber=number, Body=stream, **arguments)["ETag"]
+        with _stream(body) as stream:
+            etag = self._send(Request("UploadPart", "PUT", key, _part(upload, number), _content(body, kind), stream))
         return f"{etag} {_base64(body.checksum)}" if kind == "crc32c" else etag
 
     def copy_part(self, key: str, upload: str, number: int, span: Span) -> str:
@@ -165,38 +152,59 @@ class S3Store:
     def complete(
         self, key: str, upload: str, receipts: Sequence[str], condition: Condition, metadata: Metadata
     ) -> Version:
-        parts = [_part(number, receipt) for number, receipt in enumerate(receipts, 1)]
-        with self._conditional(key, condition) as expected, self._calling(key) as client:
-            arguments = self._upload(key, upload) | expected
-            reply = client.complete_multipart_upload(MultipartUpload={"Parts": parts}, **arguments)
-            return _quoted(reply["ETag"])
+        with self._conditional(key, condition) as expected:
+            request = Request("CompleteMultipartUpload", "POST", key, _upload(upload), expected, _listed(receipts))
+            return _quoted(self._field(request, "CompleteMultipartUploadResult", "ETag"))
 
     def discard(self, key: str) -> None:
-        with suppress(KeyRefused), self._calling(key) as client:
-            name = self._object(key)["Key"]
-            pages = client.get_paginator("list_multipart_uploads").paginate(
-                Bucket=self._spec.location.bucket, Prefix=name
-            )
-            # The prefix also matches longer keys, whose uploads may be another node's.
-            for upload in [entry for page in pages for entry in page.get("Uploads", []) if entry["Key"] == name]:
-                self._abort(key, upload["UploadId"])
+        with suppress(KeyRefused):
+            name = self._client.name(key)
+            query = {"uploads": "", "prefix": name}
+            pages = self._pages("ListMultipartUploads", key, query, "ListMultipartUploadsResult", _NEXT_UPLOADS)
+            for entry in [entry for page in pages for entry in page.iterfind("Upload")]:
+                # The prefix also matches longer keys, whose uploads may be another node's.
+                if entry.findtext("Key") == name and (upload := entry.findtext("UploadId")):
+                    self._abort(key, upload)
+
+    def _pages(
+        self, operation: str, key: str, query: Mapping[str, str], root: str, next_page: Mapping[str, str]
+    ) -> Iterator[ElementTree.Element]:
+        while True:
+            page = self._client.document(Request(operation, "GET", key, query, is_for_the_bucket=True), root)
+            yield page
+            with self._client.interpreting(key):
+                if _text(page, "IsTruncated").lower() == "false":
+                    return
+                following = {**query, **{name: _text(page, tag) for name, tag in next_page.items()}}
+                if following == query:
+                    raise ValueError("the listing goes round")
+                query = following
+
+    def _send(self, request: Request) -> str:
+        """Gives the ETag."""
+        headers = self._client.headers(request)
+        with self._client.interpreting(request.key):
+            return headers["etag"]
+
+    def _field(self, request: Request, root: str, tag: str) -> str:
+        document = self._client.document(request, root)
+        with self._client.interpreting(request.key):
+            return _text(document, tag)
 
     def _head(self, key: str) -> Stat:
-        with self._calling(key) as client:
-            reply = client.head_object(**self._object(key))
-            return _stat(reply["ContentLength"], reply)
+        with self._client.reply(Request("HeadObject", "HEAD", key)) as reply:
+            return _stat(int(reply.headers["content-length"]), reply.headers)
 
     def _get_range(self, key: str, offset: int, length: int) -> tuple[bytes, Stat]:
-        with self._calling(key) as client:
-            reply = client.get_object(Range=f"bytes={offset}-{offset + length - 1}", **self._object(key))
-            with closing(reply["Body"]) as stream:
-                # A reply with no range is the whole object, as some stores give for an empty one.
-                span = reply.get("ContentRange") or f"bytes 0-/{reply['ContentLength']}"
-                found = _stat(int(span.rpartition("/")[2]), reply)
-                wanted = max(0, min(length, found.size - offset))
-                if wanted and not span.startswith(f"bytes {offset}-"):
-                    raise StoreError(f"{self._url(key)}: the store, or a proxy before it, does not serve ranges")
-                data = stream.read(wanted)
+        request = Request("GetObject", "GET", key, headers={"range": f"bytes={offset}-{offset + length - 1}"})
+        with self._client.reply(request) as reply:
+            # A reply with no range is the whole object, as some stores give for an empty one.
+            span = reply.headers.get("content-range") or f"bytes 0-/{reply.headers['content-length']}"
+            found = _stat(int(span.rpartition("/")[2]), reply.headers)
+            wanted = max(0, min(length, found.size - offset))
+            if wanted and not span.startswith(f"bytes {offset}-"):
+                raise StoreError(f"{self._url(key)}: the store, or a proxy before it, does not serve ranges")
+            data = reply.read(wanted)
         if len(data) != wanted:
             raise Transient(f"{self._url(key)}: the reply was cut short")
         return data, found
@@ -226,14 +234,15 @@ class S3Store:
             return tuple(pool.map(copy_part, range(0, seen.size, part_size)))
 
     def _copy_range(self, key: str, upload: str, number: int, source: str, seen: Stat, offset: int, length: int) -> str:
-        arguments = self._upload(key, upload)
-        arguments |= {"PartNumber": number, "CopySource": self._object(source)}
+        headers = {
+            "x-amz-copy-source": quote(f"{self._spec.location.bucket}/{self._client.name(source)}"),
+            "x-amz-copy-source-range": f"bytes={offset}-{offset + length - 1}",
+        }
         if not self._spec.single_writer:
-            arguments["CopySourceIfMatch"] = self._etag(seen.version)
+            headers["x-amz-copy-source-if-match"] = self._etag(seen.version)
         try:
-            with self._calling(key) as client:
-                reply = client.upload_part_copy(CopySourceRange=f"bytes={offset}-{offset + length - 1}", **arguments)
-                return reply["CopyPartResult"]["ETag"]
+            request = Request("UploadPartCopy", "PUT", key, _part(upload, number), headers)
+            return self._field(request, "CopyPartResult", "ETag")
         except Transient:
             raise
         except StoreError:
@@ -241,98 +250,43 @@ class S3Store:
             self._require_unchanged(source, seen, self.stat(source))
             raise
 
-    def _begin(self, key: str, attributes: Arguments) -> str:
-        with self._calling(key) as client:
-            return client.create_multipart_upload(**self._object(key), **attributes)["UploadId"]
+    def _begin(self, key: str, attributes: Headers) -> str:
+        request = Request("CreateMultipartUpload", "POST", key, {"uploads": ""}, attributes)
+        return self._field(request, "InitiateMultipartUploadResult", "UploadId")
 
     def _abort(self, key: str, upload: str) -> None:
-        with suppress(UploadGone), self._calling(key) as client:
-            client.abort_multipart_upload(UploadId=upload, **self._object(key))
+        with suppress(UploadGone):
+            self._client.headers(Request("AbortMultipartUpload", "DELETE", key, _upload(upload)))
 
     def _url(self, key: str) -> str:
         return self._spec.location.url(key)
 
-    def _object(self, key: str) -> Arguments:
-        name = self._spec.location.prefix + key
-        if len(name.encode()) > _MAX_KEY_BYTES:
-            raise KeyRefused(f"{self._url(key)}: the name is over S3's limit of {_MAX_KEY_BYTES} bytes")
-        return {"Bucket": self._spec.location.bucket, "Key": name}
-
-    def _attributes(self, key: str, metadata: Metadata) -> Arguments:
+    def _attributes(self, key: str, metadata: Metadata) -> Headers:
         # Proxies such as nginx drop a header whose name has an underscore, which breaks the signature.
-        attributes: Arguments = {"Metadata": {name.replace("_", "-"): value for name, value in metadata.items()}}
-        if self._spec.storage_class and (not key.startswith(".ckptsync/") or key.startswith(".ckptsync/data/")):
-            attributes["StorageClass"] = self._spec.storage_class
+        headers = {_METADATA + name.replace("_", "-"): value for name, value in metadata.items()}
+        if storage_class := self._spec.storage_class_of(key):
+            headers["x-amz-storage-class"] = storage_class
         if self._spec.kms_key:
-            attributes |= {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": self._spec.kms_key}
-        return attributes
-
-    def _upload(self, key: str, upload: str) -> Arguments:
-        return self._object(key) | {"UploadId": upload.removeprefix(_BY_MD5)}
+            headers["x-amz-server-side-encryption"] = "aws:kms"
+            headers["x-amz-server-side-encryption-aws-kms-key-id"] = self._spec.kms_key
+        return headers
 
     def _etag(self, version: Version) -> str:
         return version.strip('"') if self._spec.quirks.unquoted_etags else version
 
     @contextmanager
-    def _conditional(self, key: str, condition: Condition) -> Iterator[Arguments]:
+    def _conditional(self, key: str, condition: Condition) -> Iterator[Headers]:
         if isinstance(condition, Expect):
-            yield {"IfNoneMatch": "*"} if condition is Expect.ABSENT else {}
+            yield {"if-none-match": "*"} if condition is Expect.ABSENT else {}
             return
         gone = Conflict(f"{self._url(key)} no longer exists")
         # MinIO ignores If-Match on a missing key, and would bring a deleted object back.
         if self.stat(key) is None:
             raise gone
         try:
-            yield {"IfMatch": self._etag(condition)}
+            yield {"if-match": self._etag(condition)}
         except NotFound:
             raise gone from None
-
-    @contextmanager
-    def _calling(self, key: str) -> Iterator["S3Client"]:
-        """Every request is made inside this, which classifies its errors."""
-        try:
-            with self._client_lock:
-                client = self._client = self._client or _new_client(self._spec)
-            yield client
-        except Exception as error:
-            meaning = classified(error, self._url(key))
-            if meaning is None:
-                raise
-            if isinstance(meaning, Denied):
-                self._client = None  # A session reads a credentials file only once.
-            raise meaning from None
-
-
-def _new_client(spec: StoreSpec) -> "S3Client":
-    if spec.ca_bundle and not Path(spec.ca_bundle).exists():
-        raise StoreError(f"{spec.ca_bundle} does not exist: check --ca-bundle")
-    config = Config(
-        retries={"mode": "standard", "total_max_attempts": 1},
-        connect_timeout=spec.request_timeout,
-        read_timeout=spec.request_timeout,
-        max_pool_connections=spec.connections,
-        # Each body comes with its checksum, in a signed header, so the SDK need not read it for another.
-        request_checksum_calculation="when_required",
-        response_checksum_validation="when_required",
-        s3={"payload_signing_enabled": False},
-    )
-    session = Session()
-    session.register_component("data_loader", _LOADER)
-    try:
-        client = cast(
-            "S3Client",
-            session.create_client("s3", endpoint_url=spec.endpoint_url, verify=spec.ca_bundle, config=config),
-        )
-    except ValueError:
-        raise StoreError("the S3 endpoint is not like https://host:port: check --endpoint-url") from None
-    client.meta.events.register("before-send.s3", _drop_needless_expect)
-    return client
-
-
-def _drop_needless_expect(request: AWSPreparedRequest, **_: object) -> None:
-    """It costs a round trip. And a server may skip it for an empty body, after which the SDK misreads a reply."""
-    if "Expect" in request.headers and int(request.headers.get("Content-Length", 0)) <= _SENT_UNASKED:
-        del request.headers["Expect"]
 
 
 @contextmanager
@@ -345,8 +299,9 @@ def _stream(body: Body) -> Iterator[BinaryIO]:
         yield stream
 
 
-def _content(body: Body, kind: str) -> Arguments:
-    return {"ContentLength": body.size, "ChecksumCRC32C" if kind == "crc32c" else "ContentMD5": _base64(body.checksum)}
+def _content(body: Body, kind: str) -> Headers:
+    name = "x-amz-checksum-crc32c" if kind == "crc32c" else "content-md5"
+    return {"content-length": str(body.size), name: _base64(body.checksum)}
 
 
 def _with_md5(body: Body) -> Body:
@@ -370,15 +325,39 @@ def _quoted(etag: str) -> Version:
     return '"' + etag.strip('"') + '"'
 
 
-def _stat(size: int, reply: Mapping[str, Any]) -> Stat:
-    metadata = {name.lower().replace("-", "_"): value for name, value in reply["Metadata"].items()}
-    written = reply.get("LastModified")
-    return Stat(size, _quoted(reply["ETag"]), metadata, written and written.timestamp())
+def _stat(size: int, headers: Mapping[str, str]) -> Stat:
+    lowered = {name.lower(): value for name, value in headers.items()}
+    metadata = {
+        name.removeprefix(_METADATA).replace("-", "_"): value
+        for name, value in lowered.items()
+        if name.startswith(_METADATA)
+    }
+    written_at = None
+    with suppress(KeyError, ValueError):
+        written_at = parsedate_to_datetime(lowered["last-modified"]).timestamp()
+    return Stat(size, _quoted(lowered["etag"]), metadata, written_at)
 
 
-def _part(number: int, receipt: str) -> "CompletedPartTypeDef":
-    etag, _, checksum = receipt.partition(" ")
-    part: CompletedPartTypeDef = {"PartNumber": number, "ETag": etag}
-    if checksum:
-        part["ChecksumCRC32C"] = checksum
-    return part
+def _text(element: ElementTree.Element, tag: str) -> str:
+    if (text := element.findtext(tag)) is None:
+        raise KeyError(tag)
+    return text
+
+
+def _upload(upload: str) -> dict[str, str]:
+    return {"uploadId": upload.removeprefix(_BY_MD5)}
+
+
+def _part(upload: str, number: int) -> dict[str, str]:
+    return _upload(upload) | {"partNumber": str(number)}
+
+
+def _listed(receipts: Sequence[str]) -> bytes:
+    root = ElementTree.Element("CompleteMultipartUpload", xmlns="http://s3.amazonaws.com/doc/2006-03-01/")
+    for number, receipt in enumerate(receipts, 1):
+        part = ElementTree.SubElement(root, "Part")
+        etag, _, checksum = receipt.partition(" ")
+        for tag, text in (("PartNumber", str(number)), ("ETag", etag), ("ChecksumCRC32C", checksum)):
+            if text:
+                ElementTree.SubElement(part, tag).text = text
+    return ElementTree.tostring(root)

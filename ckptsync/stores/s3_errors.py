@@ -1,13 +1,8 @@
-"""What each failure of boto3 means.
+"""What each failure of a request to S3 means. urllib3's own texts are left out, as they can quote a header."""
 
-botocore's own texts are left out, as they can quote a header, a credentials file or an address with its password.
-"""
+from typing import Final, NamedTuple
 
-from typing import Final
-
-from botocore import exceptions as boto
-from botocore.parsers import ResponseParserError
-from urllib3.exceptions import HTTPError
+from urllib3 import exceptions as wire
 
 from ckptsync.stores.base import (
     BadChecksum,
@@ -30,7 +25,14 @@ class Unexplained(StoreError):
     """A HEAD was refused, and its reply has no body to say why. Never leaves the adapter."""
 
 
-_FIND_CREDENTIALS = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or give the machine a role"
+class Refusal(NamedTuple):
+    operation: str
+    status: int
+    code: str
+    message: str
+    region: str | None
+
+
 _WRONG_REGION = "the bucket is in another region: set AWS_DEFAULT_REGION, or check --endpoint-url"
 
 _MEANINGS: Final[dict[tuple[str, ...], tuple[type[StoreError], str]]] = {
@@ -74,72 +76,40 @@ _MEANINGS: Final[dict[tuple[str, ...], tuple[type[StoreError], str]]] = {
     ),
 }
 
-_NO_USABLE_CREDENTIALS = (
-    boto.NoCredentialsError,
-    boto.PartialCredentialsError,
-    boto.CredentialRetrievalError,
-    boto.MetadataRetrievalError,
-    boto.TokenRetrievalError,
-    boto.SSOError,
-    boto.ConfigParseError,
-    boto.InvalidConfigError,
-)
 
-
-def classified(error: Exception, url: str) -> StoreError | None:
-    """None for an error that is not the store's."""
+def from_wire(error: Exception, url: str) -> StoreError:
     kind = type(error).__name__
     match error:
-        case boto.ClientError():
-            return _from_reply(error, url)
-        case boto.ProfileNotFound():
-            return Denied(f"{url}: {error}: check AWS_PROFILE")
-        case _ if isinstance(error, _NO_USABLE_CREDENTIALS):
-            return Denied(f"{url}: no usable AWS credentials were found ({kind}): {_FIND_CREDENTIALS}")
-        case RuntimeError() if "expired" in str(error):
-            return Denied(f"{url}: the credentials are still expired after a refresh: renew them")
-        case boto.HTTPClientError() if "Invalid header value" in str(error):
-            return Denied(f"{url}: the credentials hold a character that cannot be sent: look for a stray newline")
-        case boto.SSLError() if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        case wire.HTTPError() if "CERTIFICATE_VERIFY_FAILED" in str(error):
             return StoreError(f"{url}: the server's certificate is not trusted: give its authority with --ca-bundle")
-        case boto.SSLError() if "WRONG_VERSION_NUMBER" in str(error):
+        case wire.HTTPError() if "WRONG_VERSION_NUMBER" in str(error):
             return StoreError(f"{url}: the server does not speak TLS: check --endpoint-url")
-        case boto.ReadTimeoutError() | boto.ConnectTimeoutError():
-            return Transient(f"{url}: the store did not answer in time")
-        case boto.ConnectionError():
+        case wire.NewConnectionError() | wire.ProxyError():
             return Transient(f"{url}: cannot connect ({kind}): check the network, any proxy and --endpoint-url")
-        case boto.HTTPClientError() | boto.IncompleteReadError() | HTTPError():
+        case wire.TimeoutError():
+            return Transient(f"{url}: the store did not answer in time")
+        case wire.HTTPError():
             return Transient(f"{url}: the connection broke ({kind})")
-        case ResponseParserError() | KeyError():
-            return Transient(f"{url}: the reply was not one of S3's: if this goes on, check --endpoint-url")
-        case boto.ParamValidationError():
-            return StoreError(f"{url}: {error}")
-        case boto.BotoCoreError():
-            return StoreError(f"{url}: the AWS settings cannot be used ({kind}): check AWS_* and ~/.aws/config")
-        case FileNotFoundError() | PermissionError():
-            return Denied(f"{url}: cannot read {error.filename}, which the AWS settings name: {error.strerror}")
-    return None
+    return Transient(f"{url}: the reply was not one of S3's: if this goes on, check --endpoint-url")
 
 
-def _from_reply(error: boto.ClientError, url: str) -> StoreError:
-    details, reply = error.response.get("Error", {}), error.response.get("ResponseMetadata", {})
-    status = reply.get("HTTPStatusCode", 0)
-    code = reply.get("HTTPHeaders", {}).get("x-minio-error-code") or details.get("Code") or str(status)
+def from_refusal(refusal: Refusal, url: str) -> StoreError:
+    operation, status, code, message, _ = refusal
     for codes, (kind, meaning) in _MEANINGS.items():
         if code in codes:
             return kind(f"{url}: {meaning} ({code})")
-    answer = f"{status} {code}: {details.get('Message') or 'no reason given'}"
-    if status == 409 and error.operation_name == "CompleteMultipartUpload":
+    answer = f"{status} {code}: {message[:600]}"
+    if status == 409 and operation == "CompleteMultipartUpload":
         return UploadGone(f"{url}: another write collided with the upload, which must begin again ({answer})")
     # A 409 says that two writes collided, not that either was stored. A status below 300 is an error inside a 200.
     if status in (408, 409, 429, 499) or status < 300 or (status >= 500 and status not in (501, 505)):
         return Transient(f"{url}: the store answered {answer}")
-    if error.operation_name == "HeadObject":
+    if operation == "HeadObject":
         return NotFound(f"{url}: there is no such object") if status == 404 else Unexplained(f"{url}: {answer}")
     if status == 412:
         return Conflict(f"{url}: the object is not as it was expected to be")
     if status == 416:
         return PastTheEnd(f"{url}: the range is past the object's end")
     if status in (401, 403):
-        return Denied(f"{url}: {error.operation_name} was denied ({answer}): check the credentials and their policy")
-    return StoreError(f"{url}: the store refused {error.operation_name} ({answer})")
+        return Denied(f"{url}: {operation} was denied ({answer}): check the credentials and their policy")
+    return StoreError(f"{url}: the store refused {operation} ({answer})")

@@ -76,3 +76,7 @@ class StoreSpec:
     single_writer: bool = False
     """The store does not honour conditions, so they are checked by a read before the write."""
     quirks: Quirks = Quirks()
+
+    def storage_class_of(self, key: str) -> str | None:
+        """The pointer and the heartbeat are replaced all the time, and a cold class bills each copy for weeks."""
+        return None if key.startswith(".ckptsync/") and not key.startswith(".ckptsync/data/") else self.storage_class

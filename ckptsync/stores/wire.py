@@ -22,11 +22,6 @@ S = TypeVar("S", bound=requests.Session)
 T = TypeVar("T")
 
 
-def storage_class(spec: StoreSpec, key: str) -> str | None:
-    """The pointer and the heartbeat are replaced all the time, and a cold class bills each copy for weeks."""
-    return None if key.startswith(".ckptsync/") and not key.startswith(".ckptsync/data/") else spec.storage_class
-
-
 def checked_endpoint(url: str | None) -> str | None:
     if url and not re.fullmatch(r"https?://[^/\s?@;]+(/[^\s?;]*)?", url):
         raise UsageError("the endpoint is not like https://host:port: check --endpoint-url")  # It may hold a secret.

@@ -2,19 +2,21 @@
 
 import asyncio
 import itertools
+import pickle
 import signal
 import subprocess
 import sys
 import threading
 from contextlib import suppress
-from contextvars import copy_context
-from multiprocessing import Pipe
+from functools import partial
+from multiprocessing.connection import Connection, Pipe
 from typing import Any, Final, TypeVar
 
 from ckptsync.courtesy import lower_priority
 from ckptsync.disk import Disk
 from ckptsync.logger import log
 from ckptsync.stores.base import Transient
+from ckptsync.stores.s3_signing import FindAccess
 from ckptsync.stores.spec import StoreSpec
 from ckptsync.transfer import worker
 from ckptsync.world import Job
@@ -25,32 +27,35 @@ _SECONDS_BEFORE_A_SPARE_GOES: Final = 20.0
 
 
 class _Worker:
-    def __init__(self, spec: StoreSpec, disk: Disk) -> None:
+    def __init__(self, spec: StoreSpec, disk: Disk, find_access: FindAccess) -> None:
         self.jobs: dict[int, asyncio.Future[Any]] = {}
         self.alive = True
         self.is_ready = False
         self.was_used = False
         self.niceness = 0
-        self._connection, theirs = Pipe()
+        self._loop = asyncio.get_running_loop()
+        self._connection, their_jobs = Pipe()
+        asks, their_asks = Pipe()
+        descriptors = [their_jobs.fileno(), their_asks.fileno()]
         # The child inherits the mask, so no signal can kill it in the moment before it has set itself to ignore them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, worker.IGNORED_SIGNALS)
         try:
-            # A fresh interpreter: a forked child would share our SDK's connections, and read another's replies.
+            # A fresh interpreter: a forked child would share our connections, and read another's replies.
             # `-P` keeps a `random.py` in the user's directory from standing in for the standard library's.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", worker.__name__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-P", "-m", worker.__name__, *map(str, descriptors)],
+                pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            theirs.close()
+            their_jobs.close()
+            their_asks.close()
         self._send((spec, disk))
-        # In the caller's context, which says where the log goes.
-        listen = [self._listen, asyncio.get_running_loop()]
-        threading.Thread(target=copy_context().run, args=listen, daemon=True).start()
+        self._loop.add_reader(self._connection.fileno(), self._listen)
+        threading.Thread(target=_lend_access, args=(asks, find_access), daemon=True).start()
 
     def give_way(self, niceness: int) -> None:
         if niceness > self.niceness:
@@ -58,26 +63,24 @@ class _Worker:
             lower_priority(self._process.pid, niceness)
 
     def submit(self, number: int, job: Job[T]) -> "asyncio.Future[T]":
-        future = self.jobs[number] = asyncio.get_running_loop().create_future()
-        # Nobody looks at the outcome of a job whose caller was cancelled, and asyncio would complain of that.
-        future.add_done_callback(lambda done: done.exception())
+        future = self.jobs[number] = self._loop.create_future()
         self._send((number, job))
         self.was_used = True
         return future
 
     def _send(self, message: object) -> None:
         with suppress(OSError):  # It has died, and `_listen` is about to say so.
-            self._connection.send(message)
+            self._connection.send_bytes(pickle.dumps(message))
 
-    def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            try:
-                self.is_ready = self._connection.recv()
-                while True:
-                    loop.call_soon_threadsafe(self._answered, *self._connection.recv())
-            except (EOFError, OSError):
-                self._process.wait()
-                loop.call_soon_threadsafe(self._died)
+    def _listen(self) -> None:
+        try:
+            message = self._connection.recv()
+        except (EOFError, OSError):
+            self._died()
+            return
+        if self.is_ready:
+            self._answered(*message)
+        self.is_ready = True
 
     def _answered(self, number: int, result: object, error: BaseException | None) -> None:
         future = self.jobs.pop(number)
@@ -85,11 +88,14 @@ class _Worker:
             future.set_result(result)
         else:
             future.set_exception(error)
+            future.exception()  # Nobody looks at it if the caller was cancelled, and asyncio would complain of that.
 
     def _died(self) -> None:
-        if self.alive:
+        was_killed_by_us = not self.alive
+        self.kill()
+        if not was_killed_by_us:
             log.warning("a worker died; its jobs are done again", pid=self._process.pid, exit=self._process.returncode)
-        self.alive = False
+        self._loop.remove_reader(self._connection.fileno())
         self._connection.close()
         for number in list(self.jobs):
             self._answered(number, None, Transient(f"a worker process died (exit code {self._process.returncode})"))
@@ -100,8 +106,15 @@ class _Worker:
         self._process.wait()
 
 
+def _lend_access(asks: Connection, find_access: FindAccess) -> None:
+    with asks, suppress(EOFError, OSError):
+        while True:
+            asks.send_bytes(worker.reply_to(0, partial(find_access, asks.recv())))
+
+
 class Pool:
-    def __init__(self, size: int, disk: Disk) -> None:
+    def __init__(self, size: int, disk: Disk, find_access: FindAccess) -> None:
+        self._find_access = find_access
         self._size = size
         self._disk = disk
         self._workers: list[_Worker] = []
@@ -128,7 +141,7 @@ class Pool:
         return [each for each in self._workers if each.niceness <= self._niceness]
 
     def _start(self, spec: StoreSpec) -> _Worker:
-        self._workers.append(started := _Worker(spec, self._disk))
+        self._workers.append(started := _Worker(spec, self._disk, self._find_access))
         started.give_way(self._niceness)
         self._end_if_spare(started, is_new=True)
         return started

@@ -8,12 +8,14 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, cast
 
 from ckptsync.errors import CkptsyncError
 from ckptsync.stores import open_store
+from ckptsync.stores.s3_signing import Access, Ask
 from ckptsync.transfer.jobs import SourceChanged
 
 if TYPE_CHECKING:
@@ -23,19 +25,32 @@ if TYPE_CHECKING:
 IGNORED_SIGNALS: Final = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def serve(parent: Connection) -> None:
+def reply_to(number: int, call: Callable[[], object]) -> bytes:
+    """The number, the result and the error, pickled."""
+    try:
+        return pickle.dumps((number, call(), None))
+    except (CkptsyncError, SourceChanged, OSError) as error:
+        return pickle.dumps((number, None, error))
+    except Exception:
+        return pickle.dumps((number, None, RuntimeError(f"a worker failed:\n{traceback.format_exc()}")))
+
+
+def serve(parent: Connection, asks: Connection) -> None:
+    def find_access(ask: Ask) -> Access:
+        """The parent has the SDK. Our store asks from one thread at a time."""
+        asks.send(ask)
+        _, access, error = asks.recv()
+        if error:
+            raise error
+        return cast(Access, access)
+
     spec, disk = parent.recv()
-    store = open_store(spec)
+    store = open_store(spec, find_access)
     threads = ThreadPoolExecutor(spec.connections)
     one_reply_at_a_time = threading.Lock()
 
     def run(number: int, job: "Job[Any]") -> None:
-        try:
-            reply = pickle.dumps((number, job(store, disk), None))
-        except (CkptsyncError, SourceChanged, OSError) as error:
-            reply = pickle.dumps((number, None, error))
-        except Exception:
-            reply = pickle.dumps((number, None, RuntimeError(f"a worker failed:\n{traceback.format_exc()}")))
+        reply = reply_to(number, lambda: job(store, disk))
         with one_reply_at_a_time:
             parent.send_bytes(reply)
 
@@ -51,7 +66,7 @@ if __name__ == "__main__":
     # With no handler the SDKs' warnings go to stderr, and they can hold signed URLs.
     logging.getLogger().addHandler(logging.NullHandler())
     try:
-        serve(Connection(int(sys.argv[1])))
+        serve(*(Connection(int(descriptor)) for descriptor in sys.argv[1:]))
     except (EOFError, OSError):
         # The parent is gone, however it died. Waiting for the threads would let a dead writer go on writing.
         os._exit(0)

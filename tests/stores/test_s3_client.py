@@ -1,0 +1,279 @@
+"""Our requests to S3 are the ones that the AWS SDK would make, to the place where it would send them."""
+
+import base64
+import json
+import os
+import select
+import socket
+import socketserver
+import sys
+import threading
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from urllib.parse import quote, urlsplit
+from xml.etree import ElementTree
+
+import boto3
+import pytest
+from botocore.auth import SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.config import Config
+from botocore.credentials import Credentials
+
+from ckptsync.stores import access_finder
+from ckptsync.stores.base import MIN_PART_SIZE, Body, Conflict, Denied, Expect, Span, Stat, StoreError, UploadGone
+from ckptsync.stores.s3_signing import Access, Ask, signed
+from ckptsync.stores.spec import Location, StoreSpec
+from tests.support.local_http import Answer, LocalHttp
+from tests.support.minio import ACCESS_KEY, SECRET_KEY
+from tests.support.objects import put, read
+from tests.support.proxy import Proxy, Reply, RewriteHeaders
+from tests.support.relay import Relay, keep_to_loopback
+
+ODD = "a b/é+%41~'(x)*?#&=.pt"
+UPLOAD = "id/+= 1"
+# Enough for any of the replies, whatever its root is called.
+FIELDS = '<ETag>"e"</ETag><UploadId>u</UploadId><IsTruncated>false</IsTruncated>'
+
+
+def agreeable(exchange):
+    query = urlsplit(exchange.target).query
+    roots = {
+        "POST": "InitiateMultipartUploadResult" if "uploads" in query else "CompleteMultipartUploadResult",
+        "GET": "ListMultipartUploadsResult" if "uploads" in query else "ListBucketResult",
+    }
+    root = roots.get(exchange.method, "CopyPartResult")
+    return Reply(200, {"ETag": '"e"'}, f"<{root}>{FIELDS}</{root}>".encode())
+
+
+def test_each_request_is_the_sdks(s3_bucket):
+    def record(exchange):
+        headers = {name: value for name, value in exchange.headers.items() if name not in unimportant}
+        body = exchange.body
+        if body.startswith(b"<"):
+            body = sorted((element.tag, element.text or "") for element in ElementTree.fromstring(body).iter())
+        path, _, query = exchange.target.partition("?")
+        sent.append((exchange.method, path, {pair.removesuffix("=") for pair in query.split("&")}, headers, body))
+        return agreeable(exchange)
+
+    unimportant = {"authorization", "user-agent", "expect", "x-amz-date", "x-amz-content-sha256", "content-length"}
+    unimportant |= {"amz-sdk-invocation-id", "amz-sdk-request"}
+    with Proxy(s3_bucket, lambda _: record) as proxy:
+        store = proxy.bucket.open(storage_class="STANDARD_IA", kms_key="alias/k")
+        body, sent = Body.of(b"123456789", "crc32c"), []
+        store.put(ODD, body, Expect.ABSENT, {"my_name": "a  b"})
+        store.begin(ODD, {"my_name": "a  b"})
+        store.put_part(ODD, UPLOAD, 2, body)
+        store.copy_part(ODD, f"md5:{UPLOAD}", 3, Span(ODD, Stat(99, '"e"'), 5, 10, ""))
+        store.complete(ODD, UPLOAD, ['"e" 4waSgw==', '"f"'], '"e"', {})
+        store.get(ODD, 0, 7)
+        store.delete(ODD)
+        store.list("a b/")
+        store.discard(ODD)
+        ours, sent = sent, []
+
+        config = Config(request_checksum_calculation="when_required", response_checksum_validation="when_required")
+        sdk = boto3.Session().client("s3", config=config)
+        location = Location.parse(s3_bucket.url)
+        at = {"Bucket": location.bucket, "Key": location.prefix + ODD}
+        content = {"Body": b"123456789", "ChecksumCRC32C": "4waSgw=="}
+        attributes = {"Metadata": {"my-name": "a  b"}, "StorageClass": "STANDARD_IA"}
+        attributes |= {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": "alias/k"}
+        sdk.put_object(**at, **content, **attributes, IfNoneMatch="*")
+        sdk.create_multipart_upload(**at, **attributes, ChecksumAlgorithm="CRC32C")
+        sdk.upload_part(**at, **content, UploadId=UPLOAD, PartNumber=2)
+        source = {"CopySource": at, "CopySourceRange": "bytes=5-14", "CopySourceIfMatch": '"e"'}
+        sdk.upload_part_copy(**at, **source, UploadId=UPLOAD, PartNumber=3)
+        sdk.head_object(**at)
+        sdk.head_object(**at)
+        parts = [{"PartNumber": 1, "ETag": '"e"', "ChecksumCRC32C": "4waSgw=="}, {"PartNumber": 2, "ETag": '"f"'}]
+        sdk.complete_multipart_upload(**at, UploadId=UPLOAD, MultipartUpload={"Parts": parts}, IfMatch='"e"')
+        sdk.get_object(**at, Range="bytes=0-6")
+        sdk.delete_object(**at)
+        sdk.list_objects_v2(Bucket=location.bucket, Prefix=f"{location.prefix}a b/")
+        sdk.list_multipart_uploads(Bucket=location.bucket, Prefix=at["Key"])
+    assert len(ours) == 11
+    assert ours == sent
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("token", [None, "to/ken+="])
+def test_the_signature_is_the_sdks(token):
+    access = Access("https://b.example:8443", "", "eu-west-3", "", None, "id", "se/cret+", token, 0)
+    path, query = f"/{quote(ODD)}", f"partNumber=2&uploadId={quote(UPLOAD, safe='')}&uploads="
+    headers = signed(access, "PUT", path, query, {"x-amz-meta-a": " b   c", "if-match": '"e"'}, "UNSIGNED-PAYLOAD")
+    authorization = headers.pop("authorization")
+
+    sdk = SigV4Auth(Credentials("id", "se/cret+", token), "s3", "eu-west-3")
+    sdk._normalize_url_path = lambda path: path  # As for S3.
+    request = AWSRequest("PUT", f"{access.origin}{path}?{query}", headers)
+    request.context["timestamp"] = headers["x-amz-date"]
+    sdk._inject_signature_to_request(
+        request, sdk.signature(sdk.string_to_sign(request, sdk.canonical_request(request)), request)
+    )
+    assert authorization == request.headers["Authorization"]
+    assert headers.get("x-amz-security-token") == token
+
+
+@pytest.mark.parametrize(
+    ("bucket", "env", "url", "region"),
+    [
+        ("runs", {}, "https://runs.s3.amazonaws.com", "us-east-1"),
+        ("runs", {"AWS_DEFAULT_REGION": "eu-west-3"}, "https://runs.s3.eu-west-3.amazonaws.com", "eu-west-3"),
+        ("runs", {"AWS_DEFAULT_REGION": "aws-global"}, "https://runs.s3.amazonaws.com", "us-east-1"),
+        ("a.b", {"AWS_DEFAULT_REGION": "eu-west-3"}, "https://s3.eu-west-3.amazonaws.com/a.b", "eu-west-3"),
+        ("runs", {"AWS_DEFAULT_REGION": "cn-north-1"}, "https://runs.s3.cn-north-1.amazonaws.com.cn", "cn-north-1"),
+        (
+            "runs",
+            {"AWS_DEFAULT_REGION": "us-west-2", "AWS_USE_FIPS_ENDPOINT": "true"},
+            "https://runs.s3-fips.us-west-2.amazonaws.com",
+            "us-west-2",
+        ),
+        ("runs", {"AWS_ENDPOINT_URL_S3": "https://S3.example:443/x/"}, "https://s3.example/x/runs", "us-east-1"),
+    ],
+)
+def test_the_sdks_settings_say_where_a_bucket_is(monkeypatch, bucket, env, url, region):
+    keep_to_loopback(monkeypatch)
+    os.environ.update(env, AWS_ACCESS_KEY_ID="id", AWS_SECRET_ACCESS_KEY="hunter2")
+    access = access_finder(StoreSpec(Location("s3", bucket)))(Ask())
+    assert (access.origin + access.path, access.region, access.secret) == (url, region, "hunter2")
+    assert "hunter2" not in repr(access)
+
+
+def test_a_directory_bucket_is_refused(monkeypatch):
+    keep_to_loopback(monkeypatch)
+    os.environ.update(AWS_DEFAULT_REGION="us-west-2", AWS_ACCESS_KEY_ID="id", AWS_SECRET_ACCESS_KEY="secret")
+    with pytest.raises(StoreError, match="general purpose"):
+        access_finder(StoreSpec(Location("s3", "runs--usw2-az1--x-s3")))(Ask())
+
+
+def error(code, more=""):
+    return f"<Error><Code>{code}</Code>{more}</Error>".encode()
+
+
+@pytest.mark.parametrize(
+    "misplaced",
+    [
+        Answer(301, error("PermanentRedirect"), {"x-amz-bucket-region": "eu-west-3"}),
+        Answer(400, error("AuthorizationHeaderMalformed", "<Region>eu-west-3</Region>")),
+        Answer(400, error("IllegalLocationConstraintException")),
+    ],
+    ids=["header", "body", "neither"],
+)
+def test_a_bucket_is_followed_to_its_region(s3_bucket, misplaced):
+    def only_in_paris(call):
+        if "/eu-west-3/" in call.headers["authorization"]:
+            return None
+        is_about_the_bucket = call.method == "HEAD" and call.path.count("/") == 1
+        return Answer(400, b"", {"x-amz-bucket-region": "eu-west-3"}) if is_about_the_bucket else misplaced
+
+    with Relay(s3_bucket.endpoint) as relay:
+        relay.intercept = only_in_paris
+        store = s3_bucket.via(relay.endpoint).open()
+        put(store, "key", b"data")
+        relay.calls.clear()
+        assert (read(store, "key"), len(relay.calls)) == (b"data", 1)
+        assert s3_bucket.via(relay.endpoint).open().stat("key").size == 4
+
+        relay.intercept = lambda _: misplaced
+        with pytest.raises(StoreError, match="another region"):
+            read(store, "key")
+
+
+def test_every_page_of_unfinished_uploads_is_cleared(s3_bucket):
+    def answer(call):
+        if call.method == "DELETE":
+            aborted.append(call.query["uploadId"])
+            return Answer(204)
+        number = int(call.query.get("upload-id-marker", 0)) + 1
+        page = f"""<ListMultipartUploadsResult><IsTruncated>{str(number < 3).lower()}</IsTruncated>
+            <NextKeyMarker>runs/one/key</NextKeyMarker><NextUploadIdMarker>{number}</NextUploadIdMarker>
+            <Upload><Key>runs/one/key</Key><UploadId>{number}</UploadId></Upload>
+            <Upload><Key>runs/one/key2</Key><UploadId>a neighbour's</UploadId></Upload></ListMultipartUploadsResult>"""
+        return Answer(200, page.encode())
+
+    aborted = []
+    with LocalHttp(answer) as server:
+        s3_bucket.via(server.endpoint).open().discard("key")
+    assert aborted == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize("name", ["s3_bucket", "s3_https_bucket"])
+def test_a_large_body_that_is_refused_unread_is_not_taken_for_an_outage(request, name):
+    bucket = request.getfixturevalue(name)
+    store, body = bucket.open(), Body.of(bytes(4 * MIN_PART_SIZE), "crc32c")
+    put(store, "key", b"first")
+    upload = store.begin("other", {})
+    store.discard("other")
+    with pytest.raises(Conflict):
+        store.put("key", body, Expect.ABSENT, {})
+    with pytest.raises(UploadGone):
+        store.put_part("other", upload, 1, body)
+    assert read(store, "key") == b"first"
+    with pytest.raises(Denied):
+        replace(bucket, env=bucket.env | {"AWS_SECRET_ACCESS_KEY": "wrong"}).open().put("new", body, Expect.ABSENT, {})
+
+
+@contextmanager
+def tunnelling_proxy(port):
+    """Leads every CONNECT to this port on loopback. Gives its own port, and what it was asked."""
+
+    class Tunnel(socketserver.BaseRequestHandler):
+        def handle(self):
+            asked.append(self.request.recv(4096).decode())
+            self.request.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            with suppress(OSError), socket.create_connection(("127.0.0.1", port)) as server:
+                other = {server: self.request, self.request: server}
+                while data := (ready := select.select(list(other), [], [])[0][0]).recv(65536):
+                    other[ready].sendall(data)
+
+    asked = []
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Tunnel) as proxy:
+        proxy.daemon_threads = True
+        threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
+        yield proxy.server_address[1], asked
+        proxy.shutdown()
+
+
+def test_https_goes_through_a_proxy_that_wants_a_password(s3_https_bucket):
+    server = urlsplit(s3_https_bucket.endpoint)
+    with tunnelling_proxy(server.port) as (port, asked):
+        os.environ["HTTPS_PROXY"] = f"me:p%40ss@127.0.0.1:{port}"
+        store = s3_https_bucket.open()
+        put(store, "key", b"data")
+        assert read(store, "key") == b"data"
+    [connect] = asked
+    assert connect.startswith(f"CONNECT {server.netloc} ")
+    assert base64.b64encode(b"me:p@ss").decode() in connect
+
+
+def test_http_goes_through_a_proxy_unless_it_is_exempt(s3_bucket):
+    with Relay(s3_bucket.endpoint) as relay:
+        os.environ["HTTP_PROXY"] = relay.endpoint
+        put(s3_bucket.open(), "key", b"data")
+        os.environ["NO_PROXY"] = "127.0.0.1"
+        assert read(s3_bucket.open(), "key") == b"data"
+    assert [call.method for call in relay.calls] == ["PUT"]
+
+
+def test_workers_get_credentials_that_are_renewed_during_an_upload(s3_proxy, cli, tmp_path):
+    """Each token is near its end when it is given, so the SDK fetches another whenever it is asked."""
+    keys = {"Version": 1, "AccessKeyId": ACCESS_KEY, "SecretAccessKey": SECRET_KEY}
+    (tmp_path / "issue.py").write_text(
+        "import json, time, uuid\n"
+        "end = time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime(time.time() + 300))\n"
+        f"print(json.dumps({json.dumps(keys)} | {{'SessionToken': uuid.uuid4().hex, 'Expiration': end}}))"
+    )
+    (tmp_path / "config").write_text(f"[default]\ncredential_process = {sys.executable} -S {tmp_path}/issue.py\n")
+    env = {name: value for name, value in s3_proxy.bucket.env.items() if "KEY" not in name}
+    bucket = replace(s3_proxy.bucket, env=env | {"AWS_CONFIG_FILE": str(tmp_path / "config")})
+    s3_proxy.rule = lambda _: RewriteHeaders({"x-amz-security-token": None})
+    data = os.urandom(2 * MIN_PART_SIZE + 1)
+    (run := tmp_path / "run").mkdir()
+    (run / "samples.bin").write_bytes(data)
+
+    said = cli.on(bucket).with_env(PYTHONPROFILEIMPORTTIME="1").sync(run).stderr
+    tokens = [each.headers["x-amz-security-token"] for each in s3_proxy.requests if "partNumber" in each.query]
+    assert len(tokens) == len(set(tokens)) == 3
+    assert read(s3_proxy.upstream.open(), "samples.bin") == data
+    assert said.count(" botocore\n") == 1 < said.count(" urllib3\n"), "only the first process loads the SDK"
