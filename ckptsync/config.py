@@ -6,10 +6,9 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Final, Literal, NamedTuple
+from typing import Annotated, Final, Literal, NamedTuple
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model
-from pydantic_settings import BaseSettings, EnvSettingsSource
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from ckptsync.detect.model import Rules
 from ckptsync.errors import UsageError, cause_of
@@ -178,9 +177,8 @@ def load_settings(flags: Mapping[str, object]) -> Settings:
 
 def _variables() -> dict[str, object]:
     """Only names that are settings are looked up, since Kubernetes sets CKPTSYNC_ variables of its own."""
-    as_text: dict[str, Any] = dict.fromkeys([*Settings.model_fields, "config"], (str, ""))
-    model = create_model("Variables", __base__=BaseSettings, **as_text)
-    return EnvSettingsSource(model, env_prefix=_PREFIX, env_ignore_empty=True)()
+    names = {_PREFIX + name.upper(): name for name in [*Settings.model_fields, "config"]}
+    return {names[name.upper()]: text for name, text in os.environ.items() if text and name.upper() in names}
 
 
 def _read_file(path: Path) -> dict[str, object]:

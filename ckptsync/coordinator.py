@@ -134,7 +134,9 @@ class Coordinator:
                 remembered_at = now
                 self._mirror.remember()
             await asyncio.sleep(min(_LONGEST_REST, max(_SHORTEST_REST, _REST_FACTOR * (now - look.scan.at))))
-            poll = min(self._session.settings.poll, _POLL_WHILE_AWAITED if self._catching_up else float("inf"))
+            # Scans do nothing for loose files that are already on their way, and would slow thousands of them down.
+            awaits_a_save = self._catching_up and (self._intake.unfinished or not self._intake.is_caught_up)
+            poll = min(self._session.settings.poll, _POLL_WHILE_AWAITED if awaits_a_save else float("inf"))
             due = min(now + poll, look.survey.recheck_at or float("inf"))
             await wait_at_most(due - self._world.now(), self._rescan.wait())
             if len(look.scan.nodes) > MOST_FILES and look.survey.recheck_at is None and not self._rescan.is_set():

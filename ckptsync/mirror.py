@@ -66,21 +66,26 @@ class Mirror:
         self._tenure = _Sent(run=pointer.run, epoch=pointer.epoch)
         cached = session.state.load("loose", _Sent)
         self._sent = dict(cached.files) if cached and cached.but(files={}) == self._tenure else {}
+        self._seen: dict[str, Node] = {}
         self._awaited = 0
+        self._is_remembered = True
 
     @property
     def is_caught_up(self) -> bool:
         return self._awaited == 0
 
     def update(self, scan: Scan, loose: Collection[str]) -> None:
-        present = set(loose)
+        before, self._seen = self._seen, {path: scan.nodes[path] for path in loose}
+        present = self._seen.keys()
         for path in [path for path, change in self.changes.items() if path not in present and not change.is_sending]:
             self._release(self.changes.pop(path))
         for path in self._sent.keys() - present:
             del self._sent[path]
+            self._is_remembered = False
             self._rests_until.pop(path, None)
-        for path in loose:
-            node = scan.nodes[path]
+        for path, node in self._seen.items():
+            if node is before.get(path):  # A scan keeps the very node of a file that has not changed.
+                continue
             if change := self.changes.get(path):
                 if _version(change.node) != _version(node):
                     change.node, change.not_before = node, 0.0
@@ -96,7 +101,9 @@ class Mirror:
         self._reschedule.set()
 
     def remember(self) -> None:
-        self._session.state.cache("loose", self._tenure.but(files=self._sent))
+        if not self._is_remembered:
+            self._session.state.cache("loose", self._tenure.but(files=self._sent))
+        self._is_remembered = True
 
     async def keep_mirroring(self) -> None:
         await together(self._schedule(), *(self._send_due() for _ in range(self._session.link.slots)))
@@ -153,7 +160,7 @@ class Mirror:
             self._give_up_for_now(path, change, cause_of(error))
             return
         now = self._world.now()
-        self._sent[path] = _version(node)
+        self._sent[path], self._is_remembered = _version(node), False
         self._rests_until[path] = now + max(
             self._session.settings.loose_interval, min(_REST_FACTOR * (now - began), 300)
         )

@@ -10,4 +10,7 @@ def main() -> None:
     gc.set_threshold(50_000)  # At the default, much of the start-up goes on searching the imports for garbage.
     from ckptsync.cli.app import app
 
-    app(prog_name="ckptsync")
+    try:
+        app(prog_name="ckptsync")
+    finally:
+        gc.freeze()  # Or Python would search all that was imported for garbage, several times, as it exits.

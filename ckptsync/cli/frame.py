@@ -76,7 +76,9 @@ def _parameter(flag: Flag) -> inspect.Parameter:
 
 
 def _run(body: Callable[..., None], flags: dict[str, Any], arguments: dict[str, Any]) -> None:
-    from ckptsync import logs
+    # structlog would load rich for a renderer that is not used, which takes a fifth of the start-up.
+    with _hidden("rich"):
+        from ckptsync import logs
     from ckptsync.config import Settings, load_settings
 
     def unchecked(name: str) -> Any:
@@ -97,6 +99,18 @@ def _run(body: Callable[..., None], flags: dict[str, Any], arguments: dict[str, 
         raise typer.Exit(error.exit_code if isinstance(error, CkptsyncError) else 1) from None
     finally:
         signals.ignore()
+
+
+@contextmanager
+def _hidden(module: str) -> Iterator[None]:
+    """From a library that uses it only if it is installed."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault(module, None)
+    try:
+        yield
+    finally:
+        if modules[module] is None:
+            del modules[module]
 
 
 def _described(error: OSError) -> str:

@@ -14,8 +14,10 @@ class Stamp(NamedTuple):
     mtime_ns: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Node:
+    """Never changed. It is not frozen only because that would add a quarter to the time of a scan."""
+
     kind: Kind
     size: int
     mtime_ns: int

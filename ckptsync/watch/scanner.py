@@ -38,14 +38,16 @@ class Scanner:
         nodes: dict[str, Node] = {}
         excluded: dict[str, Node] = {}
         unreadable: dict[str, str] = {}
+        known = self._last.nodes if self._last else {}
         pending = [start]
         while pending:
-            directory = pending.pop()
-            for path, node in self._entries(directory, unreadable):
-                if self._is_excluded(path, node):
+            for path, node in self._entries(pending.pop(), unreadable):
+                before = known.get(path)
+                # Matching costs more than the `stat`, so a path that the last scan took is not matched again.
+                if not (before and before.kind == node.kind) and self._excludes(path + "/" * (node.kind == "dir")):
                     excluded[path] = self._dated(path, node, now)
                     continue
-                nodes[path] = self._dated(path, self._portable(path, node), now)
+                nodes[path] = self._dated(path, self._portable(path, node) if node.target else node, now)
                 if node.kind == "dir":
                     pending.append(path)
         return Scan(self._root, now, nodes, excluded, unreadable)
@@ -57,7 +59,7 @@ class Scanner:
             unreadable[directory or "."] = cause_of(error)
             return
         for name in names:
-            path = posixpath.join(directory, name)
+            path = f"{directory}/{name}" if directory else name
             try:
                 if path != STAGING_NAME and (node := self._disk.node(f"{self._root}/{path}")):
                     yield path, node
@@ -65,13 +67,6 @@ class Scanner:
                 # One bad entry, such as a dead mount, must not hide the checkpoints that sort after it.
                 if not self._excludes(f"{path}/"):
                     unreadable.setdefault(directory or ".", f"{shown(name)}: {cause_of(error)}")
-
-    def _is_excluded(self, path: str, node: Node) -> bool:
-        # Matching costs more than the `stat`, so a path that the last scan took is not matched again.
-        taken = self._last.nodes.get(path) if self._last else None
-        if taken and taken.kind == node.kind:
-            return False
-        return self._excludes(f"{path}/" if node.kind == "dir" else path)
 
     def _portable(self, path: str, node: Node) -> Node:
         """An absolute link into the run directory would dangle after a restore to another place.
@@ -89,7 +84,7 @@ class Scanner:
 
     def _dated(self, path: str, node: Node, now: float) -> Node:
         if self._last is None:
-            return replace(node, changed_at=min(now, node.changed_at))
+            return node if node.changed_at <= now else replace(node, changed_at=now)
         before = self._last.nodes.get(path) or self._last.excluded.get(path)
         if before and _state(before) == _state(node):
             return before
