@@ -1,11 +1,18 @@
 """At a resume: which files on one node's disk are parts of committed saves, and which are other nodes'."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 
+from ckptsync import paths
 from ckptsync.errors import Damaged
+from ckptsync.group.borrowed import Borrowed
+from ckptsync.protocol.manifest import Member
 from ckptsync.protocol.pointer import Entry
+from ckptsync.protocol.run import Run
 from ckptsync.session import Look, Session
+from ckptsync.watch.scan import Stamp
 
 
 async def parts_on_disk(session: Session, look: Look) -> dict[str, Entry]:
@@ -26,18 +33,43 @@ async def parts_on_disk(session: Session, look: Look) -> dict[str, Entry]:
     return found
 
 
+async def left_behind(session: Session, run: Run, borrowed: Borrowed) -> list[str]:
+    """The borrowed files that are still as they came, under a name that has been saved again without them."""
+    disk, root = session.world.disk, session.root
+
+    def stamp(path: str) -> Stamp | None:
+        node = disk.node(f"{root}/{path}")
+        return node.stamp if node and node.kind == "file" else None
+
+    def of_one_name(names: list[str], members: list[Member]) -> list[str]:
+        stamps = {member.path: member.stamp for member in members if member.kind == "file"}
+        is_rewritten = any(stamp(path) not in (None, stored) for path, stored in stamps.items())
+        return [path for path in names if stamp(path) == borrowed[path] and (is_rewritten or path not in stamps)]
+
+    by_name = defaultdict(list)
+    for path in borrowed:
+        if name := next((parent for parent in paths.parents(path) if parent in run.owners), None):
+            by_name[name].append(path)
+    found = []
+    for name, names in by_name.items():
+        with suppress(Damaged):
+            members = (await session.ledger.manifest(run.owners[name])).view(session.group.rank)
+            found += await session.world.offload(partial(of_one_name, names, members))
+    return found
+
+
 async def borrowed_from(
     session: Session, entries: Iterable[Entry], pointers: Iterable[str]
 ) -> dict[str, tuple[int, int]]:
-    paths = set(pointers)
+    borrowed = set(pointers)
     for entry in entries:
         with suppress(Damaged):
             manifest = await session.ledger.manifest(entry)
             own = {member.path for member in session.group.own(manifest)}
-            paths.update(member.path for member in manifest.files if member.kind != "dir" and member.path not in own)
+            borrowed.update(each.path for each in manifest.files if each.kind != "dir" and each.path not in own)
 
     def stamps() -> dict[str, tuple[int, int]]:
-        nodes = {path: session.world.disk.node(f"{session.root}/{path}") for path in sorted(paths)}
+        nodes = {path: session.world.disk.node(f"{session.root}/{path}") for path in sorted(borrowed)}
         return {path: node.stamp for path, node in nodes.items() if node}
 
     return await session.world.offload(stamps)

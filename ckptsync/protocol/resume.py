@@ -7,7 +7,7 @@ from ckptsync import paths
 from ckptsync.detect.model import Save
 from ckptsync.errors import CkptsyncError, Damaged, UsageError
 from ckptsync.group.joining import Applicant, Roll, knock
-from ckptsync.group.on_disk import borrowed_from, parts_on_disk
+from ckptsync.group.on_disk import borrowed_from, left_behind, parts_on_disk
 from ckptsync.logger import log
 from ckptsync.protocol import notes
 from ckptsync.protocol.choose import Ask, Company, before, company_of, find
@@ -136,6 +136,12 @@ async def _restore_base(session: Session, run: Run, member: str) -> Plan:
 
 
 async def _plan(session: Session, run: Run | None, choice: Choice) -> tuple[Plan, Look]:
+    record = session.state.record()
+    if run and record:
+        # The look shows borrowed files, and would take the shard of a node that has left for part of a later save.
+        target = Target(session.root, session.state, f"epoch-{run.pointer.epoch}")
+        for path in await left_behind(session, run, record.borrowed):
+            target.move_aside(path, "it is another node's file of an earlier save")
     look = await session.look(recognise=True, trainer="stopped")
     _require_readable(session, look)
     if session.group.share == "whole":
@@ -143,7 +149,7 @@ async def _plan(session: Session, run: Run | None, choice: Choice) -> tuple[Plan
         stored = {save.path: entry for save in finished if (entry := session.catalog.entry_of(save, look.scan))}
     else:
         stored = await parts_on_disk(session, look)
-    plan = plan_resume(session, run, session.state.record(), look, stored, choice)
+    plan = plan_resume(session, run, record, look, stored, choice)
     session.state.keep_record(plan.record)
     return plan, look
 
@@ -190,7 +196,9 @@ async def _carry_out(session: Session, plan: Plan, look: Look) -> Plan:
     for path in dangling:
         target.move_aside(path, "it names a checkpoint that is not here")
     await restorer.finish(pointers)
-    here = [*restorer.restored.values(), *(run.owners[path] for path in plan.staying if path in run.owners)]
+    # Not the commit that a newer save on disk has replaced, or that save's own files would be hidden as borrowed.
+    owners = (run.owners[path] for path in plan.staying if path in run.owners)
+    here = [*restorer.restored.values(), *(entry for entry in owners if entry.order >= present[entry.path])]
     # One node, too, borrows from a run that had several: it may never write their shards again.
     is_whole = session.group.share == "whole"
     borrowed = await borrowed_from(session, here, [] if is_whole else [pointer.path for pointer in pointers])
