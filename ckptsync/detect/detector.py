@@ -132,8 +132,10 @@ class Detector:
         return pointers
 
 
-def _age(draft: Draft) -> tuple[int, int, str]:
-    return draft.finished_ns, guessed_step(base(draft.candidate.path)) or 0, draft.candidate.path
+def _age(draft: Draft) -> tuple[int, int, int, str]:
+    """A save that was restored from a machine whose clock was ahead is no newer than when it was first seen here."""
+    latest_ns = min(draft.finished_ns, int(draft.changed_at * 1e9))
+    return latest_ns, draft.finished_ns, guessed_step(base(draft.candidate.path)) or 0, draft.candidate.path
 
 
 def _is_directory(disk: Disk, save: Known) -> bool:

@@ -10,7 +10,7 @@ from ckptsync.detect.disk import Disk
 from ckptsync.detect.draft import Draft, own_files
 from ckptsync.detect.model import Context, Known
 from ckptsync.detect.names import base, is_essential, is_helper, is_payload, join, parent
-from ckptsync.detect.numbers import numbers_in
+from ckptsync.detect.numbers import guessed_step, numbers_in
 from ckptsync.detect.rewrite import Stamps
 from ckptsync.detect.shape import Shape
 
@@ -287,7 +287,11 @@ class Judge:
 
 
 def _has_moved_on(draft: Draft, later: Sequence[Draft]) -> bool:
-    return bool(later) and later[0].started_ns >= draft.finished_ns
+    if not later or later[0].started_ns < draft.finished_ns:
+        return False
+    # The mtimes of a restored save are by another machine's clock, which may have been ahead.
+    known, step = later[0].known, guessed_step(base(draft.candidate.path))
+    return known is None or step is None or step < (guessed_step(base(known.path)) or 0)
 
 
 def _is_written_once(draft: Draft, old: list[str], memory: NameMemory) -> bool:

@@ -85,6 +85,11 @@ def _is_known(name: str) -> bool:
     return bool(said & _POINTER_WORDS) and said <= _PLAIN_WORDS and split_suffix(name)[1] in (*_SUFFIXES, ".json")
 
 
+def _is_slot(name: str) -> bool:
+    said = {word for word in names.words(name) if len(word) > 1}
+    return bool(said) and said <= names.LATEST_WORDS | names.CHECKPOINT_WORDS | {"slot"}
+
+
 def _linked(disk: Disk, path: str, places: Places, was_one: bool) -> tuple[str, ...] | None:
     first = target = disk.link_target(path)
     for _ in range(8):
@@ -96,7 +101,9 @@ def _linked(disk: Disk, path: str, places: Places, was_one: bool) -> tuple[str, 
             break
         target = disk.link_target(target)
     if first is None or (target and target in disk.nodes and disk.nodes[target].kind != "symlink"):
-        return () if first and places.could_be("", first) else None
+        # Caught between two saves, a name that is used again may not yet have been seen as a checkpoint.
+        is_to_a_slot = _is_known(base(path)) and _is_slot(base(target or ""))
+        return () if first and (is_to_a_slot or places.could_be("", first)) else None
     is_named = _is_known(base(path)) or kind_of(base(path)) == "weights"
     return () if was_one or is_named or places.could_be("", first) else None
 

@@ -38,7 +38,8 @@ def test_every_commit_is_one_whole_save_and_every_whole_save_commits(case, seeds
             rehearsal = tmp_path_factory.mktemp("whole")
             operations = sum(1 for _ in case.write(rehearsal, step, attempt))
             whole.append(tree(rehearsal))
-            # Two kills in a row, at one point, would pass for a trainer that now saves less: a stated limit.
+            # A kill, and a kill or a long pause at the same point, pass for a trainer that saves less: a stated limit.
+            pauses = [0, 0, 0, 1, 1 if is_killed else 2 * SETTLE]
             is_killed = not is_killed and chance.random() < 0.5
             last, commits = chance.randint(1, operations) if is_killed else None, []
             for done, _ in enumerate(case.write(bench.root, step, attempt), 1):
@@ -48,7 +49,7 @@ def test_every_commit_is_one_whole_save_and_every_whole_save_commits(case, seeds
                 if chance.random() < 0.1:
                     bench.restart()
                 if chance.random() < watchfulness:
-                    commits += newly_committed(bench, chance.choice([0, 0, 0, 1, 2 * SETTLE]))
+                    commits += newly_committed(bench, chance.choice(pauses))
             commits += newly_committed(bench, 3 * SETTLE)
 
             assert commits or is_killed, f"seed {seed}, save {attempt}"
