@@ -51,14 +51,17 @@ class Pulse:
     """Wakes every task that waits for something to change."""
 
     def __init__(self) -> None:
-        self._event = asyncio.Event()
+        self._waiters: list[asyncio.Future[None]] = []
 
     def fire(self) -> None:
-        self._event.set()
-        self._event = asyncio.Event()
+        waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(None)
 
     async def wait(self) -> None:
-        await self._event.wait()
+        self._waiters.append(waiter := asyncio.get_running_loop().create_future())
+        await waiter
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
@@ -92,15 +95,17 @@ async def race(*calls: Awaitable[Any]) -> Any:
 
 async def _cancel(tasks: "Sequence[asyncio.Future[Any]]") -> None:
     for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
+        if task.done() and not task.cancelled():
+            task.exception()  # Or asyncio would log that nobody had looked at it.
+    if running := [task for task in tasks if task.cancel()]:
+        await asyncio.gather(*running, return_exceptions=True)
 
 
 async def each(items: Iterable[Item], call: Callable[[Item], Awaitable[T]], width: int = 16) -> list[T]:
     """`call` on each item, `width` at a time, so that a million items are not a million tasks. Keeps the order."""
     queue = list(items)
-    if len(queue) == 1:
-        return [await call(queue[0])]
+    if len(queue) <= 1:
+        return [await call(item) for item in queue]
     results: dict[int, T] = {}
     turns = iter(enumerate(queue))
 
