@@ -273,10 +273,10 @@ class Chaos:
             process.writes_left = None
         # A job that was replaced while it waited to start would otherwise start now, and take the run over.
         for job in sim.jobs[:-1]:
-            if job.trainer is None:
+            if job.trainer is None or not job.has_written:
                 job.kill()
         await sim.until(self._starts[-1].done, "the last job to start", 900)
-        if self._job.is_over or oracle.is_fenced(self._job.pods[0].process):
+        if self._job.is_over or oracle.is_ousted(self._job):
             for job in sim.jobs:
                 job.kill()
             self._submit(self._fresh_machines())

@@ -151,6 +151,7 @@ class Machine:
     def __init__(self, sim, skew):
         self.name = f"host-{next(sim.numbers)}"
         self.skew = skew
+        self._clock = sim.clock
         self.now = lambda: _START + skew + sim.clock.now
         self.volume = Volume(self.now, **sim.volumes)
         self.has_written = False
@@ -161,16 +162,16 @@ class Machine:
     def note_names(self):
         """Follows whether the run directory has a checkpoint under a name that is used again."""
         if not any(name.startswith(REUSED_NAMES) for name in self.volume.get(RUN).names):
-            self._bare_since = self._bare_since or self.now()
+            self._bare_since = self._bare_since or self._clock.now
         elif self._bare_since:
-            self._long_bare_at = self.now() if self._is_long_bare() else self._long_bare_at
+            self._long_bare_at = self._clock.now if self._is_long_bare() else self._long_bare_at
             self._bare_since = None
 
     def was_long_bare(self, since):
-        return self._is_long_bare() or (self._long_bare_at or 0) >= since
+        return self._is_long_bare() or (self._long_bare_at or 0) > since
 
     def _is_long_bare(self):
-        return bool(self._bare_since) and self.now() - self._bare_since >= _LONGEST_GAP_IN_A_REWRITE
+        return bool(self._bare_since) and self._clock.now - self._bare_since >= _LONGEST_GAP_IN_A_REWRITE
 
 
 class Pod:
@@ -236,6 +237,11 @@ class Job:
     @property
     def machines(self):
         return [pod.machine for pod in self.pods]
+
+    @property
+    def has_written(self):
+        lead = self.pods[0]
+        return lead.machine.has_written or bool(lead.process and lead.process.is_writer)
 
     async def start(self):
         """Returns when the trainer may save; False if the job has ended instead."""
@@ -324,7 +330,12 @@ class Job:
         # A trainer that has deleted its only save, and for seconds begins no other, has wiped its directory.
         looks_wiped = "wiped" in str(process.error) and process.pod.machine.was_long_bare(since=process.started_at)
         is_rightful = is_rightful and process.pod.machine.has_written and not looks_wiped
-        if process.exit_code == 2 or (process.exit_code == 4 and is_rightful):
+        # Nothing tells the nodes of two jobs apart while both are starting.
+        is_misled = "another --nodes" in str(process.error) and any(
+            len(other.pod.job.pods) not in (1, len(self.pods)) and other.was_alive(since=process.started_at)
+            for other in self.sim.processes.values()
+        )
+        if (process.exit_code == 2 and not is_misled) or (process.exit_code == 4 and is_rightful):
             raise Violation(f"liveness: {process.name} refuses its own run: {process.error}")
 
     def _check_resumed(self, points):

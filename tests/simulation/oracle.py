@@ -15,6 +15,7 @@ from tests.simulation.trainer import LINK, TRACKER
 
 POINTER = ".ckptsync/latest"
 _HOMES = ".ckptsync/data/"
+_KNOCKS = ".ckptsync/group/knocks/"
 _SAVES_KEPT_OF_A_NAME = 3
 
 
@@ -45,6 +46,7 @@ class Oracle:
         self._needs = {}
         self._pages = {}
         self._bases = {}
+        self._knockers = defaultdict(set)
         self._bucket.on_change = self._changed
 
     def finished(self, save):
@@ -55,6 +57,11 @@ class Oracle:
 
     def is_fenced(self, process):
         return self.writer is not None and process.pod.job is not self.writer.pod.job
+
+    def is_ousted(self, job):
+        """Another job has the run, or has told this job's group to end."""
+        knockers = self._knockers[f"{_KNOCKS}{self.pointer.get('epoch')}"]
+        return self.is_fenced(job.pods[0].process) or bool(knockers - {job})
 
     def restored(self, volume, path, node=None):
         """The finished save that a directory holds under this name."""
@@ -84,6 +91,8 @@ class Oracle:
         try:
             if key == POINTER:
                 self._swapped(*self._network.landing)
+            elif key.startswith(_KNOCKS):
+                self._knockers[key].add(self._network.landing[0].sender.pod.job)
             for need in self._relying.get(key, {}).values():
                 self._check_stored(*need)
             if not key.startswith((".ckptsync/", "_epochs/", "_nodes/")):

@@ -107,7 +107,7 @@ class Process:
         self.loop = Loop(self.sim.clock, self.name)
         self.world = World(self)
         self.progress = Progress()
-        self.started_at = self.world.now()
+        self.started_at, self._ended_at = self.sim.clock.now, None
         self.is_resuming = command in ("resume", "run")
         self.exit_code = self.verdict = self.error = self.point = self.life = None
         self.exited = self.sim.loop.create_future()
@@ -127,6 +127,9 @@ class Process:
     @property
     def is_writer(self):
         return self.is_alive and self.life is not None and self.life.is_writer.is_set()
+
+    def was_alive(self, since):
+        return self.is_alive or self._ended_at >= since
 
     def kill(self):
         self._exit(KILLED)
@@ -160,7 +163,7 @@ class Process:
     def _exit(self, code):
         if self.is_alive:
             self.pod.machine.has_written |= self.is_writer
-            self.exit_code, self.world.disk.is_cut = code, True
+            self.exit_code, self._ended_at, self.world.disk.is_cut = code, self.sim.clock.now, True
             self.sim.note(self.name, "exits", code, self.error or self.verdict or "")
             self.loop.kill()
             self.exited.set_result(code)

@@ -153,3 +153,39 @@ async def test_an_older_save_that_was_put_back_is_no_rewrite(sim):
     job.machines[0].volume.store(path, old.data)
     job.machines[0].volume.set_attributes(path, old.mode, old.mtime_ns)
     assert await job.pods[0].start("watch").exited == 4
+
+
+@simulated(Style("marker", slots=1))
+async def test_a_second_resume_moves_aside_the_shard_of_a_node_that_has_left(sim):
+    await (await sim.started(3, saves=1)).drain()
+    smaller = await sim.started(2, saves=1)
+    await smaller.drain()
+    job = await sim.started(smaller.machines, saves=1)
+    await sim.check_restore(job.trainer.last)
+
+
+@simulated(Style("marker", slots=1))
+async def test_a_newer_save_on_a_kept_disk_is_resumed_without_the_shard_of_a_node_that_has_left(sim):
+    await (await sim.started(2, saves=1)).drain()
+    alone = await sim.started()
+    await alone.drain()
+    save = await alone.trainer.save()
+    job = await sim.started(alone.machines)
+    assert job.resumed_from is save
+    await sim.check_restore(save)
+
+
+@simulated(Style("marker", clashes=True, pace=0.2))
+async def test_a_restored_save_from_a_clock_that_was_ahead_does_not_end_the_save_under_way(sim):
+    await (await sim.started(2, saves=1)).drain()
+    job = await sim.started(sim.machines(2, skew=-600), saves=3)
+    await sim.check_restore(job.trainer.last)
+
+
+@simulated(Style("marker", slots=1, links=True, replaces="delete first"), poll=1.0)
+async def test_a_link_is_not_mirrored_while_its_name_has_only_been_seen_between_two_saves(sim):
+    job = await sim.started()
+    job.pods[0].freeze()
+    await job.trainer.save()
+    save = await job.trainer.save(stalling_after=("last/shard-rank0.bin", 10), meanwhile=job.thaw)
+    await sim.check_restore(save)
