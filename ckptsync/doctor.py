@@ -8,8 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Final, Literal, TypeVar
 
-import humanize
-
 from ckptsync.errors import CkptsyncError, Damaged
 from ckptsync.protocol import keys
 from ckptsync.protocol.ledger import Ledger
@@ -31,6 +29,7 @@ from ckptsync.stores.probe import UNVERIFIED, examine
 from ckptsync.stores.remote import Remote
 from ckptsync.stores.spec import Scheme, StoreSpec
 from ckptsync.transfer.blocks import Block, cut
+from ckptsync.units import shown_size
 from ckptsync.world import each, wait_at_most
 
 T = TypeVar("T")
@@ -271,7 +270,7 @@ class Doctor:
 
     def _speed(self, blocks: list[Block], began: float) -> str:
         size = sum(block.length for block in blocks)
-        rate, amount = (humanize.naturalsize(each, binary=True) for each in (size / (time.monotonic() - began), size))
+        rate, amount = (shown_size(each) for each in (size / (time.monotonic() - began), size))
         return f"{rate}/s ({amount}, {min(len(blocks), self._spec.connections)} parts at a time)"
 
 

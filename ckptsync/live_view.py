@@ -14,6 +14,7 @@ from rich.text import Text
 
 from ckptsync.paths import shown
 from ckptsync.progress import Progress, Transfer
+from ckptsync.units import shown_size
 
 
 class _View(Live):
@@ -62,7 +63,7 @@ def _bar(transfer: Transfer) -> Table:
     row.add_row(
         _line(f"{transfer.verb} {shown(transfer.path)}"),
         ProgressBar(max(transfer.size, 1), transfer.done, width=24),
-        _line(f"{_size(transfer.done)} of {_size(transfer.size)}"),
+        _line(f"{shown_size(transfer.done)} of {shown_size(transfer.size)}"),
     )
     return row
 
@@ -73,13 +74,11 @@ def _standing(progress: Progress, now: float) -> Text:
         latest = f"latest {shown(progress.latest)}, {humanize.naturaltime(max(0, now - progress.last_commit_at))}"
     if progress.unsafe_since is None:
         return _line(f"all safe | {latest}", "green")
-    waiting = f"{progress.pending_files} file{'' if progress.pending_files == 1 else 's'}, {_size(progress.lag_bytes)}"
+    waiting = (
+        f"{progress.pending_files} file{'' if progress.pending_files == 1 else 's'}, {shown_size(progress.lag_bytes)}"
+    )
     return _line(f"lag {progress.lag(now):.0f} s ({waiting}) | {latest}", "yellow")
 
 
 def _line(text: str, style: str = "") -> Text:
     return Text(text, style, no_wrap=True, overflow="ellipsis")
-
-
-def _size(size: int) -> str:
-    return humanize.naturalsize(size, binary=True)

@@ -1,9 +1,10 @@
-"""Durations and sizes, as people type them."""
+"""Durations and sizes, as people type and read them."""
 
 import re
 from typing import Annotated, Final
 
 import durationpy
+import humanize
 from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 
 _YEAR: Final = 365 * 24 * 3600
@@ -29,6 +30,10 @@ def size(value: object) -> int:
         return int(_BYTES.validate_python(text))
     except (ValueError, OverflowError, ValidationError):
         raise ValueError("it takes a size such as 500M, 2GiB or 500MB") from None
+
+
+def shown_size(amount: float) -> str:
+    return humanize.naturalsize(amount, binary=True)
 
 
 Duration = Annotated[float, BeforeValidator(seconds), Field(ge=0, le=_YEAR)]

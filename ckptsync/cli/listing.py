@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-import humanize
-
 from ckptsync.api.checkpoint import Checkpoint
 from ckptsync.api.destination import Destination
 from ckptsync.api.engine import Engine
@@ -15,6 +13,7 @@ from ckptsync.protocol import keys
 from ckptsync.protocol.in_place import plain_key
 from ckptsync.protocol.pointer import Entry
 from ckptsync.stores.spec import Location
+from ckptsync.units import shown_size
 
 
 def destination(settings: Settings, progress: Progress | None = None) -> Destination:
@@ -49,6 +48,6 @@ def print_table(checkpoints: Sequence[Checkpoint], latest: Checkpoint | None = N
     width = max((len(shown(each.path)) for each in checkpoints), default=0)
     for each in checkpoints:
         note = "latest" if each == latest else "abandoned" if each.abandoned else ""
-        step, size = "-" if each.step is None else each.step, humanize.naturalsize(each.size, binary=True)
+        step, size = "-" if each.step is None else each.step, shown_size(each.size)
         when = f"{each.committed_at:%Y-%m-%dT%H:%M:%SZ}"
         print(f"{shown(each.path):{width}}  step {step:<8} {size:>10}  {when}  {each.id}  {note}".rstrip())

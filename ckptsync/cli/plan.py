@@ -127,10 +127,10 @@ def _loose(scan: "Scan", paths: Sequence[str]) -> list[str]:
 
 
 def _amount(scan: "Scan", paths: Sequence[str]) -> str:
-    import humanize
+    from ckptsync.units import shown_size
 
     count = len(_files(scan, paths))
-    return f"{count} file{'s' * (count != 1)}, {humanize.naturalsize(_size(scan, paths), binary=True)}"
+    return f"{count} file{'s' * (count != 1)}, {shown_size(_size(scan, paths))}"
 
 
 def _section(title: str, lines: Sequence[str]) -> Iterator[str]:

@@ -16,6 +16,7 @@ from ckptsync.protocol.ledger import Ledger
 from ckptsync.protocol.pointer import Timing
 from ckptsync.protocol.run import Run
 from ckptsync.stores.spec import Location
+from ckptsync.units import shown_size
 
 _OUTCOMES: Final = ("done", "skipped", "failed", "pending")
 _MOST_RANKS: Final = 32
@@ -73,8 +74,11 @@ class Report:
         yield "destination", str(self.location)
         if latest := run.latest:
             step = "" if latest.step is None else f"step {latest.step}, "
-            yield "latest", f"{latest.path} ({step}{_size(latest.size)}), committed {self._ago(latest.committed_at)}"
-            yield "stored", f"{len(run.entries)} checkpoints, {_size(sum(entry.size for entry in run.entries))}"
+            yield (
+                "latest",
+                f"{latest.path} ({step}{shown_size(latest.size)}), committed {self._ago(latest.committed_at)}",
+            )
+            yield "stored", f"{len(run.entries)} checkpoints, {shown_size(sum(entry.size for entry in run.entries))}"
         else:
             yield "latest", "no checkpoint yet"
         if run.has_ended:
@@ -99,7 +103,7 @@ class Report:
         if beat.verdict:
             yield from (("verdict", line) for line in beat.verdict.lines)
             return
-        waiting = f"{beat.lag_seconds:.0f} s; {beat.pending_files} files, {_size(beat.lag_bytes)} not yet safe"
+        waiting = f"{beat.lag_seconds:.0f} s; {beat.pending_files} files, {shown_size(beat.lag_bytes)} not yet safe"
         yield "lag", waiting if beat.pending_files or beat.lag_seconds else "none"
         if beat.local_step is not None:
             yield "on disk", f"step {beat.local_step}"
@@ -117,7 +121,3 @@ def _timing_as_json(timing: Timing) -> dict[str, float | None]:
         "max_seconds": timing.maximum,
         "total_seconds": timing.total,
     }
-
-
-def _size(size: int) -> str:
-    return humanize.naturalsize(size, binary=True)

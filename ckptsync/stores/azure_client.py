@@ -140,24 +140,18 @@ class Connection:
 class AzureClient:
     def __init__(self, spec: StoreSpec) -> None:
         self._spec = spec
-        self._lock = threading.Lock()
-        self._connection: Connection | None = None
+        self._connection = wire.Kept(self._connect)
         self._identity_has_worked = threading.Event()
 
     @contextmanager
     def calling(self, key: str) -> Iterator[Connection]:
         """Every request is made inside this, which classifies its errors."""
         url = self._spec.location.url(key)
-        try:
+        with self._connection.until_refused():
             try:
-                with self._lock:
-                    connection = self._connection = self._connection or self._connect()
-                yield connection
+                yield self._connection.get()
             except (AzureError, urllib3.exceptions.HTTPError, *wire.UNREADABLE_REPLY) as error:
                 raise _meaning(error, url) from None
-        except Denied:
-            self._connection = None  # The chain keeps to the first source of credentials that worked.
-            raise
 
     def _connect(self) -> Connection:
         spec, settings = self._spec, _connection_string(self._spec)

@@ -1,7 +1,6 @@
 """The connection to GCS: the SDK's client, its credentials, and what each of their failures means."""
 
 import os
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -47,28 +46,22 @@ class Connection:
 class GcsClient:
     def __init__(self, spec: StoreSpec) -> None:
         self._spec = spec
-        self._lock = threading.Lock()
-        self._connection: Connection | None = None
+        self._connection = wire.Kept(self._connect)
         self._tokens = wire.TokenSession()
 
     @contextmanager
     def calling(self, key: str) -> Iterator[Connection]:
         """Every request is made inside this, which classifies its errors."""
         url = self._spec.location.url(key)
-        try:
+        with self._connection.until_refused():
             try:
-                with self._lock:
-                    connection = self._connection = self._connection or self._connect()
-                yield connection
+                yield self._connection.get()
             except GoogleAPICallError as error:
                 raise _refusal(error, url) from None
             except GoogleAuthError as error:
                 raise self._without_token(error, url) from None
             except (requests.RequestException, urllib3.exceptions.HTTPError, *wire.UNREADABLE_REPLY) as error:
                 raise wire.unanswered(url, error) from None
-        except Denied:
-            self._connection = None  # A credentials file is read only once for each connection.
-            raise
 
     def _connect(self) -> Connection:
         spec = self._spec

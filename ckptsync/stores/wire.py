@@ -1,16 +1,18 @@
 """What the GCS and Azure adapters share: both SDKs send through `requests`."""
 
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Final, TypeVar
+from typing import Any, Final, Generic, TypeVar
 
 import requests
 from requests.adapters import HTTPAdapter
 
 from ckptsync.errors import UsageError
-from ckptsync.stores.base import BadChecksum, Body, StoreError, Transient
+from ckptsync.stores.base import BadChecksum, Body, Denied, StoreError, Transient
 from ckptsync.stores.spec import StoreSpec
 
 # What the SDKs raise when a successful reply holds something other than what they asked for.
@@ -49,6 +51,30 @@ def unanswered(what: str, error: BaseException) -> StoreError:
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
         return StoreError(f"{what}: the server's certificate is not trusted; name its CA with --ca-bundle ({cause})")
     return Transient(f"{what}: no usable reply; if it lasts, check the network, proxy and endpoint ({cause})")
+
+
+class Kept(Generic[T]):
+    """A connection, made when it is first needed. After a refusal it is made again, since an SDK reads a credentials
+    file only once, and keeps to the first source that worked."""
+
+    def __init__(self, connect: Callable[[], T]) -> None:
+        self._connect = connect
+        self._lock = threading.Lock()
+        self._connection: T | None = None
+
+    def get(self) -> T:
+        with self._lock:
+            self._connection = self._connection or self._connect()
+            return self._connection
+
+    @contextmanager
+    def until_refused(self) -> Iterator[None]:
+        try:
+            yield
+        except Denied:
+            with self._lock:
+                self._connection = None
+            raise
 
 
 class Streamed:
