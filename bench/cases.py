@@ -124,6 +124,7 @@ def bulk(bench: Bench) -> Iterator[Row]:
     yield Row("`sync` of 2 GiB, CPU", "s", best(lambda up, _: up.cpu), within(1.1))
     yield Row("`sync` of 2 GiB, memory", "MiB", _of(rounds[0], lambda costs: costs[0].mebibytes), at_most(400))
     yield Row("`restore` of 2 GiB", "s", best(lambda _, down: down.seconds), within(1.25))
+    yield Row("`restore` of 2 GiB, until on disk", "s", best(lambda _, down: down.seconds + down.write_back))
     yield Row("`restore` of 2 GiB, CPU", "s", best(lambda _, down: down.cpu))
 
 
@@ -172,10 +173,10 @@ def idle(bench: Bench) -> Iterator[Row]:
         scatter(run, bench.sized(20_000), 64)
         with ours.watching(run, dest):
             ours.flush(run)
-            began, before = time.monotonic(), meter.cpu_seconds(ours.pid)
             passes = {peer.name: peer.sync(run, dest) for peer in bench.tools[1:]}
             bench.tools[0].restore(dest, run)
-            time.sleep(max(0.0, began + bench.sized(65) - time.monotonic()))
+            began, before = time.monotonic(), meter.cpu_seconds(ours.pid)
+            time.sleep(bench.sized(120))  # Two whole rounds of scans and glances.
             cpu = {OURS: 100 * (meter.cpu_seconds(ours.pid) - before) / (time.monotonic() - began)}
             memory = {OURS: meter.mebibytes(ours.pid)}
     cpu |= _of(passes, lambda cost: 100 * cost.cpu / (cost.seconds + _PAUSE_OF_AN_IDLE_LOOP))
@@ -194,24 +195,31 @@ def neighbour(bench: Bench) -> Iterator[Row]:
             for thread in server.threads():
                 os.sched_setaffinity(thread.id, allowed)
 
-    def pace(meanwhile: Callable[[], object]) -> float:
-        began, steps = time.monotonic(), progress.stat().st_size
-        meanwhile()
-        return (progress.stat().st_size - steps) / (time.monotonic() - began)
+    def pace(meanwhile: Callable[[], object]) -> list[float]:
+        """The trainers' steps, and their CPU time, in a second."""
 
-    def trial(tool: Tool, dest: str) -> float:
+        def counts() -> tuple[float, float]:
+            return progress.stat().st_size, sum(meter.cpu_seconds(trainer.pid) for trainer in trainers)
+
+        began, before = time.monotonic(), counts()
+        meanwhile()
+        return [(now - then) / (time.monotonic() - began) for then, now in zip(before, counts(), strict=True)]
+
+    def trial(tool: Tool, dest: str) -> list[float]:
         def upload() -> None:
             (staged / name).rename(run / name)
             when_safe(name, time.monotonic())
 
         with bench.rig.directory() as run:
-            alone = pace(lambda: time.sleep(bench.sized(2)))
+            before = pace(lambda: time.sleep(bench.sized(4)))
             with bench.rig.shaped(100 * MIB), tool.watching(run, dest) as when_safe:
                 beside = pace(upload)
-            alone = (alone + pace(lambda: time.sleep(bench.sized(2)))) / 2
+            after = pace(lambda: time.sleep(bench.sized(4)))
             bench.check(tool, dest, run)
             (run / name).rename(staged / name)
-        return 100 * (1 - beside / alone)
+        return [
+            100 * (1 - 2 * during / (first + last)) for first, during, last in zip(before, beside, after, strict=True)
+        ]
 
     with bench.checkpoint(bench.sized(600 * MIB)) as staged, progress.open("ab") as steps:
         name = next(staged.iterdir()).name
@@ -226,7 +234,8 @@ def neighbour(bench: Bench) -> Iterator[Row]:
             for trainer in trainers:
                 trainer.kill()
                 trainer.wait()
-    yield Row("A busy trainer during an upload", "% slower", slowdowns, at_most(3))
+    yield Row("A busy trainer during an upload", "% slower", _of(slowdowns, lambda lost: lost[0]), at_most(3))
+    yield Row("A busy trainer, CPU time taken from it", "%", _of(slowdowns, lambda lost: lost[1]))
 
 
 def scaling(bench: Bench) -> Iterator[Row]:

@@ -25,6 +25,8 @@ class Cost:
     sent: int
     steady_rate: float
     """Bytes a second on the link, between the first tenth of them and the last."""
+    write_back: float = 0.0
+    """Seconds after its end until what it wrote was on disk."""
 
 
 def _family(pid: int) -> list[psutil.Process]:

@@ -1,6 +1,7 @@
 """The tools, each with its default settings, behind one interface."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from bench.meter import Cost, measure
@@ -58,6 +60,9 @@ class Tool(ABC):
         """Fails unless it brings back every byte of `original`."""
         with self.rig.directory() as directory:
             cost = measure(self.rig, self.restore_command(dest, directory), self.env)
+            ended = time.monotonic()
+            os.sync()
+            cost = replace(cost, write_back=time.monotonic() - ended)
             if subprocess.run(["diff", "--recursive", "--brief", original, directory], stdout=sys.stderr).returncode:
                 raise RuntimeError(f"what {self.name} restored is not what was saved")
             return cost

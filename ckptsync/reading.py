@@ -16,7 +16,7 @@ from ckptsync.protocol.ledger import Ledger
 from ckptsync.protocol.pointer import Entry
 from ckptsync.protocol.restore import Restorer
 from ckptsync.protocol.target import Target
-from ckptsync.runtime import connected
+from ckptsync.runtime import RealWorld, connected
 from ckptsync.state import State, locked, require_apart, state_root
 from ckptsync.transfer.link import Link
 from ckptsync.transfer.mover import Mover
@@ -54,6 +54,8 @@ class Reader:
         root = state_root(directory, self.settings.state_dir)
         disk = remote.world.disk
         with locked(root, directory):
+            if isinstance(remote.world, RealWorld):
+                remote.world.warm()
             target = Target(str(directory), State.of(disk, root, remote.location), f"restore-{time.time():.0f}")
             try:
                 yield target

@@ -37,14 +37,18 @@ class RealWorld:
     async def probe(self) -> None:
         if self._is_probed:
             return
-        self._pool.warm(self.spec)
+        self.warm()
         spec = await self.offload(lambda: probe(self.spec, self._find_access))
         self._is_probed = True
         if spec != self.spec:
             self.spec = spec
             self._store = open_store(spec, self._find_access)
             self._pool.close()
-        self._pool.warm(spec)
+        self.warm()
+
+    def warm(self) -> None:
+        """Have a worker start while the first requests are made."""
+        self._pool.warm(self.spec)
 
     def set_niceness(self, niceness: int) -> None:
         self._pool.set_niceness(niceness)
