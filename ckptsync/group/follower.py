@@ -163,13 +163,19 @@ class Follower:
 
     async def _keep_answering(self) -> NoReturn:
         while True:
-            await self._changed.until(lambda: self._offers and self._offers.call)
-            assert self._offers and self._offers.call
-            await self._answer_while_open(self._offers.call)
+            if call := self._open_call():
+                await self._answer_while_open(call)
+            else:
+                await self._changed.wait()
+
+    def _open_call(self) -> Call | None:
+        """The offers may lag behind the pointer, and a committed save must not be answered with a later one's files."""
+        call = self._offers.call if self._offers else None
+        return None if call is None or self._session.ledger.run.has_listed(call.id) else call
 
     async def _answer_while_open(self, call: Call) -> None:
         def is_over() -> bool:
-            return not (self._offers and self._offers.call and self._offers.call.id == call.id)
+            return (current := self._open_call()) is None or current.id != call.id
 
         async def answer() -> None:
             try:

@@ -120,7 +120,8 @@ class Publisher:
         if label.kind == "foreign" and member.took_plain_name:
             # In a bucket that was copied without its metadata, this is the file itself unless that has gone home.
             return await self._remote.stat(keys.home(entry.id, member.node, member.plain_key)) is None
-        return label.save == entry.id
+        # A node that answers one call twice can leave other bytes under the same id.
+        return label.save == entry.id and (member.took_plain_name or label.kind == "published")
 
     async def _withdraw_pointers_to(self, run: Run, path: str) -> None:
         """By what the bucket holds, not by `_shown`: an earlier process may have published them."""
@@ -138,18 +139,18 @@ class Publisher:
             return
         label = Label.of(seen.metadata)
         homes: Sequence[str] = []
+        relying = [
+            keys.home(each.id, member.node, key) for each in earlier for member in each.files if member.key == key
+        ]
         if label.kind == "checkpoint" and label.save and label.save not in self._ledger.run.pruned:
             homes = [keys.home(label.save, label.node or 0, key)]
         elif label.kind == "foreign":
-            homes = [
-                keys.home(other.id, member.node, key)
-                for other in earlier
-                for member in other.files
-                if member.key == key
-            ]
+            homes = relying
         for home in homes:
-            if await self._remote.stat(home) is None:
-                await notes.copy(self._remote, key, seen, home, Expect.ABSENT, seen.metadata)
+            found = await self._remote.stat(home)
+            # A node that answered the call again may have put a later save's file there.
+            if found is None or (home in relying and label.save and Label.of(found.metadata) != label):
+                await notes.copy(self._remote, key, seen, home, _condition(found), seen.metadata)
         if not homes and label.kind in ("loose", "foreign") and label.epoch != self._ledger.run.pointer.epoch:
             await notes.keep_aside(self._remote, key, seen)
 
