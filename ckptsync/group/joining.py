@@ -102,7 +102,7 @@ class Roll:
     def _is_alive(self, rank: int) -> bool:
         """Never by one reading: a dead pod's announcement stays in the bucket."""
         heard, group = self._heard.get(rank), self._session.group
-        if heard is None or not heard.is_refreshed or heard.said.is_resuming != self._is_resuming:
+        if heard is None or not heard.is_refreshed:
             return False
         if (heard.said.nodes, heard.said.all_write) != (group.nodes, group.all_write):
             raise UsageError(
@@ -112,10 +112,13 @@ class Roll:
 
     async def _listen(self, rank: int) -> None:
         said = await messages.read(self._session.remote, keys.announcement(rank), Announcement)
+        # A replaced job's watcher may still be asking to be taken in, under the same key.
+        if said is None or said.is_resuming != self._is_resuming:
+            return
         before = self._heard.get(rank)
-        if said and (before is None or said.member != before.said.member):
+        if before is None or said.member != before.said.member:
             self._heard[rank] = _Heard(said, self._world.now())
-        elif said and before and said.beat > before.said.beat:
+        elif said.beat > before.said.beat:
             self._heard[rank] = _Heard(said, self._world.now(), is_refreshed=True)
 
 
