@@ -67,7 +67,7 @@ class Intake:
         unfinished = {save.path: save for save in look.survey.saves if save.state != "finished"}
         for save in look.survey.saves:
             # It may have been pruned in the moment since the look.
-            if save.state != "finished" or self._session.catalog.is_pruned(save, scan):
+            if save.state != "finished" or self._session.catalog.is_pruned(save, scan, self._session.offered):
                 continue
             if entry := self._session.catalog.entry_of(save, scan):
                 self._note_late_pointers(save, entry)

@@ -94,5 +94,5 @@ class Session:
             offered=self.offered,
         )
         found = await self.world.offload(lambda: self._detector.survey(scan, context))
-        survey, pruned = self.catalog.sift(found, scan)
+        survey, pruned = self.catalog.sift(found, scan, self.offered)
         return Look(scan, survey, whole, pruned)

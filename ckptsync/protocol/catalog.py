@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from typing import Final
 
@@ -87,13 +87,15 @@ class Catalog:
             return None
         return entry
 
-    def sift(self, survey: Survey, scan: Scan) -> tuple[Survey, tuple[Save, ...]]:
+    def sift(self, survey: Survey, scan: Scan, offered: Container[str]) -> tuple[Survey, tuple[Save, ...]]:
         """Takes out what retention has dropped."""
         self._scan = scan
-        return pruned.sift(self._ledger.found, survey, scan, self._copies.stamps)
+        return pruned.sift(self._ledger.found, survey, scan, self._copies.stamps, offered if self._group.rank else None)
 
-    def is_pruned(self, save: Save, scan: Scan) -> bool:
-        return pruned.is_pruned(self._ledger.found, save, scan, self._copies.stamps)
+    def is_pruned(self, save: Save, scan: Scan, offered: Container[str]) -> bool:
+        return pruned.is_pruned(
+            self._ledger.found, save, scan, self._copies.stamps, offered if self._group.rank else None
+        )
 
     def has_path(self, path: str) -> bool:
         return self._scan is None or path in self._scan.nodes

@@ -1,6 +1,6 @@
 """Checkpoints that retention has dropped while the trainer still has them. They are not to be sent again."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 from ckptsync import paths
@@ -13,25 +13,29 @@ Copies = Mapping[str, Mapping[str, tuple[int, int]]]
 """By id, the sizes and mtimes that a save's files have here, where those are not its manifest's."""
 
 
-def is_pruned(run: Run | None, save: Save, scan: Scan, copies: Copies) -> bool:
-    """False of a new save under the same name."""
+def is_pruned(run: Run | None, save: Save, scan: Scan, copies: Copies, offered: Container[str] | None) -> bool:
+    """False of a new save under the same name. `offered` is None on node 0."""
     gone = run.pruned_names.get(save.path) if run else None
-    if gone is None:
+    if run is None or gone is None or save.path in (offered or ()):
         return False
     finished_ns = max((mtime_ns for _, mtime_ns in copies.get(gone.id, {}).values()), default=gone.finished_ns)
     mtimes = {path: scan.nodes[path].mtime_ns for path in save.files if scan.nodes[path].kind == "file"}
     old = [path for path, mtime_ns in mtimes.items() if mtime_ns <= finished_ns]
     if len(old) == len(mtimes):
-        return True
+        # An earlier epoch's clock may have been ahead of ours, so that a new save looks older than it.
+        is_comparable = gone.id.startswith(f"{run.pointer.epoch}-") or offered is not None
+        return is_comparable or save.state == "unfinished" or finished_ns in mtimes.values()
     # With its manifest gone, a file that was added later passes for its own, and would make it the newest save.
     return finished_ns in mtimes.values() and any(is_essential(paths.name(path)) for path in old)
 
 
-def sift(run: Run | None, survey: Survey, scan: Scan, copies: Copies) -> tuple[Survey, tuple[Save, ...]]:
+def sift(
+    run: Run | None, survey: Survey, scan: Scan, copies: Copies, offered: Container[str] | None
+) -> tuple[Survey, tuple[Save, ...]]:
     """The survey without them, and without the loose files in their directories; and the saves taken out."""
     if run is None or not run.pruned_names:
         return survey, ()
-    gone = {save.path: save for save in survey.saves if is_pruned(run, save, scan, copies)}
+    gone = {save.path: save for save in survey.saves if is_pruned(run, save, scan, copies, offered)}
     # As in the sweep, a directory that holds a listed checkpoint keeps its loose files.
     swept = run.pruned_names.keys() - {parent for path in run.owners for parent in paths.parents(path)}
     saves = tuple(save for save in survey.saves if save.path not in gone)
