@@ -190,7 +190,7 @@ class Pod:
             settings |= {"nodes": len(self.job.pods), "node_rank": self.rank}
             settings |= {"writers": "0"} if self.sim.style.only_node_0 else {}
         if isinstance(ask, Ask) and self.rank == 0:
-            self.machine.rollbacks.add(ask.step)
+            self.machine.rollbacks.add(self.job.rollback)
         self.process = Process(self, command, Settings(**settings), ask)
         if self.is_frozen:
             self.process.loop.freeze()
@@ -224,14 +224,18 @@ class Pod:
 class Job:
     """A pod on each machine, run as Kubernetes would: a resume, then the trainer and a sidecar, each restarted."""
 
-    def __init__(self, sim, machines, *, rollback=None, first="resume", then="watch", name=None):
-        """`first` is `resume`, `run`, or None for a sidecar alone. `then` is `watch` or `sync`."""
+    def __init__(self, sim, machines, *, rollback=None, ask=None, first="resume", then="watch", name=None):
+        """`first` is `resume`, `run`, or None for a sidecar alone. `then` is `watch` or `sync`.
+
+        `rollback` is a step. `ask` is the way to ask for it, where checkpoints do not show their steps.
+        """
         self.sim, self.rollback = sim, rollback
         self.name = name or f"job-{len(sim.jobs) + 1}"
         self.trainer = self.resumed_from = self._training = None
         self.pods = [Pod(self, rank, machine) for rank, machine in enumerate(machines)]
         self.is_over = False
         self._first, self._then = first, then
+        self._ask = ask or (None if rollback is None else Ask(step=rollback))
         self._tasks = []
 
     @property
@@ -297,10 +301,9 @@ class Job:
 
     async def _keep_running(self, pod, ready):
         point, refusals = None, 0
-        ask = None if self.rollback is None else Ask(step=self.rollback)
         try:
             while self._first and not self.is_over:
-                process = pod.start(self._first, ask)
+                process = pod.start(self._first, self._ask)
                 if await process.resumed:
                     point = process.point
                     break
@@ -354,7 +357,8 @@ class Job:
                 raise Violation(f"P1: {pod.name} resumes from {saves[-1]}, but its trainer finds {sorted(names)}")
             if LINK in names and volume.get(f"{RUN}/{LINK}").target not in names:
                 raise Violation(f"P5: after its resume, {pod.name} has a link to a checkpoint that is not there")
-        if len({save and save.step for save in saves}) > 1:
+        # Of two jobs that start at once, a node may join the other's group. Its own node 0 is then fenced.
+        if len({save and save.step for save in saves}) > 1 and not oracle.is_fenced(self.pods[0].process):
             raise Violation(f"P1: the nodes resume from different saves: {', '.join(map(str, saves))}")
         oracle.resumed(self, saves[0])
         self.sim.note(self.name, "resumes from", saves[0])

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 from ckptsync import life
@@ -13,7 +14,7 @@ from ckptsync.group import lead, window
 from ckptsync.group.follower import Follower
 from ckptsync.group.lead import Lead
 from ckptsync.intake import Intake
-from ckptsync.protocol import commit, keys, resume, retention
+from ckptsync.protocol import bases, commit, keys, resume, retention
 from ckptsync.protocol.catalog import Catalog
 from ckptsync.protocol.choose import before
 from ckptsync.protocol.commit import Attempt, StartOver
@@ -28,7 +29,7 @@ from ckptsync.session import Session
 from ckptsync.state import State
 from ckptsync.stores.base import Body, Expect, Transient
 from ckptsync.stores.remote import DIGEST, Remote
-from ckptsync.transfer import jobs
+from ckptsync.transfer import jobs, mover
 from ckptsync.transfer.blocks import digest_of
 
 GUARDS = {}
@@ -257,6 +258,21 @@ def early_parts_are_hashed_again():
         return is_of_use
 
     return [_around(Stream, "hand_over", hand_over)]
+
+
+@guard
+def a_reused_source_names_the_previous_checkpoint():
+    """Any object of the right size under its name is taken for that checkpoint's."""
+
+    def of(metadata):
+        return SimpleNamespace(kind=mock.ANY, save=mock.ANY, node=mock.ANY)
+
+    return [_instead(bases, "Label", SimpleNamespace(of=of))]
+
+
+@guard
+def a_reused_block_is_conditional_on_its_source():
+    return [_around(mover, "Span", lambda real, key, seen, *rest: real(key, replace(seen, version=None), *rest))]
 
 
 @guard

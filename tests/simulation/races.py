@@ -2,13 +2,16 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ckptsync.protocol.choose import Ask
+from ckptsync.stores.base import Expect
 from tests.simulation import guards
 from tests.simulation.cluster import Simulation
 from tests.simulation.disk import RUN
 from tests.simulation.loop import require
 from tests.simulation.oracle import POINTER
+from tests.simulation.store import Trap
 from tests.simulation.trainer import LINK, LOG, Style
 
 
@@ -231,3 +234,36 @@ async def a_file_is_overwritten_between_two_tries_at_its_upload(sim):
 async def the_trainer_seeks_back_into_a_part_that_has_gone_up(sim):
     job = await sim.started(saves=1)
     await sim.check_restore(job.trainer.last)
+
+
+_FROZEN = Style("file", slots=1, parts=3, has_frozen_weights=True)
+
+
+@race(guards.a_reused_source_names_the_previous_checkpoint, "P2: last.* lost", _FROZEN)
+async def after_a_rollback_the_plain_name_has_another_saves_blocks(sim):
+    first = await sim.started(saves=1)
+    base = Ask(checkpoint=sim.oracle.pointer["checkpoint"]["id"])
+    first.trainer.style = replace(_FROZEN, has_frozen_weights=False)
+    await sim.committed(await first.trainer.save())
+    await first.drain()
+    sim.hold("copy", "last.safetensors", times=1000)
+    job = await sim.started(rollback=1, ask=base)
+    await sim.check_restore(await job.trainer.save())
+    require(sim.bucket.parts["reused"], "the race was not reached: no block was reused")
+
+
+@race(guards.a_reused_block_is_conditional_on_its_source, "P2: last.* lost", _FROZEN)
+async def a_source_is_replaced_between_its_choice_and_the_copy(sim):
+    def replace_source(request):
+        source = request.args[-1].key
+        # As the publish of a later save does it: first home, and then over the plain name.
+        data, stat = sim.bucket.objects[source]
+        home = f".ckptsync/data/{sim.oracle.pointer['checkpoint']['id']}/0/{source}"
+        sim.bucket.put(home, data, Expect.ABSENT, stat.metadata)
+        sim.bucket.put(source, bytes(len(data)), Expect.ANYTHING, {})
+
+    job = await sim.started(saves=1)
+    sim.network.traps.append(copy := Trap("copy_part", "*", replace_source))
+    save = await job.trainer.save()
+    await sim.caught(copy)
+    await sim.check_restore(save)

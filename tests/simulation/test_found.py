@@ -1,10 +1,14 @@
 """The faults that seeds have found. A seed means another run after any change, so each is kept as a scenario."""
 
 import asyncio
+import json
 from copy import copy
+from dataclasses import replace
 
 import pytest
 
+from ckptsync.protocol.labels import Label
+from ckptsync.stores.base import Expect
 from tests.simulation.cluster import Simulation
 from tests.simulation.disk import RUN
 from tests.simulation.oracle import POINTER
@@ -189,3 +193,51 @@ async def test_a_link_is_not_mirrored_while_its_name_has_only_been_seen_between_
     await job.trainer.save()
     save = await job.trainer.save(stalling_after=("last/shard-rank0.bin", 10), meanwhile=job.thaw)
     await sim.check_restore(save)
+
+
+@simulated(Style("marker", slots=1))
+async def test_a_node_does_not_answer_a_committed_call_with_its_next_save(sim):
+    job = await sim.started(2)
+    call = Trap("put", "*/offers/*", lambda request: None, times=1000)
+    sim.network.traps.append(call)
+    await sim.committed(await job.trainer.save())
+    await asyncio.sleep(1)
+    job.pods[0].freeze()
+    await job.trainer.save()
+    sim.network.land_unheard(next(request for request in call.caught if json.loads(request.args[0])["call"]))
+    await asyncio.sleep(5)
+    assert not sim.bucket.list(".ckptsync/group/answers/")
+
+
+@simulated(Style("marker", slots=1))
+async def test_other_bytes_at_a_files_home_do_not_pass_for_its_copy(sim):
+    job, path = await sim.started(2, saves=1), "last/shard-rank1.bin"
+    label = replace(Label.of(sim.bucket.stat(path).metadata), mtime_ns=1)
+    sim.bucket.put(f".ckptsync/data/{label.save}/1/{path}", b"a later save's", Expect.ABSENT, label.metadata())
+    save = await job.trainer.save()
+    await sim.until(lambda: save.is_shown_by(sim.bucket.data), "the plain names")
+
+
+async def _saves_a_pruned_name_again_under_a_clock_that_is_behind(sim, nodes):
+    await (await sim.started(nodes, saves=4)).drain()
+    job = await sim.started(sim.machines(nodes, skew=-600), rollback=2)
+    await sim.check_restore(await job.trainer.save())
+
+
+@simulated(keep_every=2)
+async def test_a_new_save_under_a_clock_that_is_behind_is_not_the_pruned_one_of_its_name(sim):
+    await _saves_a_pruned_name_again_under_a_clock_that_is_behind(sim, 1)
+
+
+@simulated(keep_every=2)
+async def test_nor_is_another_nodes_part_of_it(sim):
+    await _saves_a_pruned_name_again_under_a_clock_that_is_behind(sim, 2)
+
+
+@simulated(join_timeout=20.0)
+async def test_watchers_that_still_ask_to_join_do_not_keep_a_new_group_from_resuming(sim):
+    stale = sim.job(6, first=None)
+    stale.pods[0].freeze()
+    await stale.start()
+    await asyncio.sleep(0.5)
+    await asyncio.wait_for(sim.started(6), 10)
