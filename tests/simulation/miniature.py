@@ -11,7 +11,7 @@ from annotated_types import Ge
 
 from ckptsync import logger, session
 from ckptsync.group.messages import Part
-from ckptsync.protocol import heartbeat, ledger, resume
+from ckptsync.protocol import heartbeat, ledger, loose, resume
 from ckptsync.protocol.documents import Document
 from ckptsync.protocol.manifest import Manifest, Member
 from ckptsync.stores import base
@@ -50,6 +50,7 @@ def shrunk():
                     stack.enter_context(mock.patch.object(module, "MIN_PART_SIZE", PART_SIZE))
             stack.enter_context(mock.patch.object(ledger, "PAGE_ENTRIES", PAGE_ENTRIES))
             stack.enter_context(mock.patch.object(resume, "LONGEST_WAIT", WAIT_FOR_A_LIVE_WRITER))
+            stack.enter_context(mock.patch.object(loose, "_LARGEST_SENT_UNASKED", PART_SIZE))
             _allow_blocks_of(PART_SIZE)
             stack.callback(_allow_blocks_of, real_size)
         yield

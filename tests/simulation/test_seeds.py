@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
@@ -21,18 +22,22 @@ for seed, nodes in enumerate([1] * 8 + [3] * 4):
 
 
 def _run(seeds):
+    """Gives how the parts of objects got there."""
+    parts = Counter()
     with shrunk():
         for seed in seeds:
             try:
-                Chaos(seed).run()
+                (chaos := Chaos(seed)).run()
             except Violation as violation:
                 violation.add_note(f"replay: python -m tests.simulation --trace --seeds {seed}")
                 raise
+            parts += chaos.sim.bucket.parts
+    return parts
 
 
 @pytest.mark.parametrize("first", range(0, 200, 50))
 def test_seeds(first):
-    _run(range(first, first + 50))
+    assert _run(range(first, first + 50)).keys() == {"reused", "sent during the write", "sent after the write"}
 
 
 @pytest.mark.parametrize("guard", ["a-fenced-watcher-exits", "a-plain-object-goes-home-before-it-is-replaced"])
