@@ -5,8 +5,6 @@ import json
 from copy import copy
 from dataclasses import replace
 
-import pytest
-
 from ckptsync.protocol.labels import Label
 from ckptsync.stores.base import Expect
 from tests.simulation.cluster import Simulation
@@ -14,8 +12,6 @@ from tests.simulation.disk import RUN
 from tests.simulation.oracle import POINTER
 from tests.simulation.store import Trap
 from tests.simulation.trainer import LINK, Style
-
-pytestmark = pytest.mark.quick
 
 
 def simulated(style=None, **settings):
