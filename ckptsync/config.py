@@ -75,6 +75,14 @@ def _endpoint(url: str) -> str:
     return url.strip().rstrip("/")
 
 
+def _word(text: str) -> str:
+    """It goes into a header. A mounted secret often ends in a newline."""
+    if not re.fullmatch(r"[!-~]*", text.strip()):
+        raise ValueError("it takes one word of plain ASCII")
+    return text.strip()
+
+
+Word = Annotated[str, AfterValidator(_word)]
 Whole = Annotated[int, BeforeValidator(_not_a_switch)]
 Several = Annotated[tuple[str, ...], BeforeValidator(_several)]
 LocalPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
@@ -122,8 +130,8 @@ class Settings(BaseModel):
 
     endpoint_url: Annotated[str, AfterValidator(_endpoint)] | None = None
     ca_bundle: LocalPath | None = None
-    storage_class: str | None = None
-    kms_key: str | None = None
+    storage_class: Word | None = None
+    kms_key: Word | None = None
     single_writer: bool = False
     request_timeout: Interval = 30.0
     retry_for: Duration = 30.0

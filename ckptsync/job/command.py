@@ -90,7 +90,7 @@ class Command:
         if self._all_gone.done():
             return
         if succeeded and not self._is_signalled:
-            log.warning("the command left processes running; what they write from now on is not synced")
+            log.warning("the command left processes running; what they do from now on is not waited for")
             self._order("leave")
             await self._all_gone
             return
@@ -113,7 +113,7 @@ class Command:
         await wait_at_most(grace, asyncio.shield(self._all_gone))
         if self._all_gone.done():
             return
-        log.warning("killing what is left of the command; --grace sets how long it has", grace=grace)
+        log.warning("killing what is left of the command, as its grace is over", grace=grace)
         self._end_orders()
         await wait_at_most(_TIME_TO_DIE, asyncio.shield(self._all_gone))
         if not self._all_gone.done():

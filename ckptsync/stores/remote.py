@@ -138,11 +138,13 @@ class Remote:
                 if type(error) in _ANSWERS:
                     raise
                 if isinstance(error, Garbled):
-                    if (garbled := garbled + 1) >= READS_BEFORE_DAMAGED:
+                    garbled += 1
+                    if garbled >= READS_BEFORE_DAMAGED:
                         raise Damaged(str(error)) from error
                 elif not isinstance(error, Transient) and not (essential and self.outlasts_refusals):
                     # One more try, because the store reads its credentials afresh after a refusal.
-                    if (denied := denied + 1) > 1 or not isinstance(error, Denied):
+                    denied += 1
+                    if denied > 1 or not isinstance(error, Denied):
                         raise
                 else:
                     self._bear(op, error, now - first_failure)

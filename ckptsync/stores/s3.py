@@ -109,14 +109,14 @@ class S3Store:
 
     def delete(self, key: str) -> None:
         with suppress(NotFound, KeyRefused):
-            self._client.headers(Request("DeleteObject", "DELETE", key))
+            self._client.answer(Request("DeleteObject", "DELETE", key))
 
     def list(self, prefix: str) -> Sequence[Listed]:
         root = self._spec.location.prefix
         # Escaped, as XML cannot hold every name.
         query = {"list-type": "2", "prefix": root + prefix, "encoding-type": "url"}
         sizes: dict[str, int] = {}
-        for page in self._pages("ListObjectsV2", prefix, query, "ListBucketResult", _NEXT_OBJECTS):
+        for page in self._pages("ListObjectsV2", prefix, query, _NEXT_OBJECTS):
             decoded = unquote_plus if page.findtext("EncodingType") == "url" else str
             with self._client.interpreting(prefix):
                 for entry in page.iterfind("Contents"):
@@ -154,26 +154,28 @@ class S3Store:
     ) -> Version:
         with self._conditional(key, condition) as expected:
             request = Request("CompleteMultipartUpload", "POST", key, _upload(upload), expected, _listed(receipts))
-            return _quoted(self._field(request, "CompleteMultipartUploadResult", "ETag"))
+            return _quoted(self._field(request, "ETag"))
 
     def discard(self, key: str) -> None:
         with suppress(KeyRefused):
             name = self._client.name(key)
             query = {"uploads": "", "prefix": name}
-            pages = self._pages("ListMultipartUploads", key, query, "ListMultipartUploadsResult", _NEXT_UPLOADS)
+            pages = self._pages("ListMultipartUploads", key, query, _NEXT_UPLOADS)
             for entry in [entry for page in pages for entry in page.iterfind("Upload")]:
                 # The prefix also matches longer keys, whose uploads may be another node's.
                 if entry.findtext("Key") == name and (upload := entry.findtext("UploadId")):
                     self._abort(key, upload)
 
     def _pages(
-        self, operation: str, key: str, query: Mapping[str, str], root: str, next_page: Mapping[str, str]
+        self, operation: str, key: str, query: Mapping[str, str], next_page: Mapping[str, str]
     ) -> Iterator[ElementTree.Element]:
         while True:
-            page = self._client.document(Request(operation, "GET", key, query, is_for_the_bucket=True), root)
+            _, page = self._client.answer(Request(operation, "GET", key, query, is_for_the_bucket=True))
             yield page
             with self._client.interpreting(key):
-                if _text(page, "IsTruncated").lower() == "false":
+                # A page that is no listing at all must not pass for the last one.
+                default = "false" if page.tag == "ListMultipartUploadsResult" else None
+                if (page.findtext("IsTruncated", default) or _text(page, "IsTruncated")).lower() == "false":
                     return
                 following = {**query, **{name: _text(page, tag) for name, tag in next_page.items()}}
                 if following == query:
@@ -182,12 +184,12 @@ class S3Store:
 
     def _send(self, request: Request) -> str:
         """Gives the ETag."""
-        headers = self._client.headers(request)
+        headers, _ = self._client.answer(request)
         with self._client.interpreting(request.key):
             return headers["etag"]
 
-    def _field(self, request: Request, root: str, tag: str) -> str:
-        document = self._client.document(request, root)
+    def _field(self, request: Request, tag: str) -> str:
+        _, document = self._client.answer(request)
         with self._client.interpreting(request.key):
             return _text(document, tag)
 
@@ -242,7 +244,7 @@ class S3Store:
             headers["x-amz-copy-source-if-match"] = self._etag(seen.version)
         try:
             request = Request("UploadPartCopy", "PUT", key, _part(upload, number), headers)
-            return self._field(request, "CopyPartResult", "ETag")
+            return self._field(request, "ETag")
         except Transient:
             raise
         except StoreError:
@@ -252,11 +254,11 @@ class S3Store:
 
     def _begin(self, key: str, attributes: Headers) -> str:
         request = Request("CreateMultipartUpload", "POST", key, {"uploads": ""}, attributes)
-        return self._field(request, "InitiateMultipartUploadResult", "UploadId")
+        return self._field(request, "UploadId")
 
     def _abort(self, key: str, upload: str) -> None:
         with suppress(UploadGone):
-            self._client.headers(Request("AbortMultipartUpload", "DELETE", key, _upload(upload)))
+            self._client.answer(Request("AbortMultipartUpload", "DELETE", key, _upload(upload)))
 
     def _url(self, key: str) -> str:
         return self._spec.location.url(key)

@@ -25,8 +25,7 @@ from ckptsync.stores.base import Denied, StoreError, Transient
 from ckptsync.stores.s3_signing import Access, Ask
 from ckptsync.stores.spec import StoreSpec
 
-# The SDK renews credentials a quarter of an hour before their end.
-_GOOD_FOR: Final = 60.0
+_GOOD_FOR: Final = 60
 # Shared, since each refusal makes a new client, and loading the API's description is most of what that costs.
 _LOADER: Final = create_loader()
 _NO_USABLE_CREDENTIALS: Final = (
@@ -80,7 +79,9 @@ def _access(found: _Found) -> Access:
     key_id, secret = keys.access_key or "", keys.secret_key or ""
     if not all(text.isascii() and text.isprintable() for text in (key_id, keys.token or "")):
         raise Denied("the AWS credentials hold a character that cannot be sent: look for a stray newline")
-    ends_soon = isinstance(found.credentials, RefreshableCredentials) and found.credentials.refresh_needed()
+    ends_soon = isinstance(found.credentials, RefreshableCredentials) and found.credentials.refresh_needed(
+        2 * _GOOD_FOR
+    )
     good_for = 0.0 if ends_soon else _GOOD_FOR
     return Access(
         found.origin, found.path, found.region, found.ca_bundle, found.proxy, key_id, secret, keys.token, good_for
@@ -94,9 +95,10 @@ def _find(spec: StoreSpec, region: str | None) -> _Found:
     ca_bundle = str(named or get_cert_path(True))
     if not Path(ca_bundle).exists():
         raise StoreError(f"{ca_bundle} does not exist: check --ca-bundle and AWS_CA_BUNDLE")
-    url, region = _address(session, spec, region)
+    # Before the client is made, or STS too would be asked in the bucket's region, where it may be out of reach.
     if (credentials := session.get_credentials()) is None:
         raise boto.NoCredentialsError
+    url, region = _address(session, spec, region)
     parts = urlsplit(url)
     # As other tools do, since a proxy may drop the usual port from the Host header, which is signed.
     host = parts.netloc.rpartition("@")[2].lower().removesuffix(":443" if parts.scheme == "https" else ":80")

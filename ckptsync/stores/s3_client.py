@@ -1,23 +1,20 @@
 """Sends one signed request to a bucket, and follows the bucket to its region."""
 
 import hashlib
-import os
-import ssl
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO, Final, NamedTuple
-from urllib.parse import quote, unquote
+from typing import BinaryIO, Final, NamedTuple
+from urllib.parse import quote
 from xml.etree import ElementTree
 
-import urllib3
 from urllib3 import BaseHTTPResponse, HTTPConnectionPool
-from urllib3.connection import HTTPSConnection
-from urllib3.exceptions import HTTPError
+from urllib3.exceptions import HTTPError, ProtocolError
 
 from ckptsync.stores.base import Denied, KeyRefused, StoreError
+from ckptsync.stores.s3_connections import pool_for, retire
 from ckptsync.stores.s3_errors import Refusal, from_refusal, from_wire
 from ckptsync.stores.s3_signing import Access, Ask, FindAccess, signed
 from ckptsync.stores.spec import StoreSpec
@@ -25,8 +22,8 @@ from ckptsync.stores.spec import StoreSpec
 _MAX_KEY_BYTES: Final = 1024
 # A page of a thousand names, each escaped at its longest, has under 4 MiB.
 _LARGEST_DOCUMENT: Final = 16 << 20
-# The timeout covers the sending of a whole chunk, so on a slow link a larger one would look like a hang.
-_CHUNK: Final = 128 << 10
+# Less than the time that credentials have left once their `good_for` is over.
+_GRACE: Final = 30.0
 _WRONG_REGION: Final = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
 
 
@@ -65,20 +62,13 @@ class S3Client:
             raise KeyRefused(f"{self._spec.location.url(key)}: the name is over S3's limit of {_MAX_KEY_BYTES} bytes")
         return name
 
-    def headers(self, request: Request) -> Mapping[str, str]:
+    def answer(self, request: Request) -> tuple[Mapping[str, str], ElementTree.Element]:
+        """The headers and the document of a successful reply."""
         with self.reply(request) as reply:
-            reply.read(_LARGEST_DOCUMENT)
-            return reply.headers
-
-    def document(self, request: Request, root: str) -> ElementTree.Element:
-        """Its tags are bare, with no namespace."""
-        with self.reply(request) as reply:
-            found = _document(reply)
-            if found.tag == "Error":  # A long request has its status sent before its outcome is known.
-                raise from_refusal(_refusal(request, reply, found), self._spec.location.url(request.key))
-            if found.tag != root:
-                raise KeyError(root)
-            return found
+            document = _document(reply)
+            if document.tag == "Error":  # A long request has its status sent before its outcome is known.
+                raise from_refusal(_refusal(request, reply, document), self._spec.location.url(request.key))
+            return reply.headers, document
 
     @contextmanager
     def interpreting(self, key: str) -> Iterator[None]:
@@ -113,9 +103,11 @@ class S3Client:
             self._ask = ask
 
     def _region_meant_by(self, way: _Way, refusal: Refusal) -> str | None:
-        is_misplaced = refusal.status in (301, 302, 307) or refusal.code in _WRONG_REGION
-        if refusal.region or not is_misplaced:
-            return refusal.region if is_misplaced or refusal.status == 400 else None
+        if refusal.status not in (301, 302, 307) and refusal.code not in _WRONG_REGION:
+            # A HEAD's refusal has no body to give a code.
+            return refusal.region if (refusal.operation, refusal.status) == ("HeadObject", 400) else None
+        if refusal.region:
+            return refusal.region
         with self._sent(way, Request("HeadBucket", "HEAD", "", is_for_the_bucket=True)) as reply:
             return reply.headers.get("x-amz-bucket-region")
 
@@ -141,7 +133,7 @@ class S3Client:
             decode_content=False,
         )
         if body and reply.status >= 300:
-            _retire(reply.connection)
+            retire(reply.connection)
         try:
             yield reply
         finally:
@@ -153,76 +145,47 @@ class S3Client:
             reply.release_conn()
 
     def _current_way(self) -> _Way:
-        with self._lock:
-            old, ask = self._way, self._ask
-            if old and ask is None and time.time() < old.until:
-                return old
-            access = self._find_access(ask or Ask())
-            pool = old.pool if old and _route(old.access) == _route(access) else _pool(self._spec, access)
-            # By the wall clock, as the other stands still while a machine sleeps, and credentials end meanwhile.
-            self._way, self._ask = _Way(access, pool, time.time() + access.good_for), None
+        # By the wall clock, as the other stands still while a machine sleeps, and credentials end meanwhile.
+        old = self._way
+        still_serves = old and old.access.good_for and self._ask is None and time.time() < old.until + _GRACE
+        # A renewal that hangs must hold up one request, and not all of them.
+        if not self._lock.acquire(blocking=not still_serves):
+            assert old is not None
+            return old
+        try:
+            if self._way is None or self._ask is not None or time.time() >= self._way.until:
+                ask, self._ask = self._ask or Ask(), None
+                self._way = self._renewed(self._way, ask)
             return self._way
+        finally:
+            self._lock.release()
 
-
-def _retire(connection: Any) -> None:
-    """MinIO hangs up, unannounced, after refusing a body. The reply can still be read: it holds the socket open."""
-    if connection is not None and connection.sock is not None:
-        connection.sock.close()
-        connection.sock = None
+    def _renewed(self, old: _Way | None, ask: Ask) -> _Way:
+        try:
+            access = self._find_access(ask)
+        except StoreError:
+            self._way = None  # It may be the one that was refused.
+            raise
+        pool = old.pool if old and _route(old.access) == _route(access) else pool_for(self._spec, access)
+        return _Way(access, pool, time.time() + access.good_for)
 
 
 def _route(access: Access) -> tuple[object, ...]:
     return access.origin, access.proxy, access.ca_bundle
 
 
-def _pool(spec: StoreSpec, access: Access) -> HTTPConnectionPool:
-    options: dict[str, Any] = {"maxsize": spec.connections, "timeout": spec.request_timeout, "retries": False}
-    options["blocksize"] = _CHUNK
-    if is_secure := access.origin.startswith("https:"):
-        options["ssl_context"] = _trusting(access.ca_bundle)
-    try:
-        manager = _through(access.proxy, options) if access.proxy else urllib3.PoolManager(**options)
-        pool = manager.connection_from_url(access.origin)
-    except HTTPError:
-        # Neither is quoted, as it may hold a password.
-        raise StoreError("an address is not like http://host:port: check --endpoint-url and HTTPS_PROXY") from None
-    if is_secure:
-        pool.ConnectionCls = _HearsRefusals
-    return pool
-
-
-def _through(proxy: str, options: dict[str, Any]) -> urllib3.ProxyManager:
-    url = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
-    headers = urllib3.make_headers(proxy_basic_auth=url.auth and unquote(url.auth))
-    return urllib3.ProxyManager(url.url, proxy_headers=headers, **options)
-
-
-class _HearsRefusals(HTTPSConnection):
-    """A server may refuse a body unread, and hang up. urllib3 then reads the reply only if there is no TLS, and a
-    refusal that passed for a broken connection would be retried for ever."""
-
-    def request(self, *arguments: Any, **options: Any) -> None:
-        with suppress(ssl.SSLEOFError, ssl.SSLZeroReturnError):
-            super().request(*arguments, **options)
-
-
-def _trusting(ca_bundle: str) -> ssl.SSLContext:
-    """One for all connections, since reading the usual authorities takes longer than a handshake."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    try:
-        context.load_verify_locations(*((None, ca_bundle) if os.path.isdir(ca_bundle) else (ca_bundle,)))
-    except OSError:
-        raise StoreError(f"{ca_bundle} cannot be read as PEM certificates: check --ca-bundle") from None
-    return context
-
-
 def _document(reply: BaseHTTPResponse) -> ElementTree.Element:
+    """With bare tags, in no namespace. Empty if the body is not XML."""
+    # S3 sends spaces to keep a long request alive.
+    body = reply.read(_LARGEST_DOCUMENT).lstrip()
+    if reply.length_remaining:
+        raise ProtocolError("the reply was cut short")
     with suppress(ElementTree.ParseError, LookupError, ValueError):
-        # S3 sends spaces to keep a long request alive.
-        root = ElementTree.fromstring(reply.read(_LARGEST_DOCUMENT).lstrip())
-        for element in root.iter():
-            element.tag = element.tag.rpartition("}")[2]
-        return root
+        if body:
+            root = ElementTree.fromstring(body)
+            for element in root.iter():
+                element.tag = element.tag.rpartition("}")[2]
+            return root
     return ElementTree.Element("")
 
 

@@ -32,7 +32,7 @@ def reply_to(number: int, call: Callable[[], object]) -> bytes:
     except (CkptsyncError, SourceChanged, OSError) as error:
         return pickle.dumps((number, None, error))
     except Exception:
-        return pickle.dumps((number, None, RuntimeError(f"a worker failed:\n{traceback.format_exc()}")))
+        return pickle.dumps((number, None, RuntimeError(f"in another process:\n{traceback.format_exc()}")))
 
 
 def serve(parent: Connection, asks: Connection) -> None:
@@ -60,7 +60,7 @@ def serve(parent: Connection, asks: Connection) -> None:
 
 
 if __name__ == "__main__":
-    gc.set_threshold(50_000)  # At the default, a fifth of the start-up goes on searching the SDK for garbage.
+    gc.set_threshold(50_000)  # At the default, a fifth of the start-up goes on searching the imports for garbage.
     for ignored in IGNORED_SIGNALS:
         signal.signal(ignored, signal.SIG_IGN)
     # With no handler the SDKs' warnings go to stderr, and they can hold signed URLs.

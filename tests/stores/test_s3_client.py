@@ -8,8 +8,10 @@ import socket
 import socketserver
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from urllib.parse import quote, urlsplit
 from xml.etree import ElementTree
 
@@ -20,30 +22,33 @@ from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.credentials import Credentials
 
-from ckptsync.stores import access_finder
-from ckptsync.stores.base import MIN_PART_SIZE, Body, Conflict, Denied, Expect, Span, Stat, StoreError, UploadGone
+from ckptsync.stores import access_finder, open_store, s3_connections
+from ckptsync.stores.base import (
+    MIN_PART_SIZE,
+    Body,
+    Conflict,
+    Denied,
+    Expect,
+    Span,
+    Stat,
+    StoreError,
+    Transient,
+    UploadGone,
+)
 from ckptsync.stores.s3_signing import Access, Ask, signed
 from ckptsync.stores.spec import Location, StoreSpec
 from tests.support.local_http import Answer, LocalHttp
 from tests.support.minio import ACCESS_KEY, SECRET_KEY
 from tests.support.objects import put, read
-from tests.support.proxy import Proxy, Reply, RewriteHeaders
-from tests.support.relay import Relay, keep_to_loopback
+from tests.support.proxy import Proxy, Reply, RewriteHeaders, first
+from tests.support.relay import Relay, keep_to_loopback, private_tls
 
 ODD = "a b/é+%41~'(x)*?#&=.pt"
 UPLOAD = "id/+= 1"
-# Enough for any of the replies, whatever its root is called.
-FIELDS = '<ETag>"e"</ETag><UploadId>u</UploadId><IsTruncated>false</IsTruncated>'
-
-
-def agreeable(exchange):
-    query = urlsplit(exchange.target).query
-    roots = {
-        "POST": "InitiateMultipartUploadResult" if "uploads" in query else "CompleteMultipartUploadResult",
-        "GET": "ListMultipartUploadsResult" if "uploads" in query else "ListBucketResult",
-    }
-    root = roots.get(exchange.method, "CopyPartResult")
-    return Reply(200, {"ETag": '"e"'}, f"<{root}>{FIELDS}</{root}>".encode())
+# Not every store names a reply's root as S3 does.
+AGREEABLE = Reply(
+    200, {"ETag": '"e"'}, b'<R><ETag>"e"</ETag><UploadId>u</UploadId><IsTruncated>false</IsTruncated></R>'
+)
 
 
 def test_each_request_is_the_sdks(s3_bucket):
@@ -54,7 +59,7 @@ def test_each_request_is_the_sdks(s3_bucket):
             body = sorted((element.tag, element.text or "") for element in ElementTree.fromstring(body).iter())
         path, _, query = exchange.target.partition("?")
         sent.append((exchange.method, path, {pair.removesuffix("=") for pair in query.split("&")}, headers, body))
-        return agreeable(exchange)
+        return AGREEABLE
 
     unimportant = {"authorization", "user-agent", "expect", "x-amz-date", "x-amz-content-sha256", "content-length"}
     unimportant |= {"amz-sdk-invocation-id", "amz-sdk-request"}
@@ -199,7 +204,9 @@ def test_every_page_of_unfinished_uploads_is_cleared(s3_bucket):
 
 
 @pytest.mark.parametrize("name", ["s3_bucket", "s3_https_bucket"])
-def test_a_large_body_that_is_refused_unread_is_not_taken_for_an_outage(request, name):
+@pytest.mark.parametrize("time_to_object", [1e-6, 1])
+def test_a_large_body_that_is_refused_unread_is_not_taken_for_an_outage(request, monkeypatch, name, time_to_object):
+    monkeypatch.setattr(s3_connections, "_TIME_TO_OBJECT", time_to_object)
     bucket = request.getfixturevalue(name)
     store, body = bucket.open(), Body.of(bytes(4 * MIN_PART_SIZE), "crc32c")
     put(store, "key", b"first")
@@ -215,11 +222,84 @@ def test_a_large_body_that_is_refused_unread_is_not_taken_for_an_outage(request,
 
 
 @contextmanager
-def tunnelling_proxy(port):
+def raw_server(reply):
+    """Gives this to the first bytes of each connection. Then it reads no more, and hangs up only if it said so."""
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            self.request.recv(4096)
+            self.request.sendall(reply)
+            if b"Connection: close" not in reply:
+                ended.wait()
+
+    ended = threading.Event()
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_address[1]}"
+        finally:
+            ended.set()
+            server.shutdown()
+
+
+def test_a_refusal_is_heard_from_a_server_that_never_reads_the_body(s3_bucket, monkeypatch):
+    monkeypatch.setattr(s3_connections, "_TIME_TO_OBJECT", 30)
+    body = error("ExpiredToken")
+    with raw_server(b"HTTP/1.1 400 No\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)) as endpoint:
+        store = s3_bucket.via(endpoint).open()
+        with pytest.raises(Denied, match="expired"):
+            put(store, "key", bytes(4 * MIN_PART_SIZE))
+
+
+def test_a_refusal_that_is_cut_short_is_not_final(s3_bucket):
+    cut = b"HTTP/1.1 400 No\r\nConnection: close\r\nContent-Length: 99\r\n\r\n<Error><Code>RequestTime"
+    with raw_server(cut) as endpoint, pytest.raises(Transient):
+        s3_bucket.via(endpoint).open().delete("key")
+
+
+def test_an_error_inside_a_200_is_no_success(s3_proxy):
+    s3_proxy.rule = lambda _: lambda _: Reply(200, {"ETag": '"e"'}, error("InternalError"))
+    store = s3_proxy.bucket.open()
+    for call in (lambda: store.delete("key"), lambda: put(store, "key", b"data")):
+        with pytest.raises(Transient):
+            call()
+
+
+def test_a_region_that_cannot_be_does_not_spoil_later_requests(s3_proxy):
+    s3_proxy.rule = first(lambda _: Reply(301, {"x-amz-bucket-region": "no such/place"}))
+    store = s3_proxy.bucket.open()
+    with pytest.raises(StoreError):
+        store.stat("key")
+    assert store.stat("key") is None
+
+
+def test_a_renewal_that_hangs_holds_up_only_its_own_request(s3_bucket):
+    def find_access(ask):
+        if given:
+            renewing.set()
+            assert released.wait(60)
+        given.append(replace(access, good_for=1e-9))
+        return given[-1]
+
+    given, renewing, released = [], threading.Event(), threading.Event()
+    access = access_finder(s3_bucket.spec())(Ask())
+    store = open_store(s3_bucket.spec(), find_access)
+    put(store, "key", b"data")
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(read, store, "key")
+        assert renewing.wait(60)
+        assert (read(store, "key"), held.done()) == (b"data", False)
+        released.set()
+    assert held.result() == b"data"
+
+
+@contextmanager
+def tunnelling_proxy(port, tls):
     """Leads every CONNECT to this port on loopback. Gives its own port, and what it was asked."""
 
     class Tunnel(socketserver.BaseRequestHandler):
         def handle(self):
+            self.request = tls.wrap_socket(self.request, server_side=True) if tls else self.request
             asked.append(self.request.recv(4096).decode())
             self.request.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
             with suppress(OSError), socket.create_connection(("127.0.0.1", port)) as server:
@@ -235,13 +315,16 @@ def tunnelling_proxy(port):
         proxy.shutdown()
 
 
-def test_https_goes_through_a_proxy_that_wants_a_password(s3_https_bucket):
-    server = urlsplit(s3_https_bucket.endpoint)
-    with tunnelling_proxy(server.port) as (port, asked):
-        os.environ["HTTPS_PROXY"] = f"me:p%40ss@127.0.0.1:{port}"
-        store = s3_https_bucket.open()
-        put(store, "key", b"data")
-        assert read(store, "key") == b"data"
+@pytest.mark.parametrize("scheme", ["", "https://"])
+def test_https_goes_through_a_proxy_that_wants_a_password(s3_https_bucket, tmp_path, scheme):
+    server, data, authorities = urlsplit(s3_https_bucket.endpoint), os.urandom(1 << 20), tmp_path / "ca.pem"
+    tls = private_tls(authorities)
+    authorities.write_text(authorities.read_text() + Path(s3_https_bucket.env["AWS_CA_BUNDLE"]).read_text())
+    with tunnelling_proxy(server.port, tls if scheme else None) as (port, asked):
+        os.environ["HTTPS_PROXY"] = f"{scheme}me:p%40ss@127.0.0.1:{port}"
+        store = s3_https_bucket.open(ca_bundle=str(authorities))
+        put(store, "key", data)
+        assert read(store, "key") == data
     [connect] = asked
     assert connect.startswith(f"CONNECT {server.netloc} ")
     assert base64.b64encode(b"me:p@ss").decode() in connect
@@ -261,7 +344,7 @@ def test_workers_get_credentials_that_are_renewed_during_an_upload(s3_proxy, cli
     keys = {"Version": 1, "AccessKeyId": ACCESS_KEY, "SecretAccessKey": SECRET_KEY}
     (tmp_path / "issue.py").write_text(
         "import json, time, uuid\n"
-        "end = time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime(time.time() + 300))\n"
+        "end = time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime(time.time() + 100))\n"
         f"print(json.dumps({json.dumps(keys)} | {{'SessionToken': uuid.uuid4().hex, 'Expiration': end}}))"
     )
     (tmp_path / "config").write_text(f"[default]\ncredential_process = {sys.executable} -S {tmp_path}/issue.py\n")
