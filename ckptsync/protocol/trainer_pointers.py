@@ -6,6 +6,7 @@ from typing import Final
 from ckptsync.errors import Damaged
 from ckptsync.logger import log
 from ckptsync.protocol import keys
+from ckptsync.protocol.ledger import Ledger
 from ckptsync.protocol.pointer import Entry, PointerRef, StoredTrainerPointer
 from ckptsync.stores.remote import Remote
 
@@ -15,6 +16,8 @@ _STATES_TRIED: Final = 100
 class TrainerPointers:
     def __init__(self, remote: Remote) -> None:
         self._remote = remote
+        self._ledger = Ledger(remote)
+        """Its own, so that asking whether a save was pruned does not move the run under the caller."""
         self._loaded: dict[str, StoredTrainerPointer | None] = {}
 
     async def choose(self, entries: Iterable[Entry], present: Container[str]) -> list[StoredTrainerPointer]:
@@ -42,6 +45,7 @@ class TrainerPointers:
             if pointer is None or pointer.path != ref.path:
                 raise Damaged(f"{self._remote.location.url(key)} is missing")
         except Damaged as error:
-            log.error("a stored trainer pointer is damaged; an older state serves", path=ref.path, cause=str(error))
+            if await self._ledger.still_lists(entry):
+                log.error("a stored trainer pointer is damaged; an older state serves", path=ref.path, cause=str(error))
             return None
         return pointer

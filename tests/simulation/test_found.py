@@ -237,3 +237,18 @@ async def test_watchers_that_still_ask_to_join_do_not_keep_a_new_group_from_resu
     await stale.start()
     await asyncio.sleep(0.5)
     await asyncio.wait_for(sim.started(6), 10)
+
+
+@simulated(Style(slots=1, links=True))
+async def test_a_trainer_pointer_that_is_pruned_while_it_is_read_is_not_damaged(sim):
+    job = await sim.started(saves=1)
+    sim.hold("get", f"*/{sim.oracle.pointer['checkpoint']['id']}/pointers/*", sender=job.pods[0], times=1000)
+    await job.drain()
+    await job.trainer.save()
+    watcher = job.pods[0].start("watch")
+    await sim.committed(job.trainer.last)
+    sim.oracle.rules["keep_last"] = 1
+    await sim.aside("prune", keep_last=1).exited
+    sim.network.calm()
+    await sim.until(lambda: job.trainer.last.is_shown_by(sim.bucket.data), "the plain names")
+    assert watcher.is_alive
