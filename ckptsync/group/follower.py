@@ -245,6 +245,11 @@ class Follower:
         bound += [signature for signature, save_id in self._attempts.ids.items() if save_id == call.id]
         if any(signature != waiting.signature for signature in bound):
             raise StartOver
+        if call.offer.is_reused and not bound:
+            # Node 0 pairs its files with our first choice, which we may have made before a restart.
+            has_chosen = await self._remote.stat(answer_key(call.id, self._session.group.rank, "note"))
+            if has_chosen or self._match(call) is not waiting or waiting.is_pinning or not waiting.is_confirmed:
+                raise StartOver
         progress, backlog = self._session.progress, self._intake.backlog
         backlog.start(waiting)
         progress.transfer = Transfer("uploading", waiting.save.path, waiting.size)

@@ -27,7 +27,9 @@ class Timings:
     def admitted(self, waiting: Waiting, run: Run, *, is_first_look: bool) -> None:
         path, finished_ns = waiting.save.path, waiting.save.finished_ns
         owner = run.owners.get(path)
-        previous_ns = self._last_of_name.get(path, owner.finished_ns if owner else None)
+        # An earlier epoch's clock may have been ahead, and would narrow the window until no part fits into it.
+        committed_ns = owner.finished_ns if owner and owner.order[0] == run.pointer.epoch else None
+        previous_ns = self._last_of_name.get(path, committed_ns)
         self._timings[waiting] = Timing(
             None if is_first_look else min(self._began_ns.get(path, finished_ns), finished_ns),
             previous_ns if previous_ns is not None and previous_ns < finished_ns else None,
