@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from ckptsync import paths
+from ckptsync.detect.model import Save
 from ckptsync.errors import Damaged
 from ckptsync.group.borrowed import Borrowed
 from ckptsync.protocol.manifest import Member
@@ -15,12 +16,12 @@ from ckptsync.session import Look, Session
 from ckptsync.watch.scan import Stamp
 
 
-async def parts_on_disk(session: Session, look: Look) -> dict[str, Entry]:
+async def parts_on_disk(session: Session, look: Look, saves: Iterable[Save]) -> dict[str, Entry]:
     """For each save on disk, the commit that has all of its files, whichever nodes they came from."""
     run, nodes, found = session.ledger.found, look.scan.nodes, dict[str, Entry]()
     if run is None:
         return found
-    for save in look.survey.saves:
+    for save in saves:
         files = [path for path in save.files if nodes[path].kind == "file"]
         beside = (entry for entry in run.owners.values() if (entry.series, entry.step) == (save.series, save.step))
         if not files or (entry := run.owners.get(save.path) or next(beside, None)) is None:

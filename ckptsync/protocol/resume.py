@@ -145,10 +145,12 @@ async def _plan(session: Session, run: Run | None, choice: Choice) -> tuple[Plan
     look = await session.look(recognise=True, trainer="stopped")
     _require_readable(session, look)
     if session.group.share == "whole":
-        finished = (save for save in look.survey.saves if save.state == "finished")
+        finished = [save for save in look.survey.saves if save.state == "finished"]
         stored = {save.path: entry for save in finished if (entry := session.catalog.entry_of(save, look.scan))}
+        # What several nodes saved is not this node's own, and is no new save for that.
+        stored |= await parts_on_disk(session, look, [save for save in finished if save.path not in stored])
     else:
-        stored = await parts_on_disk(session, look)
+        stored = await parts_on_disk(session, look, look.survey.saves)
     plan = plan_resume(session, run, record, look, stored, choice)
     session.state.keep_record(plan.record)
     return plan, look
