@@ -63,7 +63,12 @@ def read_pointer(disk: Disk, path: str, places: Places, was_one: bool) -> Traine
         text = node.target or ""
     elif name == ray.TRACKER or name == tensorflow.TRACKER or (node.size <= _LARGEST and _may_be_one(path)):
         text = disk.text(path) or ""
-        named = _named(disk, path, text.strip(), places, was_one) if text or not node.size else None
+        if text or not node.size:
+            named = _named(disk, path, text.strip(), places, was_one)
+        else:
+            # Rewritten since the scan. Taken for loose, it would be mirrored with whatever it names by then.
+            is_changing = disk.has_failed_reads and path not in disk.denied
+            named = () if is_changing and (was_one or name == megatron.TRACKER or _is_known(name)) else None
     else:
         return None
     if named is None or any(name in NOT_SEARCHED for name in path.split("/")):

@@ -20,6 +20,7 @@ from ckptsync.protocol.pointer import Entry, Pruned
 from ckptsync.protocol.policy import Policy
 from ckptsync.protocol.run import Run
 from ckptsync.protocol.sweep import Sweeper
+from ckptsync.protocol.trainer_pointers import TrainerPointers
 from ckptsync.stores.base import Denied
 from ckptsync.stores.remote import Remote
 from ckptsync.world import each
@@ -49,7 +50,9 @@ async def prune(ledger: Ledger, policy: Policy, *, heeds_writer: bool = True, dr
 
     async def decide(run: Run) -> list[Entry]:
         wait_for = (*policy.wait_for, *(run.pointer.wait_for if heeds_writer else ()))
-        return await due(ledger.remote, run, replace(policy, wait_for=wait_for, saves_of_a_name=None))
+        entries = await due(ledger.remote, run, replace(policy, wait_for=wait_for, saves_of_a_name=None))
+        named = await _named_in_the_mirror(ledger.remote, run) if any(entry.pointers for entry in entries) else ()
+        return [entry for entry in entries if entry.id not in named]
 
     if await ledger.refresh() is None:
         raise NoCheckpoint(f"nothing has been synced to {ledger.remote.location} yet")
@@ -67,6 +70,15 @@ async def prune(ledger: Ledger, policy: Policy, *, heeds_writer: bool = True, dr
         if len(run.pointer.pruned) >= MOST_REMEMBERED:
             raise CkptsyncError(f"{_FULL}; `ckptsync sync` forgets those that have left the trainer's disk")
         dropped += await _drop(ledger, run, entries)
+
+
+async def _named_in_the_mirror(remote: Remote, run: Run) -> set[str]:
+    """The ids of what the bucket's trainer pointers may still name, while the writer has commits to publish."""
+    noted = {item.key.removeprefix(keys.NOTES) for item in await remote.list(keys.NOTES)}
+    unpublished = {entry.id for entry in run.live if entry.id in noted and entry.pointers}
+    published = [entry for entry in run.live if entry.id not in noted]
+    shown = await TrainerPointers(remote).choose(published, run.owners) if unpublished else ()
+    return unpublished | {run.owners[name].id for pointer in shown for name in pointer.names}
 
 
 async def clear_leftovers(remote: Remote, *, dry_run: bool = False) -> dict[str, int]:
