@@ -8,6 +8,7 @@ from typing import Final
 
 from ckptsync import paths
 from ckptsync.detect import belongs_to_series
+from ckptsync.detect.names import is_essential
 from ckptsync.errors import Damaged
 from ckptsync.logger import log
 from ckptsync.protocol import keys
@@ -63,7 +64,7 @@ class LooseRestorer:
                 log.warning("passing over an object that no run directory could have held", key=item.key)
             elif is_loose(path) and (only is None or only(path)):
                 wanted.append(item.key)
-        found = [stored for stored in await each(wanted, self._look_up) if stored]
+        found = [stored for stored in await each(wanted, self._look_up) if stored and not _is_outdated(run, stored)]
         # A name that was a file and then a link has an object for each.
         newest = {
             each.path: each for each in sorted(found, key=lambda each: (each.label.epoch, each.label.mtime_ns or 0))
@@ -137,6 +138,14 @@ class LooseRestorer:
         # A directory that is no longer writable could not be renamed, nor take what comes after it.
         self._disk.set_attributes(staged, stored.kind, mode | (0o700 if stored.kind == "dir" else 0), mtime_ns)
         self._disk.rename(staged, f"{self._target.root}/{stored.path}")
+
+
+def _is_outdated(run: Run | None, stored: _Stored) -> bool:
+    """A shard that was mirrored before its directory was known for a checkpoint is no part of a later save there."""
+    if run is None or stored.label.kind != "loose" or not is_essential(paths.name(stored.path)):
+        return False
+    owners = (run.owners[parent] for parent in paths.parents(stored.path) if parent in run.owners)
+    return any((stored.label.epoch, stored.label.mtime_ns or 0) < owner.order for owner in owners)
 
 
 def _is_loose(run: Run | None, series: Collection[str], present: Collection[str], path: str) -> bool:
