@@ -255,7 +255,7 @@ class Chaos:
         lines = [line for pod in job.pods if pod.process and pod.process.verdict for line in pod.process.verdict.lines]
         is_doubted = any(line.startswith("unfinished") for line in lines)
         is_owed = was_watching and save and job.trainer.is_between_saves and not is_doubted
-        is_stored = save and oracle.latest and oracle.latest.serial >= save.serial
+        is_stored = save and oracle.latest and (oracle.latest.serial >= save.serial or save.is_same(oracle.latest))
         if is_owed and not any(codes) and not is_stored and not oracle.is_fenced(job.pods[0].process):
             raise Violation(f"P7: {job.name} exits 0, and {save} is not stored: {lines}")
         return codes
@@ -302,10 +302,11 @@ class Chaos:
             return is_shown and sim.bucket.data(LOG) == job.pods[0].machine.volume.files().get(LOG)
 
         await sim.until(is_mirrored, f"the plain names to show {save} and the log")
-        if not any(await self._drain(job)):
+        # A `sync` that ends by itself leaves what was saved meanwhile to the next one.
+        if not any(await self._drain(job)) and job.pods[0].process.has_drained:
             self._check_leftovers()
         restored, files = await sim.restore()
-        if restored is not save or files.get(LOG) != sim.bucket.data(LOG):
+        if not save.is_same(restored) or files.get(LOG) != sim.bucket.data(LOG):
             raise Violation(f"P2: the last save is {save}, and a restore gives {restored} with {sorted(files)}")
 
     def _check_leftovers(self):

@@ -81,7 +81,7 @@ class Simulation:
             await asyncio.sleep(0.1)
 
     async def committed(self, save, seconds=120.0):
-        await self.until(lambda: self.oracle.latest is save, f"`latest` to be {save}", seconds)
+        await self.until(lambda: save.is_same(self.oracle.latest), f"`latest` to be {save}", seconds)
 
     def machines(self, count=1, skew=0.0):
         """Their clocks agree with each other to 20 ms."""
@@ -143,6 +143,7 @@ class Simulation:
         process = self.processes.get(asyncio._get_running_loop())
         if process and process.is_alive:
             self.note(process.name, f"[{level}]", event, fields)
+            process.has_drained |= event == "draining"
             if "damaged" in event.lower() and not self.expects_damage and self.oracle.writer is process:
                 self.clock.fail(Violation(f"P2: {process.name} says that {event}: {fields}"))
 

@@ -46,6 +46,8 @@ class Oracle:
         self._needs = {}
         self._pages = {}
         self._bases = {}
+        self._has_rolled_back = False
+        self._stale_keys = set()
         self._knockers = defaultdict(set)
         self._bucket.on_change = self._changed
 
@@ -133,6 +135,7 @@ class Oracle:
         self._move_latest(self.listed.get(newest), sender.pod.machine.rollbacks if opens else ())
         if opens:
             self._bases[sender.pod.job] = self.latest
+            self._has_rolled_back |= sender.pod.job.rollback is not None
 
     def _check_writer(self, sender, is_new):
         if is_new:
@@ -204,7 +207,9 @@ class Oracle:
         newer = [other for other in kept if other.serial >= save.serial or save.job is not other.job]
         is_overwritten = sum(other.path == save.path for other in newer) >= _SAVES_KEPT_OF_A_NAME
         if keep_last := self.rules.get("keep_last"):
-            is_old = len(newer) >= keep_last or save in self._abandoned
+            # Node 0 prunes as soon as it has resumed, which may be before the other nodes have.
+            is_abandoned = save in self._abandoned or (entry["abandoned"] and self._has_rolled_back)
+            is_old = len(newer) >= keep_last or is_abandoned
         else:
             is_old = "keep_best" in self.rules or ("keep_every" in self.rules and entry["step"] is not None)
         require(is_overwritten or is_old, f"P2: {save} left the history, and no rule lets it go")
@@ -225,13 +230,16 @@ class Oracle:
     def _check_mirror(self, key, request, is_late):
         is_stale = is_late or (self.is_fenced(request.sender) and request.sender.command != "prune")
         is_stale |= request.sender.pod.rank == 0 and request.sender is not self.writer
+        (self._stale_keys.add if is_stale else self._stale_keys.discard)(key)
         path = key.partition("/")[0]
         marker = next((save.marker for save in self._finished.get(path, ())), None)
         if key == marker and key in self._bucket.objects:
             require(self._committed[path], f"P5: {key} is in the bucket, and no save of that name was committed")
         for name, target in self._vouchers(path, marker):
             if any(save.is_shown_by(self._bucket.data) for save in self._committed[target]):
-                self.disturbed.discard(target)
+                # The writer does not know of a marker that a stale request has put back.
+                if name not in self._stale_keys:
+                    self.disturbed.discard(target)
             elif is_stale and path in (target, name):
                 self.disturbed.add(target)
             else:

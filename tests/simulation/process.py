@@ -112,6 +112,7 @@ class Process:
         self.exit_code = self.verdict = self.error = self.point = self.life = None
         self.exited = self.sim.loop.create_future()
         self.resumed = self.sim.loop.create_future()
+        self.has_drained = False
         self.writes_left = None
         """If set, it is killed just before a write to the disk, after this many more."""
         self._settings, self._ask = settings, ask or Ask()

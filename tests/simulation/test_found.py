@@ -11,7 +11,7 @@ from tests.simulation.cluster import Simulation
 from tests.simulation.disk import RUN
 from tests.simulation.oracle import POINTER
 from tests.simulation.store import Trap
-from tests.simulation.trainer import LINK, Style
+from tests.simulation.trainer import LINK, TRACKER, Style
 
 
 def simulated(style=None, **settings):
@@ -252,3 +252,75 @@ async def test_a_trainer_pointer_that_is_pruned_while_it_is_read_is_not_damaged(
     sim.network.calm()
     await sim.until(lambda: job.trainer.last.is_shown_by(sim.bucket.data), "the plain names")
     assert watcher.is_alive
+
+
+@simulated(Style(slots=1, replaces="delete first"))
+async def test_a_node_that_restarts_after_choosing_its_files_does_not_choose_the_next_save(sim):
+    job = await sim.started(2)
+    shard = sim.hold("put", "last/__1_0.distcp", then=job.pods[1].freeze)
+    await job.trainer.save()
+    await sim.caught(shard)
+    await asyncio.sleep(1)
+    job.pods[1].process.kill()
+    save = await job.trainer.save()
+    job.thaw()
+    await sim.check_restore(save)
+
+
+@simulated(Style("marker", slots=2, clashes=True))
+async def test_one_node_that_resumes_twice_does_not_commit_the_save_of_two_as_its_own(sim):
+    await (await sim.started(2, saves=1)).drain()
+    alone = await sim.started(saves=1)
+    await alone.drain()
+    await (await sim.started(alone.machines)).drain()
+    assert sim.oracle.commits == 2
+
+
+@simulated(Style("marker", slots=1, pace=0.002))
+async def test_the_last_epochs_clock_does_not_narrow_an_offers_window(sim):
+    first = await sim.started(2, saves=1)
+    await first.drain()
+    job = await sim.started(2)
+    behind = job.machines[0].now() - sim.oracle.pointer["checkpoint"]["finished_ns"] / 1e9
+    for machine, more in zip(job.machines, (-0.01, 0.2), strict=True):
+        machine.volume.now = lambda now=machine.now, more=more: now() - behind - more
+    await sim.check_restore(await job.trainer.save())
+
+
+@simulated(Style("tracker"))
+async def test_a_tracker_that_is_rewritten_while_it_is_read_is_not_mirrored(sim):
+    job = await sim.started(saves=1)
+    volume, path = job.machines[0].volume, f"{RUN}/{TRACKER}"
+
+    def open_too_late(name, real=job.pods[0].process.world.disk.open):
+        if name == path and volume.get(path).data == b"2":
+            volume.store(path, b"20")
+        return real(name)
+
+    job.pods[0].process.world.disk.open = open_too_late
+    volume.store(path, b"2")
+    await job.drain()
+    assert sim.bucket.data(TRACKER) == b"1"
+
+
+@simulated(Style("tracker"))
+async def test_prune_spares_what_the_mirrors_tracker_still_names(sim):
+    job = await sim.started(saves=1)
+    await sim.committed(await job.trainer.save())
+    await sim.until(lambda: sim.bucket.data(TRACKER) == b"2", "the tracker")
+    sim.hold("put", TRACKER, times=1000)
+    await sim.committed(await job.trainer.save())
+    sim.oracle.rules["keep_last"] = 1
+    assert await sim.aside("prune", keep_last=1).exited == 0
+    assert sorted(save.step for save in sim.oracle.listed.values()) == [2, 3]
+
+
+@simulated(Style("marker", slots=1))
+async def test_a_shard_that_was_mirrored_as_loose_does_not_come_back_into_a_later_save(sim):
+    first = await sim.started(2)
+    first.machines[1].volume.make_dirs(f"{RUN}/last")
+    first.machines[1].volume.store(f"{RUN}/last/shard-rank1.bin", b"begun")
+    await sim.until(lambda: "_nodes/1/last/shard-rank1.bin" in sim.bucket.objects, "the loose file")
+    first.kill()
+    await (await sim.started(saves=1)).drain()
+    await sim.started(2)

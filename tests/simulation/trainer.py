@@ -71,6 +71,10 @@ class Save:
     def is_export(self):
         return self.path == EXPORT
 
+    def is_same(self, other):
+        """A step that was saved again with the same bytes needs no second commit."""
+        return other is not None and (other.job, other.step, other.files) == (self.job, self.step, self.files)
+
     def is_shown_by(self, read, node=None):
         """Whether `read` gives its bytes for every path. Of a path that nodes share, `node`'s own, or else anyone's."""
         right = {}
