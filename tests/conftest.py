@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import tempfile
 from collections.abc import Iterator
 from unittest import mock
@@ -29,6 +30,10 @@ def pytest_configure(config: pytest.Config) -> None:
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
     for name in list(filter(_FROM_OUTSIDE.fullmatch, os.environ)):
         del os.environ[name]
+    # A shell's `&` and nohup leave these ignored, here and in every process that the tests start and then signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGQUIT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
     # With it, each of the thousand processes that the tests start would compile the package anew.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ.update(
