@@ -166,6 +166,7 @@ async def _stays_wiped(session: Session, run: Run, look: Look) -> bool:
 
 def _inherited(session: Session, look: Look) -> dict[str, Order]:
     matched = [(save, session.catalog.entry_of(save, look.scan)) for save in look.survey.saves]
+    matched += [(save, None) for save in look.pruned]  # In the new epoch one may no longer pass for the pruned save.
     committed = [(entry, save) for save, entry in matched if entry and not entry.abandoned]
     if not committed:
         return {}

@@ -87,6 +87,8 @@ def plan_resume(
         head = opened.heads.get(save.series)
         if save.state == "finished" and head and comes_before(save, head, head.finished_ns):
             staying[save.path] = Staying(save, just_before(save, head))
+            # In the new epoch it may no longer pass for the pruned save, and would then be the newest.
+            orders[signature(save, look.scan.nodes)] = staying[save.path].order
     leaving = [
         (save, "it is not part of the run as it resumes" if save.state == "finished" else f"unfinished: {save.reason}")
         for save in (*look.survey.saves, *look.survey.remains, *look.pruned)

@@ -324,3 +324,17 @@ async def test_a_shard_that_was_mirrored_as_loose_does_not_come_back_into_a_late
     first.kill()
     await (await sim.started(saves=1)).drain()
     await sim.started(2)
+
+
+@simulated(Style())
+async def test_a_replaced_jobs_save_of_a_pruned_step_does_not_become_the_latest(sim):
+    replaced = await sim.started()
+    replaced.pods[0].freeze()
+    await replaced.trainer.save()
+    replaced.kill()
+    job = await sim.started(saves=2)
+    await job.drain()
+    sim.oracle.rules["keep_last"] = 1
+    assert await sim.aside("prune", keep_last=1).exited == 0
+    await (await sim.started(replaced.machines)).drain()
+    await sim.check_restore(job.trainer.last)
