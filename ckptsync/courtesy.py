@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -30,13 +31,18 @@ def default_workers(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return min(cores, _MOST_WORKERS_BY_DEFAULT)
 
 
-def lower_priority(leader: int, niceness: int) -> None:
+def lower_priority(leader: "subprocess.Popen[bytes]", niceness: int) -> None:
     """Of every thread of a process that leads a session. Its I/O priority follows."""
+    if leader.returncode is not None:
+        return
     with suppress(OSError):
-        os.setpriority(os.PRIO_PGRP, leader, max(niceness, os.getpriority(os.PRIO_PROCESS, leader)))
+        os.setpriority(os.PRIO_PGRP, leader.pid, max(niceness, os.getpriority(os.PRIO_PROCESS, leader.pid)))
     # Outside a container, Linux may share the CPU between sessions first, whatever their threads' niceness.
     with suppress(OSError):
-        Path(f"/proc/{leader}/autogroup").write_text(str(niceness))
+        try:
+            Path(f"/proc/{leader.pid}/autogroup").write_text(str(niceness))
+        except BlockingIOError:  # It takes ten such changes a second, from all but root.
+            asyncio.get_running_loop().call_later(0.1, lower_priority, leader, niceness)
 
 
 async def keep_dropping_from_cache(session: "Session") -> NoReturn:

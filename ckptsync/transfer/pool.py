@@ -60,7 +60,7 @@ class _Worker:
     def give_way(self, niceness: int) -> None:
         if niceness > self.niceness:
             self.niceness = niceness
-            lower_priority(self._process.pid, niceness)
+            lower_priority(self._process, niceness)
 
     def submit(self, number: int, job: Job[T]) -> "asyncio.Future[T]":
         future = self.jobs[number] = self._loop.create_future()

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -61,6 +62,27 @@ def test_workers_give_way_until_the_drain(cli, local_bucket, tmp_path):
     (run / "step_1.pt").write_bytes(data)
     watcher.wait()
     assert ckptsync.restored() == tree(run)
+
+
+_THREE_AT_ONCE = """
+import asyncio, pathlib, subprocess
+from ckptsync.courtesy import lower_priority
+
+async def main():
+    workers = [subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) for _ in range(3)]
+    for worker in workers:
+        lower_priority(worker, 2)
+    while not all(pathlib.Path(f"/proc/{each.pid}/autogroup").read_text().endswith(" 2\\n") for each in workers):
+        await asyncio.sleep(0.05)
+
+asyncio.run(asyncio.wait_for(main(), 20))
+"""
+
+
+def test_an_ordinary_users_workers_give_way_though_they_start_together():
+    if not os.path.exists("/proc/self/autogroup"):
+        pytest.skip("this kernel does not share the CPU by session")
+    assert subprocess.run(["unshare", "--map-root-user", sys.executable, "-c", _THREE_AT_ONCE]).returncode == 0
 
 
 @pytest.mark.slow
