@@ -114,8 +114,16 @@ def far(bench: Bench) -> Iterator[Row]:
 
 
 def bulk(bench: Bench) -> Iterator[Row]:
-    with bench.checkpoint(bench.sized(2048 * MIB)) as run:
-        rounds = [bench.each(lambda tool, dest: (tool.sync(run, dest), tool.restore(dest, run))) for _ in range(2)]
+    size = bench.sized(2048 * MIB)
+
+    def trial(tool: Tool, dest: str) -> tuple[Cost, Cost]:
+        meter.warm_memory(2 * size)
+        up = tool.sync(run, dest)
+        meter.warm_memory(2 * size)
+        return up, tool.restore(dest, run)
+
+    with bench.checkpoint(size) as run:
+        rounds = [bench.each(trial) for _ in range(2)]
 
     def best(figure: Callable[[Cost, Cost], float]) -> dict[str, float]:
         return {name: min(figure(*each[name]) for each in rounds) for name in rounds[0]}

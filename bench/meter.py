@@ -1,5 +1,6 @@
 """What a command costs, with all its processes."""
 
+import mmap
 import os
 import subprocess
 import tempfile
@@ -43,6 +44,14 @@ def mebibytes(pid: int) -> float:
 
 def cpu_seconds(pid: int) -> float:
     return sum(sum(process.cpu_times()[:4]) for process in _family(pid))
+
+
+def warm_memory(size: int) -> None:
+    """A virtual machine gives free memory back to its host. Whichever tool went first would pay to get it again."""
+    with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        for offset in range(0, size, mmap.PAGESIZE):
+            memory[offset] = 1
 
 
 def measure(rig: Rig, command: Sequence[object], env: dict[str, str]) -> Cost:
