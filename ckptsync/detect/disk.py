@@ -144,7 +144,12 @@ def _nothing(file: BinaryIO, size: int) -> bool:
 
 
 def _small_text(file: BinaryIO, size: int) -> str | None:
+    if size > 1 << 22:
+        return None
+    data = file.read(size)
+    if len(data) < size:  # Or a file that is being written again would be remembered as empty.
+        raise OSError("it was cut short while it was read")
     try:
-        return file.read(size).decode() if size <= 1 << 22 else None
+        return data.decode()
     except UnicodeDecodeError:
         return None

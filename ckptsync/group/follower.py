@@ -188,8 +188,9 @@ class Follower:
         note, self._note = self._note, None
         if note and not self._session.ledger.run.has_listed(call.id):
             # Node 0 may have cleared this attempt away while we were still sending, and must learn of the rest.
+            # Under the first note's name, this one could be deleted in its place.
             await self._world.outwait_cancelled()
-            await self._write(call, "note", note.encode())
+            await self._write(call, "last.note", note.encode())
 
     async def _answer(self, call: Call) -> None:
         self._intake.reconsider(lambda save: window.has_its_name(save, call.offer))

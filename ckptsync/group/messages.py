@@ -14,7 +14,7 @@ from ckptsync.stores.remote import Remote
 
 Message = TypeVar("Message", bound=Document)
 
-AnswerKind = Literal["note", "busy", "none", "part", "cannot"]
+AnswerKind = Literal["note", "last.note", "busy", "none", "part", "cannot"]
 """Each has a key of its own, so that one listing tells how all nodes stand and no late write can undo a later one."""
 
 

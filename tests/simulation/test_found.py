@@ -1,6 +1,7 @@
 """The faults that seeds have found. A seed means another run after any change, so each is kept as a scenario."""
 
 import asyncio
+import io
 import json
 from copy import copy
 from dataclasses import replace
@@ -338,3 +339,54 @@ async def test_a_replaced_jobs_save_of_a_pruned_step_does_not_become_the_latest(
     assert await sim.aside("prune", keep_last=1).exited == 0
     await (await sim.started(replaced.machines)).drain()
     await sim.check_restore(job.trainer.last)
+
+
+@simulated(Style("tracker"))
+async def test_a_tracker_that_is_emptied_between_its_opening_and_its_reading_is_not_mirrored(sim):
+    job = await sim.started(saves=1)
+    volume, path, disk = job.machines[0].volume, f"{RUN}/{TRACKER}", job.pods[0].process.world.disk
+
+    class Emptied(io.BytesIO):
+        def read(self, size):
+            volume.store(path, b"3")
+            return b""
+
+    disk.open = lambda name, real=disk.open: (
+        Emptied(b"2") if (name, volume.get(path).data) == (path, b"2") else real(name)
+    )
+    volume.store(path, b"2")
+    await job.drain()
+    assert sim.bucket.data(TRACKER) == b"1"
+
+
+@simulated(Style(slots=1))
+async def test_a_part_that_lands_while_node_0_clears_its_attempt_away_is_cleared_too(sim):
+    job = await sim.started(2, saves=1)
+    shard = sim.hold("put", ".ckptsync/data/*/__1_0.distcp", then=job.pods[1].freeze)
+    await job.trainer.save()
+    await sim.caught(shard)
+    tidying = sim.hold("delete", ".ckptsync/group/answers/*/1.note", then=job.pods[0].freeze)
+    job.machines[0].volume.store(f"{RUN}/last/__0_0.distcp", b"")
+    await sim.caught(tidying)
+    sim.release(shard)
+    job.pods[1].thaw()
+    await asyncio.sleep(5)
+    sim.release(tidying)
+    job.thaw()
+    await sim.committed(await job.trainer.save())
+    await job.drain()
+    assert shard.caught[0].key not in sim.bucket.objects
+
+
+@simulated(Style(slots=1, replaces="by rename"))
+async def test_a_new_marker_with_the_old_ones_size_and_mtime_holds_up_only_that_save(sim):
+    job = await sim.started(saves=1)
+    first, volume, marker = job.trainer.last, job.machines[0].volume, f"{RUN}/last/.metadata"
+    mtime_ns = volume.get(marker).mtime_ns
+    job.pods[0].freeze()
+    await job.trainer.save()
+    volume.get(marker).mtime_ns = mtime_ns
+    job.thaw()
+    await asyncio.sleep(20)
+    await sim.check_restore(first)
+    await sim.check_restore(await job.trainer.save())
