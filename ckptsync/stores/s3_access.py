@@ -5,6 +5,7 @@ start. Its own error texts are left out, as they can quote a credentials file or
 """
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from urllib.parse import urlsplit
 
 from botocore import exceptions as boto
 from botocore.awsrequest import AWSRequest
-from botocore.credentials import Credentials, RefreshableCredentials
+from botocore.credentials import ContainerProvider, Credentials, RefreshableCredentials
 from botocore.httpsession import get_cert_path
 from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
@@ -154,6 +155,8 @@ def _meaning(error: Exception, url: str) -> StoreError | None:
             return Denied(f"{url}: {error.operation_name} was denied ({code}): check the role, and its trust policy")
         case boto.ProfileNotFound():
             return Denied(f"{url}: {error}: check AWS_PROFILE")
+        case boto.CredentialRetrievalError() if _is_container_outage(error):
+            return Transient(f"{url}: the service that gives this container its AWS credentials is not answering")
         case _ if isinstance(error, _NO_USABLE_CREDENTIALS):
             return Denied(f"{url}: no usable AWS credentials were found ({kind}): {_FIND_CREDENTIALS}")
         case RuntimeError() if "expired" in str(error):
@@ -164,8 +167,15 @@ def _meaning(error: Exception, url: str) -> StoreError | None:
             return Transient(f"{url}: the service that gives AWS credentials gave no usable reply ({kind})")
         case boto.ParamValidationError():
             return StoreError(f"{url}: {error}")
-        case boto.BotoCoreError() | ValueError():
+        # The last comes of a `credential_process` that prints something other than a JSON object.
+        case boto.BotoCoreError() | ValueError() | AttributeError():
             return StoreError(f"{url}: the AWS settings cannot be used ({kind}): check AWS_* and ~/.aws/config")
         case FileNotFoundError() | PermissionError():
             return Denied(f"{url}: cannot read {error.filename}, which the AWS settings name: {error.strerror}")
     return None
+
+
+def _is_container_outage(error: boto.CredentialRetrievalError) -> bool:
+    """The SDK keeps the status of ECS's or Pod Identity's reply only in its text."""
+    is_refused = re.search(r"non 200 response (?!429)4", str(error))
+    return error.kwargs.get("provider") == ContainerProvider.METHOD and not is_refused

@@ -146,18 +146,19 @@ class S3Client:
 
     def _current_way(self) -> _Way:
         # By the wall clock, as the other stands still while a machine sleeps, and credentials end meanwhile.
-        old = self._way
-        still_serves = old and old.access.good_for and self._ask is None and time.time() < old.until + _GRACE
+        ask, old = self._ask, self._way
+        still_serves = old and old.access.good_for and ask is None and time.time() < old.until + _GRACE
         # A renewal that hangs must hold up one request, and not all of them.
         if not self._lock.acquire(blocking=not still_serves):
             assert old is not None
             return old
         try:
             if self._way is None or self._ask is not None or time.time() >= self._way.until:
-                ask, self._ask = self._ask or Ask(), None
-                self._way = self._renewed(self._way, ask)
+                self._way = self._renewed(self._way, self._ask or Ask())
             return self._way
         finally:
+            # Only now, or other requests would meanwhile go out with what has just been refused.
+            self._ask = None
             self._lock.release()
 
     def _renewed(self, old: _Way | None, ask: Ask) -> _Way:

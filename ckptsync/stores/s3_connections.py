@@ -43,7 +43,8 @@ def _manager(access: Access, options: dict[str, Any]) -> urllib3.PoolManager:
     proxy = urllib3.util.parse_url(access.proxy if "://" in access.proxy else f"http://{access.proxy.lstrip('/')}")
     if proxy.scheme == "https":
         options = options | {"proxy_ssl_context": _trusting(access.ca_bundle)}
-    headers = urllib3.make_headers(proxy_basic_auth=proxy.auth and unquote(proxy.auth))
+    # urllib3 encodes it as Latin-1, so this keeps the bytes of a password in any alphabet.
+    headers = urllib3.make_headers(proxy_basic_auth=proxy.auth and unquote(proxy.auth, "latin-1"))
     return urllib3.ProxyManager(proxy.url, proxy_headers=headers, **options)
 
 
@@ -72,6 +73,10 @@ class _Connection(HTTPConnection):
             if not self._is_refused(method):
                 while chunk := body.read(_CHUNK):
                     self.send(chunk)
+
+    def close(self) -> None:
+        vars(self).pop("response_class", None)  # A reply that was begun and never read would keep the socket open.
+        super().close()
 
     def _is_refused(self, method: str) -> bool:
         reply, timeout = http.client.HTTPResponse(self.sock, method=method), self.sock.gettimeout()

@@ -1,6 +1,8 @@
 """Our requests to S3 are the ones that the AWS SDK would make, to the place where it would send them."""
 
 import base64
+import gc
+import io
 import json
 import os
 import select
@@ -8,7 +10,7 @@ import socket
 import socketserver
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +18,7 @@ from urllib.parse import quote, urlsplit
 from xml.etree import ElementTree
 
 import boto3
+import psutil
 import pytest
 from botocore.auth import SigV4Auth
 from botocore.awsrequest import AWSRequest
@@ -293,6 +296,69 @@ def test_a_renewal_that_hangs_holds_up_only_its_own_request(s3_bucket):
     assert held.result() == b"data"
 
 
+def test_no_request_goes_out_with_refused_credentials_while_others_are_found(s3_bucket):
+    def find_access(ask):
+        if ask.refused is None:
+            return replace(access, secret="rotated away")
+        renewing.set()
+        assert released.wait(60)
+        return access
+
+    renewing, released = threading.Event(), threading.Event()
+    access = access_finder(s3_bucket.spec())(Ask())
+    store = open_store(s3_bucket.spec(), find_access)
+    with pytest.raises(Denied):
+        store.list("")
+    with ThreadPoolExecutor() as pool:
+        renewer = pool.submit(store.list, "")
+        assert renewing.wait(60)
+        other = pool.submit(store.list, "")
+        wait([other], timeout=1)  # Its time to go wrong. It is right not to end.
+        released.set()
+    assert renewer.result() == other.result() == []
+
+
+def test_a_body_that_breaks_off_leaves_no_socket_open(s3_bucket):
+    class Breaking(io.BytesIO):
+        def read(self, size=-1):
+            raise InterruptedError
+
+    def sockets():
+        return {each.laddr for each in psutil.Process().net_connections() if each.raddr[1:] == (port,)}
+
+    store, whole = s3_bucket.open(), Body.of(bytes(1 << 20), "crc32c")
+    port = urlsplit(s3_bucket.endpoint).port
+    before = sockets()
+    gc.disable()
+    try:
+        for _ in range(5):
+            with suppress(Transient, InterruptedError):
+                store.put("key", Body(Breaking, whole.size, whole.checksum), Expect.ABSENT, {})
+        assert sockets() <= before
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(("status", "meaning"), [(503, Transient), (403, Denied)])
+def test_an_outage_of_a_containers_credentials_is_not_a_refusal(s3_bucket, monkeypatch, status, meaning):
+    monkeypatch.setattr("botocore.utils.ContainerMetadataFetcher.SLEEP_TIME", 0)
+    spec = s3_bucket.spec()
+    with LocalHttp(lambda _: Answer(status)) as agent:
+        del os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
+        os.environ["AWS_CONTAINER_CREDENTIALS_FULL_URI"] = agent.endpoint
+        with pytest.raises(meaning):
+            access_finder(spec)(Ask())
+
+
+def test_a_credential_process_that_prints_no_object_is_a_wrong_setting(s3_bucket, tmp_path):
+    spec = s3_bucket.spec()
+    (tmp_path / "config").write_text("[default]\ncredential_process = echo null\n")
+    del os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
+    os.environ["AWS_CONFIG_FILE"] = str(tmp_path / "config")
+    with pytest.raises(StoreError, match="AWS settings"):
+        access_finder(spec)(Ask())
+
+
 @contextmanager
 def tunnelling_proxy(port, tls):
     """Leads every CONNECT to this port on loopback. Gives its own port, and what it was asked."""
@@ -321,13 +387,13 @@ def test_https_goes_through_a_proxy_that_wants_a_password(s3_https_bucket, tmp_p
     tls = private_tls(authorities)
     authorities.write_text(authorities.read_text() + Path(s3_https_bucket.env["AWS_CA_BUNDLE"]).read_text())
     with tunnelling_proxy(server.port, tls if scheme else None) as (port, asked):
-        os.environ["HTTPS_PROXY"] = f"{scheme}me:p%40ss@127.0.0.1:{port}"
+        os.environ["HTTPS_PROXY"] = f"{scheme}me:p%40s€@127.0.0.1:{port}"
         store = s3_https_bucket.open(ca_bundle=str(authorities))
         put(store, "key", data)
         assert read(store, "key") == data
     [connect] = asked
     assert connect.startswith(f"CONNECT {server.netloc} ")
-    assert base64.b64encode(b"me:p@ss").decode() in connect
+    assert base64.b64encode("me:p@s€".encode()).decode() in connect
 
 
 def test_http_goes_through_a_proxy_unless_it_is_exempt(s3_bucket):
