@@ -10,6 +10,7 @@ from typing import Final, NamedTuple
 from ckptsync import paths
 from ckptsync.detect.model import Known, Save
 from ckptsync.detect.names import is_payload
+from ckptsync.detect.numbers import series_of
 from ckptsync.watch.excludes import final_name
 from ckptsync.watch.scan import Node, Scan
 
@@ -23,6 +24,7 @@ class Growing(NamedTuple):
     final: str
     save: str
     """The path that its checkpoint will have."""
+    series: str
 
 
 def growing(scan: Scan, unfinished: Mapping[str, Save], newest: Collection[Known], settle: float) -> list[Growing]:
@@ -32,14 +34,15 @@ def growing(scan: Scan, unfinished: Mapping[str, Save], newest: Collection[Known
     for save in unfinished.values():
         files = [path for path in save.files if scan.nodes[path].kind == "file"]
         if any(scan.nodes[path].changed_at > since for path in files):
-            found |= {path: (scan.nodes[path], Growing(path, path, save.path)) for path in files}
+            found |= {path: (scan.nodes[path], Growing(path, path, save.path, save.series)) for path in files}
     for path, node in scan.excluded.items():
         if node.kind == "file" and node.changed_at > since and (name := final_name(paths.name(path))) is not None:
             save_path = next((above for above in paths.parents(path) if above in unfinished), None)
             beside = posixpath.join(posixpath.dirname(path), name)
             final = beside if name else next(_names_by_size(scan, path, save_path, newest), None)
             if final and is_payload(paths.name(final)):
-                found[final] = (node, Growing(path, final, save_path or _save_of(final)))
+                series = unfinished[save_path].series if save_path else series_of(_save_of(final))
+                found[final] = (node, Growing(path, final, save_path or _save_of(final), series))
     ranked = sorted(found.values(), key=lambda pair: (pair[0].changed_at, pair[0].size), reverse=True)
     return [file for _, file in ranked[:_MOST_WATCHED]]
 

@@ -156,7 +156,8 @@ class EarlySender:
             key = key if is_fresh else keys.home(save_id, 0, key)
             self._streams[file.final] = Stream(session, save_id, key, file, written)
         if written and (stream := self._streams.get(file.final)):
-            stream.feed(file.path, written, session.link.slots - sum(each.in_flight for each in self._streams.values()))
+            in_flight = sum(each.in_flight for each in self._streams.values())
+            stream.feed(file.path, written, session.link.share_for_guesses(MIN_PART_SIZE) - in_flight)
 
     def _drop_all_but(self, files: list[Growing]) -> None:
         if self._streams:

@@ -42,7 +42,7 @@ class Stream:
 
     async def _open(self, file: Growing) -> None:
         with suppress(StoreError, SourceChanged, OSError):
-            basis = await self._session.bases.find(None, file.save, file.final, self._plan.source)
+            basis = await self._session.bases.find(file.series, file.save, file.final, self._plan.source)
             self._plan = replace(self._plan, basis=basis)
         with suppress(StoreError):  # The commit will meet the same refusal, and report it.
             await notes.write(self._remote, self._note)

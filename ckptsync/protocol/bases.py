@@ -28,6 +28,7 @@ class _LargeFiles:
 
     def __init__(self, save_path: str, members: Iterable[Member], before: "_LargeFiles | None") -> None:
         large = [member for member in members if member.size > MIN_PART_SIZE]
+        self.pattern = _without_digits(save_path)
         self._by_name = {member.path.removeprefix(save_path): member for member in large}
         self._by_pattern = {_without_digits(member.path): member for member in large}
         self._by_size = {member.size: member for member in large}
@@ -55,14 +56,16 @@ class Bases:
     def remember(self, save_id: str, save_path: str, members: Iterable[Member]) -> None:
         own = (member for member in members if member.node == self._rank)
         self._saves.pop(save_id, None)
-        self._saves[save_id] = _LargeFiles(save_path, own, next(reversed(self._saves.values()), None))
+        earlier = list(reversed(self._saves.values()))
+        before = max(earlier, key=lambda each: each.pattern == _without_digits(save_path), default=None)
+        self._saves[save_id] = _LargeFiles(save_path, own, before)
         if len(self._saves) > _SAVES_REMEMBERED:
             del self._saves[next(iter(self._saves))]
 
-    async def find(self, series: str | None, save_path: str, path: str, source: Source) -> Basis | None:
+    async def find(self, series: str, save_path: str, path: str, source: Source) -> Basis | None:
         """None unless a sample of the blocks match: an upload that may copy costs more for each block that it sends."""
         run, size = self._ledger.run, source.stamp.size
-        entry = run.heads.get(series or "") or run.latest
+        entry = run.heads.get(series) or run.latest
         if not self._is_on or entry is None or size <= MIN_PART_SIZE:
             return None
         files = await self._files_of(entry)

@@ -18,6 +18,10 @@ class Link:
         self._last: Lane = "loose"
         self._turn = asyncio.Lock()
 
+    def share_for_guesses(self, size: int) -> int:
+        """How many transfers of `size` keep the link busy. Under a limit, more would only hold up what comes next."""
+        return min(self.slots, max(1, self._rate // size) + 1) if self._rate else self.slots
+
     @asynccontextmanager
     async def slot(self, lane: Lane, size: int = 0) -> AsyncIterator[None]:
         """A connection for sending or fetching `size` bytes."""

@@ -116,3 +116,30 @@ def test_the_save_that_overtakes_one_of_its_name_at_the_drain_has_an_id_of_its_o
         watcher.wait_until(lambda: local_bucket.open().stat("last/model_a.pt"), "a first file to be stored")
     watcher.stop(code=None)  # The older save may miss the end of the drain.
     assert ckptsync.restored() == saves[1]
+
+
+def test_each_series_reuses_its_own_blocks_while_it_is_written(cli, s3_bucket, run):
+    ckptsync = cli.on(s3_bucket)
+    watcher = ckptsync.watch(run, "--metrics", "127.0.0.1:0", "--marker", "DONE")
+    models = {name: os.urandom(3 * BLOCK + 5000) for name in ("actor", "critic")}
+    for number, (step, name) in enumerate(((step, name) for step in (1, 2) for name in models), 1):
+        (save := run / f"{name}/checkpoint-{step}").mkdir(parents=True)
+        (save / "model.bin").write_bytes(models[name])
+        least = (number - 1) * len(models[name]) + 3 * BLOCK
+        watcher.wait_until(lambda n=least: sent(watcher) + watcher.metric("reused_bytes_total") >= n, "early blocks")
+        (save / "DONE").touch()
+        watcher.wait_until(lambda n=number: len(watcher.events("committed")) == n, "the commit")
+    assert sent(watcher) == sum(map(len, models.values()))
+    assert ckptsync.restored("--all") == tree(run)
+
+
+def test_under_a_limit_a_finished_save_does_not_queue_behind_all_of_an_unfinished_one(cli, local_bucket, run):
+    watcher = cli.on(local_bucket).watch(run, "--metrics", "127.0.0.1:0", "--marker", "DONE", "--bwlimit", "6M")
+    (run / "checkpoint-1").mkdir()
+    (run / "checkpoint-1/model.bin").write_bytes(os.urandom(16 * BLOCK))
+    watcher.wait_until(lambda: sent(watcher), "a block to be sent early")
+    (run / "adapter-1").mkdir()
+    (run / "adapter-1/model.bin").write_bytes(b"small")
+    (run / "adapter-1/DONE").touch()
+    watcher.wait_for("committed")
+    assert sent(watcher) < 12 * BLOCK
