@@ -1,6 +1,7 @@
 """A node other than 0, with a disk of its own: it has its ranks' files, and usually no marker."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from ckptsync.detect import side_by_side
@@ -30,3 +31,12 @@ def counterpart(offered: str, saves: Iterable[Save]) -> Save | None:
     key = side_by_side.key_of(base(offered))
     alike = [save for save in near if side_by_side.key_of(name := base(save.path)) == key and numbers_in(name).ranked]
     return max(alike, key=lambda save: pattern(base(save.path)) == pattern(base(offered)), default=None)
+
+
+def has_counterpart_among(files: Iterable[str]) -> Callable[[str], bool]:
+    """Tells whether one of `files` may be this node's part of the save that node 0 calls by a given path."""
+    keys: dict[str, set[side_by_side.Key]] = defaultdict(set)
+    for path in files:
+        if numbers_in(base(path)).ranked:
+            keys[parent(path)].add(side_by_side.key_of(base(path)))
+    return lambda named: parent(named) in keys and side_by_side.key_of(base(named)) in keys[parent(named)]

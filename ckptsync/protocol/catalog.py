@@ -8,6 +8,7 @@ from typing import Final
 
 from pydantic import Field
 
+from ckptsync.detect.follower import has_counterpart_among
 from ckptsync.detect.model import Context, Known, Save, Survey
 from ckptsync.errors import Damaged
 from ckptsync.group.place import Group
@@ -57,7 +58,10 @@ class Catalog:
         if run is None:
             return Context()
         wanted = {entry.id: entry for entry in run.heads.values()}
-        wanted |= {entry.id: entry for entry in run.owners.values() if self._is_on_disk(entry, scan)}
+        has_part_of = has_counterpart_among(scan.nodes if self._group.rank else ())
+        wanted |= {
+            entry.id: entry for entry in run.owners.values() if self._is_on_disk(entry, scan) or has_part_of(entry.path)
+        }
         await each((entry for entry in wanted.values() if entry.id not in self._known), self._load)
         # Some spares stay: a name that is deleted and written again must not make a scan wait for a store that is down.
         for save_id in [save_id for save_id in self._known if save_id not in wanted][:-_SPARES]:
@@ -107,7 +111,7 @@ class Catalog:
     def remember(self, entry: Entry, manifest: Manifest) -> None:
         stamps = {member.path: member.stamp for member in self._group.own(manifest) if member.kind != "dir"}
         copied = {path: Stamp(*stamp) for path, stamp in self._copies.stamps.get(entry.id, {}).items()}
-        named = next((name for name in manifest.local_names if name.node == self._group.rank), entry)
+        named = manifest.local_name(self._group.rank) or entry
         known = Known(
             named.path, named.series, entry.step, manifest.layout, entry.role, entry.finished_ns, stamps | copied
         )

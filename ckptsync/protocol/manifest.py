@@ -104,6 +104,9 @@ class Manifest(Document):
                 raise ValueError(f"{path!r} lies below a file or a link")
         return self
 
+    def local_name(self, node: int) -> LocalName | None:
+        return next((name for name in self.local_names if name.node == node), None)
+
     @property
     def size(self) -> int:
         return sum(member.size for member in self.files)

@@ -40,9 +40,19 @@ async def resume(session: Session, ask: Ask) -> ResumePoint | None:
     session.borrow({})
     session.ledger.member = None
     plan = await (_follow(session, ask) if session.group.rank else _lead(session, ask))
+    point = await _point(session, plan)
     # Last of all: a restore that was cut short must not pass for done, or the trainer would start from step 0.
     session.state.keep_record(plan.record.but(resuming=None, run=session.ledger.run.pointer.run))
-    point = plan.local_point or _base(session.ledger.run)
+    return point
+
+
+async def _point(session: Session, plan: Plan) -> ResumePoint | None:
+    """Where nodes name their parts differently, each is told of its own."""
+    point, group = plan.local_point or _base(session.ledger.run), session.group
+    if isinstance(point, Entry) and group.rank in group.others:
+        manifest = await session.ledger.manifest(point)
+        if group.own(manifest) and (name := manifest.local_name(group.rank)):
+            return ResumePoint(name.path, point.step)
     return ResumePoint(point.path, point.step) if point else None
 
 

@@ -99,14 +99,29 @@ def test_each_node_gets_its_own_version_of_a_path_that_all_have(nodes):
     assert [tree(nodes.dir(0)), tree(nodes.dir(1))] == saved
 
 
-def test_files_side_by_side_are_one_checkpoint_and_are_not_sent_again(nodes):
-    files = {f"model_step10_rank{rank}.pt": torch_zip(rank) for rank in (0, 1)}
+def save_side_by_side(nodes, step):
+    files = {f"model_step{step}_rank{rank}.pt": torch_zip((step, rank)) for rank in (0, 1)}
     for rank, (name, data) in enumerate(files.items()):
-        nodes.dir(rank).mkdir(parents=True)
+        nodes.dir(rank).mkdir(parents=True, exist_ok=True)
         (nodes.dir(rank) / name).write_bytes(data)
+    return files
+
+
+def test_files_side_by_side_are_one_checkpoint_and_are_not_sent_again(nodes):
+    older, newer = save_side_by_side(nodes, 10), save_side_by_side(nodes, 20)
     nodes.run("sync")
-    assert nodes.cli.restored() == files
-    assert not any(each.events("checkpoint finished") for each in nodes.run("sync"))
+    assert [nodes.cli.restored("--step", "10"), nodes.cli.restored()] == [older, newer]
+    for each in nodes.run("sync"):
+        assert each.events("checkpoint finished") == each.events("skipped a checkpoint") == []
+
+
+def test_each_node_is_told_to_resume_from_its_own_file(nodes):
+    files = save_side_by_side(nodes, 10)
+    nodes.run("sync")
+    for options in ((), ("--own-files",)):
+        nodes.wipe()
+        told = [Path(each.stdout.strip()) for each in nodes.run("resume", *options)]
+        assert {path.name: (nodes.dir(rank) / path).read_bytes() for rank, path in enumerate(told)} == files
 
 
 def test_with_no_file_list_a_node_without_files_holds_the_commit_and_the_way_on_is_named(nodes):
