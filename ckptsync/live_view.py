@@ -14,7 +14,7 @@ from rich.text import Text
 
 from ckptsync.paths import shown
 from ckptsync.progress import Progress, Transfer
-from ckptsync.units import shown_size
+from ckptsync.units import counted, shown_size
 
 
 class _View(Live):
@@ -74,9 +74,7 @@ def _standing(progress: Progress, now: float) -> Text:
         latest = f"latest {shown(progress.latest)}, {humanize.naturaltime(max(0, now - progress.last_commit_at))}"
     if progress.unsafe_since is None:
         return _line(f"all safe | {latest}", "green")
-    waiting = (
-        f"{progress.pending_files} file{'' if progress.pending_files == 1 else 's'}, {shown_size(progress.lag_bytes)}"
-    )
+    waiting = f"{counted(progress.pending_files, 'file')}, {shown_size(progress.lag_bytes)}"
     return _line(f"lag {progress.lag(now):.0f} s ({waiting}) | {latest}", "yellow")
 
 

@@ -36,6 +36,10 @@ def shown_size(amount: float) -> str:
     return humanize.naturalsize(amount, binary=True)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
 Duration = Annotated[float, BeforeValidator(seconds), Field(ge=0, le=_YEAR)]
 Interval = Annotated[Duration, Field(ge=0.01)]
 Size = Annotated[int, BeforeValidator(size)]

@@ -26,7 +26,7 @@ def doctor(
 
     It tries the credentials, each permission, conditional writes, the clock and the speed.
 
-    It leaves a run and its writer undisturbed.
+    It leaves a run and its writer undisturbed. Unless they are set, --retry-for is 3s here, and --request-timeout 10s.
     """
     import json
 

@@ -17,6 +17,7 @@ from ckptsync.cli.frame import complete
 from ckptsync.errors import Damaged, NoCheckpoint, UsageError
 from ckptsync.job.command import Command
 from ckptsync.logger import log
+from ckptsync.units import counted
 
 _PAUSE_AFTER_FAILURE: Final = 1.0
 _TIME_TO_STOP: Final = 10.0
@@ -54,7 +55,7 @@ class Evaluation:
             if code == 0:
                 break
             if tried == self.tries:
-                raise _Failed(f"the command failed {tried} times, last with exit code {code}")
+                raise _Failed(f"the command failed {counted(tried, 'time')}, last with exit code {code}")
             log.warning("the command failed; trying again", checkpoint=checkpoint.path, exit=code)
             time.sleep(min(tried, 10) * _PAUSE_AFTER_FAILURE)
         if self.consumer:

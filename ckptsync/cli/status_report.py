@@ -16,7 +16,7 @@ from ckptsync.protocol.ledger import Ledger
 from ckptsync.protocol.pointer import Timing
 from ckptsync.protocol.run import Run
 from ckptsync.stores.spec import Location
-from ckptsync.units import shown_size
+from ckptsync.units import counted, shown_size
 
 _OUTCOMES: Final = ("done", "skipped", "failed", "pending")
 _MOST_RANKS: Final = 32
@@ -78,7 +78,8 @@ class Report:
                 "latest",
                 f"{latest.path} ({step}{shown_size(latest.size)}), committed {self._ago(latest.committed_at)}",
             )
-            yield "stored", f"{len(run.entries)} checkpoints, {shown_size(sum(entry.size for entry in run.entries))}"
+            size = sum(entry.size for entry in run.entries)
+            yield "stored", f"{counted(len(run.entries), 'checkpoint')}, {shown_size(size)}"
         else:
             yield "latest", "no checkpoint yet"
         if run.has_ended:
@@ -103,7 +104,8 @@ class Report:
         if beat.verdict:
             yield from (("verdict", line) for line in beat.verdict.lines)
             return
-        waiting = f"{beat.lag_seconds:.0f} s; {beat.pending_files} files, {shown_size(beat.lag_bytes)} not yet safe"
+        files = counted(beat.pending_files, "file")
+        waiting = f"{beat.lag_seconds:.0f} s; {files}, {shown_size(beat.lag_bytes)} not yet safe"
         yield "lag", waiting if beat.pending_files or beat.lag_seconds else "none"
         if beat.local_step is not None:
             yield "on disk", f"step {beat.local_step}"

@@ -40,6 +40,7 @@ from ckptsync.stores.base import (
 )
 from ckptsync.stores.s3_signing import Access, Ask, signed
 from ckptsync.stores.spec import Location, StoreSpec
+from ckptsync.transfer.jobs import SourceChanged
 from tests.support.local_http import Answer, LocalHttp
 from tests.support.minio import ACCESS_KEY, SECRET_KEY
 from tests.support.objects import put, read
@@ -321,7 +322,7 @@ def test_no_request_goes_out_with_refused_credentials_while_others_are_found(s3_
 def test_a_body_that_breaks_off_leaves_no_socket_open(s3_bucket):
     class Breaking(io.BytesIO):
         def read(self, size=-1):
-            raise InterruptedError
+            raise SourceChanged
 
     def sockets():
         return {each.laddr for each in psutil.Process().net_connections() if each.raddr[1:] == (port,)}
@@ -332,8 +333,10 @@ def test_a_body_that_breaks_off_leaves_no_socket_open(s3_bucket):
     gc.disable()
     try:
         for _ in range(5):
-            with suppress(Transient, InterruptedError):
-                store.put("key", Body(Breaking, whole.size, whole.checksum), Expect.ABSENT, {})
+            with pytest.raises(SourceChanged):
+                store.put(
+                    "key", Body(lambda: Breaking(bytes(whole.size)), whole.size, whole.checksum), Expect.ABSENT, {}
+                )
         assert sockets() <= before
     finally:
         gc.enable()
