@@ -13,7 +13,7 @@ from tests.simulation.miniature import miniature
 from tests.simulation.oracle import Oracle
 from tests.simulation.process import Process
 from tests.simulation.store import Bucket, Network, Trap
-from tests.simulation.trainer import LINK, MARKER, REUSED_NAMES, TRACKER, Style, Trainer
+from tests.simulation.trainer import LINK, MARKER, NAMES, TRACKER, Style, Trainer
 
 _START = 1_800_000_000.0
 _LONGEST_RUN = 3_600.0
@@ -159,10 +159,11 @@ class Machine:
         self.rollbacks = set()
         """The steps that a resume on this machine has asked for."""
         self._bare_since = self._long_bare_at = None
+        self._longest_gap = _LONGEST_GAP_IN_A_REWRITE if sim.style.slots and sim.style.layout != "tracker" else 0.0
 
     def note_names(self):
-        """Follows whether the run directory has a checkpoint under a name that is used again."""
-        if not any(name.startswith(REUSED_NAMES) for name in self.volume.get(RUN).names):
+        """Follows whether the run directory has a checkpoint. Only a name with no step is waited for."""
+        if not any(name.startswith(NAMES) for name in self.volume.get(RUN).names):
             self._bare_since = self._bare_since or self._clock.now
         elif self._bare_since:
             self._long_bare_at = self._clock.now if self._is_long_bare() else self._long_bare_at
@@ -172,7 +173,7 @@ class Machine:
         return self._is_long_bare() or (self._long_bare_at or 0) > since
 
     def _is_long_bare(self):
-        return bool(self._bare_since) and self._clock.now - self._bare_since >= _LONGEST_GAP_IN_A_REWRITE
+        return bool(self._bare_since) and self._clock.now - self._bare_since >= self._longest_gap
 
 
 class Pod:
@@ -211,8 +212,7 @@ class Pod:
                 self.process.loop.thaw()
 
     def _on_change(self):
-        if self.sim.style.slots:
-            self.machine.note_names()
+        self.machine.note_names()
         if self.process and self.sim.event_delay is not None:
             self.process.prompt(self.sim.event_delay)
 

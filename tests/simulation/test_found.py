@@ -390,3 +390,18 @@ async def test_a_new_marker_with_the_old_ones_size_and_mtime_holds_up_only_that_
     await asyncio.sleep(20)
     await sim.check_restore(first)
     await sim.check_restore(await job.trainer.save())
+
+
+@simulated(Style(replaces="delete first"))
+async def test_a_sync_that_finds_the_only_step_deleted_for_a_rewrite_refuses_and_the_next_one_works(sim):
+    job = await sim.started(saves=1)
+    first, pod = job.trainer.last, job.pods[0]
+    await job.drain()
+    pod.machine.volume.remove(f"{RUN}/{first.path}")
+    assert await pod.start("sync").exited == 4
+    await sim.check_restore(first)
+    job.trainer.step = 0
+    job.trainer.restart()
+    again = await job.trainer.save()
+    assert await pod.start("sync").exited == 0
+    await sim.check_restore(again)

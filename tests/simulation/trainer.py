@@ -17,7 +17,7 @@ TRACKER = "latest_checkpointed_iteration.txt"
 LINK = "newest"
 LOG = "train.log"
 EXPORT = "best.safetensors"
-REUSED_NAMES = ("last", "slot-")
+NAMES = ("last", "slot-", "step-", "iter_")
 PART_SIZE = 256
 
 
