@@ -56,7 +56,10 @@ class Run:
             self._start_daemon()
         moment = self._wait_for_a_moment(victim)
         if victim in ("worker", "all three"):
-            self._await(self._daemon.workers, "a worker")
+            self._await(lambda: self._daemon.workers() or self._daemon.events("watching"), "a worker")
+            if not self._daemon.workers():
+                self._await_the_resume()  # A dead worker is replaced only when the trainer has made work for it.
+                self._await(self._daemon.workers, "a worker")
             for pid in self._daemon.workers():
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
