@@ -10,7 +10,7 @@ from ckptsync.detect.model import Save
 from ckptsync.errors import Damaged
 from ckptsync.group.borrowed import Borrowed
 from ckptsync.protocol.manifest import Member
-from ckptsync.protocol.pointer import Entry
+from ckptsync.protocol.pointer import Entry, StoredTrainerPointer
 from ckptsync.protocol.run import Run
 from ckptsync.session import Look, Session
 from ckptsync.watch.scan import Stamp
@@ -60,14 +60,18 @@ async def left_behind(session: Session, run: Run, borrowed: Borrowed) -> list[st
 
 
 async def borrowed_from(
-    session: Session, entries: Iterable[Entry], pointers: Iterable[str]
+    session: Session, entries: Iterable[Entry], pointers: Iterable[StoredTrainerPointer]
 ) -> dict[str, tuple[int, int]]:
-    borrowed = set(pointers)
+    borrowed: set[str] = set()
     for entry in entries:
         with suppress(Damaged):
             manifest = await session.ledger.manifest(entry)
             own = {member.path for member in session.group.own(manifest)}
             borrowed.update(each.path for each in manifest.files if each.kind != "dir" and each.path not in own)
+    if session.group.share != "whole":
+        names = set(map(paths.name, borrowed))
+        # Node 0 must see its own tracker, or it would judge the next save by quiet, with others still writing.
+        borrowed.update(each.path for each in pointers if session.group.rank or paths.name(each.text.strip()) in names)
 
     def stamps() -> dict[str, tuple[int, int]]:
         nodes = {path: session.world.disk.node(f"{session.root}/{path}") for path in sorted(borrowed)}

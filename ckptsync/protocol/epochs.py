@@ -129,6 +129,8 @@ def was_wiped(session: Session, run: Run, look: Look) -> bool:
         return False
     if run.latest is None or look.survey.remains or any(session.catalog.entry_of(save, look.scan) for save in saves):
         return False
+    if any(save.finished_ns == run.pruned_names[save.path].finished_ns for save in look.pruned):
+        return False
     heads = (
         (save, run.heads.get(save.series, run.latest)) for save in saves if save.role in ("resume", run.latest.role)
     )

@@ -212,8 +212,7 @@ async def _carry_out(session: Session, plan: Plan, look: Look) -> Plan:
     owners = (run.owners[path] for path in plan.staying if path in run.owners)
     here = [*restorer.restored.values(), *(entry for entry in owners if entry.order >= present[entry.path])]
     # One node, too, borrows from a run that had several: it may never write their shards again.
-    is_whole = session.group.share == "whole"
-    borrowed = await borrowed_from(session, here, [] if is_whole else [pointer.path for pointer in pointers])
+    borrowed = await borrowed_from(session, here, pointers)
     return replace(plan, record=plan.record.but(borrowed=borrowed))
 
 

@@ -107,7 +107,9 @@ def _orders(
     # A part of a save on this disk says nothing of the other nodes' parts.
     is_whole = session.group.nodes == len(session.group.sharing) + 1
     if run is None or run.latest is None:
-        older = unsent.keys() if is_whole or record is None else unsent.keys() & record.inherited.keys()
+        # By the epoch, which all nodes see alike: one may have a record from a group that never formed.
+        is_first = run is None or (session.group.rank and run.pointer.epoch == 1)
+        older = unsent.keys() if is_whole or is_first or record is None else unsent.keys() & record.inherited.keys()
         return {name: (0, save.finished_ns) for name, save in unsent.items() if name in older}
     if is_whole and record and is_current(record, run) and not was_wiped(session, run, look):
         return {

@@ -254,7 +254,10 @@ class Chaos:
         oracle, save = self.sim.oracle, job.trainer and job.trainer.last
         lines = [line for pod in job.pods if pod.process and pod.process.verdict for line in pod.process.verdict.lines]
         is_doubted = any(line.startswith("unfinished") for line in lines)
-        is_owed = was_watching and save and job.trainer.is_between_saves and not is_doubted
+        # A `sync` that was already ending by itself leaves what was saved meanwhile to the next one.
+        lead = job.pods[0].process
+        is_owed = was_watching and (lead.has_drained or lead.command != "sync")
+        is_owed = is_owed and save and job.trainer.is_between_saves and not is_doubted
         is_stored = save and oracle.latest and (oracle.latest.serial >= save.serial or save.is_same(oracle.latest))
         if is_owed and not any(codes) and not is_stored and not oracle.is_fenced(job.pods[0].process):
             raise Violation(f"P7: {job.name} exits 0, and {save} is not stored: {lines}")

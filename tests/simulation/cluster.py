@@ -234,7 +234,7 @@ class Job:
         self.name = name or f"job-{len(sim.jobs) + 1}"
         self.trainer = self.resumed_from = self._training = None
         self.pods = [Pod(self, rank, machine) for rank, machine in enumerate(machines)]
-        self.is_over = False
+        self.is_over = self._has_lead_been_refused = False
         self._first, self._then = first, then
         self._ask = ask or (None if rollback is None else Ask(step=rollback))
         self._tasks = []
@@ -309,7 +309,8 @@ class Job:
                     point = process.point
                     break
                 self._judge_exit(process)
-                if process.exit_code > 1:
+                # One node alone cannot start again, once node 0 has gone on and lost the run to another job.
+                if process.exit_code > 1 or (pod.rank and self._has_lead_been_refused):
                     self.kill()
                 await asyncio.sleep(self.sim.rng.random())
         finally:
@@ -322,6 +323,7 @@ class Job:
             refusals += await process.exited == 4 and self.sim.oracle.is_fenced(process)
             self._judge_exit(process)
             await asyncio.sleep(self.sim.rng.random())
+        self._has_lead_been_refused |= pod.rank == 0
 
     def _judge_exit(self, process):
         writer = self.sim.oracle.writer
@@ -345,14 +347,15 @@ class Job:
     def _check_resumed(self, points):
         """The trainer looks for itself, as naively as real ones do, and must find just what the resume announced."""
         oracle, style = self.sim.oracle, self.sim.style
-        saves = []
+        # With nothing stored to restore, each node has what it had: its own part.
+        saves, beside = [], [] if oracle.listed else [machine.volume for machine in self.machines]
         for pod, point in zip(self.pods, points, strict=True):
             volume = pod.machine.volume
-            save = point and oracle.restored(volume, point.path, pod.rank)
+            save = point and oracle.restored(volume, point.path, pod.rank, beside)
             saves.append(None if save and save.is_export else save)
             names = {name for name in volume.get(RUN).names if not name.endswith(".tmp")}
             steps = [int(digits) for name in names if (digits := "".join(filter(str.isdigit, name)))]
-            if style.layout == "tracker":
+            if style.layout == "tracker" and not (beside and pod.rank):
                 steps = [int(volume.files()[TRACKER] or -1)] if TRACKER in names else []
             if not style.slots and max(steps, default=None) != (saves[-1] and saves[-1].step):
                 raise Violation(f"P1: {pod.name} resumes from {saves[-1]}, but its trainer finds {sorted(names)}")

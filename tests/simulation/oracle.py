@@ -65,9 +65,10 @@ class Oracle:
         knockers = self._knockers[f"{_KNOCKS}{self.pointer.get('epoch')}"]
         return self.is_fenced(job.pods[0].process) or bool(knockers - {job})
 
-    def restored(self, volume, path, node=None):
-        """The finished save that a directory holds under this name."""
-        files = volume.files()
+    def restored(self, volume, path, node=None, beside=()):
+        """The finished save that a directory holds under this name, together with the disks `beside` it."""
+        holders = {name: each for each in (*beside, volume) for name in each.files()}
+        files = {name: data for each in (*beside, volume) for name, data in each.files().items()}
         own = {name for name in files if f"{name}/".startswith(f"{path}/") and not name.endswith(".tmp")}
         saves = [
             save
@@ -75,7 +76,7 @@ class Oracle:
             if save.is_shown_by(files.get, node) and own == {name for _, name in save.files}
         ]
         require(saves, f"P1: the restored {path} is not a save that the trainer finished; it has {sorted(own)}")
-        return _likeliest(saves, {volume.get(f"{RUN}/{name}").mtime_ns for name in own})
+        return _likeliest(saves, {holders[name].get(f"{RUN}/{name}").mtime_ns for name in own})
 
     def resumed(self, job, save):
         """A trainer is about to start from `save`, or from nothing."""

@@ -405,3 +405,40 @@ async def test_a_sync_that_finds_the_only_step_deleted_for_a_rewrite_refuses_and
     again = await job.trainer.save()
     assert await pod.start("sync").exited == 0
     await sim.check_restore(again)
+
+
+@simulated(Style("tracker"))
+async def test_the_first_save_after_a_groups_resume_waits_for_the_tracker(sim):
+    (await sim.started(2, saves=2)).kill()
+    job = await sim.started(2)
+    before = job.trainer.last
+    job.trainer.stalled.add(1)
+    saving = sim.spawn(job.trainer.save())
+    await asyncio.sleep(1)
+    job.machines[1].volume.make_dirs(f"{RUN}/iter_0000003/mp_rank_01")
+    job.machines[1].volume.store(f"{RUN}/iter_0000003/mp_rank_01/model_optim_rng.pt", bytes(300))
+    await asyncio.sleep(10)
+    assert sim.oracle.latest is before
+    job.trainer.stalled.clear()
+    await sim.committed(await saving)
+
+
+@simulated()
+async def test_a_group_that_never_formed_resumes_alike_from_what_its_disks_hold(sim):
+    first = sim.job(2, first=None)
+    assert await first.start()
+    await asyncio.sleep(0.3)
+    first.pods[1].freeze()
+    save = await first.trainer.save()
+    first.kill()
+    assert sim.bucket.data(POINTER) is None
+    assert (await sim.started(first.machines)).resumed_from is save
+
+
+@simulated(keep_last=1)
+async def test_a_directory_that_still_has_a_pruned_checkpoint_was_not_wiped(sim):
+    job = await sim.started(saves=2)
+    await job.drain()
+    job.machines[0].volume.remove(f"{RUN}/step-2")
+    assert await job.pods[0].start("sync").exited == 0
+    await sim.check_restore(job.trainer.last)
