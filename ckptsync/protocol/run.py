@@ -121,7 +121,7 @@ class Run:
         changed = {
             entry.id: entry.but(abandoned=True)
             for entry in self.live
-            if entry.id in damaged or (cutoff is not None and entry.order >= cutoff)
+            if entry.id in damaged or (cutoff is not None and entry.order >= cutoff) or _outruns(entry, base)
         }
         changed[base.id] = base.but(abandoned=False)
         pruned = tuple(
@@ -154,6 +154,12 @@ class Run:
     def _replacing(self, changed: dict[str, Entry]) -> "Run":
         latest = self.latest and changed.get(self.latest.id, self.latest)
         return self.but((changed.get(entry.id, entry) for entry in self.entries), checkpoint=latest)
+
+
+def _outruns(entry: Entry, base: Entry) -> bool:
+    """An abandoned save may be younger than a higher step of another branch, which a trainer would find first."""
+    is_comparable = base.abandoned and entry.series == base.series and base.step is not None
+    return is_comparable and (entry.step or 0) > (base.step or 0)
 
 
 def _number_of(path: str, step: int | None) -> int | None:

@@ -442,3 +442,13 @@ async def test_a_directory_that_still_has_a_pruned_checkpoint_was_not_wiped(sim)
     job.machines[0].volume.remove(f"{RUN}/step-2")
     assert await job.pods[0].start("sync").exited == 0
     await sim.check_restore(job.trainer.last)
+
+
+@simulated()
+async def test_a_return_to_an_abandoned_branch_leaves_the_other_branchs_higher_steps_behind(sim):
+    await (await sim.started(saves=4)).drain()
+    await (branch := await sim.started(rollback=1, saves=1)).drain()
+    await (other := await sim.started(rollback=4)).drain()
+    job = await sim.started(other.machines, rollback=2)
+    assert job.resumed_from is branch.trainer.last
+    await sim.check_restore(await job.trainer.save())
