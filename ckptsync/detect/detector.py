@@ -101,6 +101,9 @@ class Detector:
             elif path not in found and (path in context.committed or not heirs):
                 # What a manifest names stays a checkpoint, though other flags or new neighbours now hide it.
                 _adopt(own, found, heirs)
+                strays = [file for file in present if file not in owners and disk.nodes[file].stamp != save.files[file]]
+                if path not in found and strays:
+                    leftovers.append(Draft(disk, own, strays, "unfinished", "its other files are in other saves", save))
         return list(found.values()), leftovers
 
     def _saves(self, drafts: Sequence[Draft], judge: Judge, resumable_ns: int | None) -> list[Save]:

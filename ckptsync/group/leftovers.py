@@ -27,7 +27,8 @@ async def clear_answers(ledger: Ledger, under_way: Callable[[], Container[str]])
             notes = await each(noted, lambda key: messages.read(remote, key, Note), WIDTH)
             if doomed := _merged([note for note in notes if note and note.id == save_id]):
                 await retention.retire(ledger, [doomed])
-                await retention.purge(remote, doomed)
+                # Node 0's own note has the same id, and must stay until its own files are gone.
+                await retention.delete_covered(remote, doomed)
         await each(answers, remote.tidy, WIDTH)
 
 

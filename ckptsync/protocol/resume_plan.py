@@ -120,7 +120,10 @@ def _orders(
     return {
         name: just_before(save, base)
         for name, save in unsent.items()
-        if save.finished_ns < base.finished_ns and comes_before(save, base, base.finished_ns)
+        if save.finished_ns < base.finished_ns
+        and comes_before(save, base, base.finished_ns)
+        # However old, a part of a checkpoint would be resumed from in place of an export.
+        and (is_whole or save.role != "resume" or base.role == "resume")
     }
 
 

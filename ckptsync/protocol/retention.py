@@ -192,6 +192,11 @@ async def retire(ledger: Ledger, doomed: Collection[Note]) -> None:
 
 
 async def purge(remote: Remote, note: Note) -> None:
+    await delete_covered(remote, note)
+    await notes.close(remote, note)
+
+
+async def delete_covered(remote: Remote, note: Note) -> None:
     """Delete all that a note covers. The pointer must not list its save, and must have retired its name."""
 
     async def delete_if_its_own(key: str) -> None:
@@ -205,4 +210,3 @@ async def purge(remote: Remote, note: Note) -> None:
         await each(note.save.plain_keys[1:], delete_if_its_own)
         await each((item.key for item in await remote.list(keys.homes(note.id))), remote.tidy)
         await remote.tidy(keys.manifest(note.id))
-    await notes.close(remote, note)

@@ -49,7 +49,8 @@ def wipe_and_carry_on(slurm, number, *disks):
     await_state(slurm, number, "PENDING")
     for path in (path for disk in disks for path in disk.iterdir()):
         shutil.rmtree(path)
-    slurm.call("scontrol", "update", f"JobId={number}", "StartTime=now", "TimeLimit=60")
+    # Not in the second of the requeue, in which a node would take the new job's credential for the revoked one.
+    slurm.call("scontrol", "update", f"JobId={number}", "StartTime=now+2", "TimeLimit=60")
     await_state(slurm, number, "COMPLETED")
 
 

@@ -289,6 +289,9 @@ class Chaos:
             raise Violation("liveness: a new job cannot start")
         await asyncio.sleep(sim.style.interval)
         save = await job.trainer.save()
+        if oracle.latest and oracle.latest.mtimes & save.mtimes:
+            await asyncio.sleep(sim.style.interval)
+            save = await job.trainer.save()  # By a chance of two clocks, that one passes for unchanged.
         await sim.committed(save)
         for stale in sim.jobs[:-1]:
             await sim.until(

@@ -241,7 +241,7 @@ class Oracle:
                 # The writer does not know of a marker that a stale request has put back.
                 if name not in self._stale_keys:
                     self.disturbed.discard(target)
-            elif is_stale and path in (target, name):
+            elif (is_stale and path in (target, name)) or name in self._stale_keys:
                 self.disturbed.add(target)
             else:
                 require(target in self.disturbed, f"P5: {name} vouches for {target}, which is not whole in the bucket")

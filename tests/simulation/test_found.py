@@ -7,6 +7,7 @@ from copy import copy
 from dataclasses import replace
 
 from ckptsync.protocol.labels import Label
+from ckptsync.protocol.notes import Note, NotedSave
 from ckptsync.stores.base import Expect
 from tests.simulation.cluster import Simulation
 from tests.simulation.disk import RUN
@@ -452,3 +453,30 @@ async def test_a_return_to_an_abandoned_branch_leaves_the_other_branchs_higher_s
     job = await sim.started(other.machines, rollback=2)
     assert job.resumed_from is branch.trainer.last
     await sim.check_restore(await job.trainer.save())
+
+
+@simulated(Style(slots=1, exports=True), node_timeout=5.0)
+async def test_a_group_that_has_stored_only_an_export_does_not_resume_from_node_0s_part(sim):
+    first = await sim.started(2)
+    first.pods[1].freeze()
+    await first.trainer.save()
+    first.machines[1].volume.remove(f"{RUN}/last")
+    first.thaw()
+    await sim.until(lambda: sim.oracle.latest, "the export")
+    first.kill()
+    assert (await sim.started(first.machines)).resumed_from is None
+
+
+@simulated()
+async def test_clearing_the_other_nodes_answers_leaves_node_0s_note_for_its_own_files(sim):
+    job = await sim.started(2, saves=1)
+    own, answer = ".ckptsync/notes/1-0a", ".ckptsync/group/answers/1-0a/1.note"
+    for key, shard in ((own, "step-9/__0_0.distcp"), (answer, "step-9/__1_0.distcp")):
+        note = Note(id="1-0a", save=NotedSave(path="step-9", series="other-*", step=9, plain_keys=(shard,)))
+        sim.bucket.put(key, note.encode(), Expect.ANYTHING, {})
+        sim.bucket.put(shard, b"w", Expect.ANYTHING, Label("checkpoint", save="1-0a").metadata())
+    await job.trainer.save()
+    await sim.until(lambda: answer not in sim.bucket.objects, "the answers to be cleared")
+    job.kill()
+    await (await sim.started(2, saves=1)).drain()
+    assert not sim.bucket.list("step-9/")

@@ -91,6 +91,9 @@ def test_a_stop_between_saves_and_a_wiped_disk(name, ckptsync, run_dir, uninterr
     ckptsync.resume(run_dir)
     watcher = ckptsync.watch(run_dir)
     assert train(trainer, run_dir) == Outcome(resumed_from=6, weights=uninterrupted(name))
-    watcher.stop()
-    if name != "keras-backup":  # It deletes its backup as soon as the last one is written.
+    if name == "keras-backup":  # It deletes its last backup as soon as that is written, perhaps before it is pinned.
+        watcher.stop(code=None)
+        assert watcher.popen.returncode == 0 or watcher.events("skipped a checkpoint", reason="deleted")
+    else:
+        watcher.stop()
         assert ckptsync.json("latest")["step"] == trainer.calls_step_12
