@@ -61,6 +61,8 @@ class Detector:
         taken = {path for save in (*saves, *remains) for path in save.files}
         taken.update(path for candidate in candidates for claim in candidate.claims for path in claim.obsolete)
         saves = [_with_strays(disk, save, context.committed.get(save.path), taken) for save in saves]
+        for name in sorted(context.committed.keys() - {save.path for save in (*saves, *remains)}):
+            remains += _dissolved(disk, context.committed[name], taken)
         taken.update(path for known in context.committed.values() for path in known.files)
         free = [path for path in disk.nodes if path not in taken]
         places = Places(_places(disk, saves), {*by_series, *context.series, *self._newest})
@@ -101,9 +103,6 @@ class Detector:
             elif path not in found and (path in context.committed or not heirs):
                 # What a manifest names stays a checkpoint, though other flags or new neighbours now hide it.
                 _adopt(own, found, heirs)
-                strays = [file for file in present if file not in owners and disk.nodes[file].stamp != save.files[file]]
-                if path not in found and strays:
-                    leftovers.append(Draft(disk, own, strays, "unfinished", "its other files are in other saves", save))
         return list(found.values()), leftovers
 
     def _saves(self, drafts: Sequence[Draft], judge: Judge, resumable_ns: int | None) -> list[Save]:
@@ -184,6 +183,16 @@ def _with_strays(disk: Disk, save: Save, committed: Known | None, taken: Contain
         return save
     strays = [path for path in committed.files if path not in taken and path in disk.nodes]
     return replace(save, files=tuple(sorted((*save.files, *strays))))
+
+
+def _dissolved(disk: Disk, save: Known, taken: Container[str]) -> list[Save]:
+    """The same for a name that is no longer a save's: what has changed of its files would be kept nowhere."""
+    nodes = {path: disk.nodes[path] for path in save.files if path in disk.nodes and path not in taken}
+    strays = tuple(path for path, node in nodes.items() if node.kind != "dir" and node.stamp != save.files[path])
+    if not strays:
+        return []
+    own = Candidate(save.path, save.series, strays, Claim(save.layout, step=save.step, role=save.role))
+    return [describe(Draft(disk, own, strays, "unfinished", "it is no longer one save", save))]
 
 
 def _places(disk: Disk, saves: Sequence[Save]) -> dict[str, str]:

@@ -64,7 +64,7 @@ def jumble(chance, at, nodes, contents):
 
 @pytest.mark.parametrize(
     "seeds",
-    [[*range(200), 1043, 1862, 3445, 5946], pytest.param(range(200, 10_000), marks=pytest.mark.slow)],
+    [[*range(200), 1043, 1862, 3445, 5946, 6153], pytest.param(range(200, 10_000), marks=pytest.mark.slow)],
     ids=["few", "many"],
 )
 def test_every_file_is_in_a_save_or_a_pointer_or_loose(seeds):
