@@ -91,9 +91,11 @@ def test_a_stop_between_saves_and_a_wiped_disk(name, ckptsync, run_dir, uninterr
     ckptsync.resume(run_dir)
     watcher = ckptsync.watch(run_dir)
     assert train(trainer, run_dir) == Outcome(resumed_from=6, weights=uninterrupted(name))
-    if name == "keras-backup":  # It deletes its last backup as soon as that is written, perhaps before it is pinned.
+    if name == "keras-backup":  # It overwrites a backup, or deletes the last, perhaps before that is pinned.
         watcher.stop(code=None)
-        assert watcher.popen.returncode == 0 or watcher.events("skipped a checkpoint", reason="deleted")
+        reasons = {event["reason"] for event in watcher.events("skipped a checkpoint")}
+        assert watcher.popen.returncode in ((0, 5) if reasons else (0,))
+        assert reasons <= {"deleted", "overwritten", "never_finished"}
     else:
         watcher.stop()
         assert ckptsync.json("latest")["step"] == trainer.calls_step_12
