@@ -42,6 +42,23 @@ def test_pins_leave_the_trainer_room_on_a_small_disk_however_long_the_outage(pro
     assert proxied.restored() == saved
 
 
+def test_a_copy_is_not_let_go_for_the_room_that_it_takes_itself(proxied, s3_proxy, run):
+    small = after(proxied, 'mount -t tmpfs -o size=8m tmpfs "$0" && mkdir "$0/run"', run.parent)
+    watcher = small.watch(run)
+    inside = Path(f"/proc/{watcher.pid}/root{run}")
+    with outage(s3_proxy):
+        # Under half of what is free without its copy, and over half of what is free with it.
+        saved = save_file(inside, "last.pt", size=9 * MIB // 4)
+        watcher.wait_for("checkpoint finished", checkpoint="last.pt")
+        (copy,) = inside.parent.glob(".*.ckptsync/pins/*/copy-*")
+        saved |= save_shards(inside, "other/step-1")
+        watcher.wait_for("checkpoint finished", checkpoint="other/step-1")
+        assert copy.exists()
+        (inside / "last.pt").write_bytes(b"PK")
+    watcher.stop(None)
+    assert proxied.restored("--all") == saved
+
+
 def test_a_run_directory_that_is_a_mount_of_its_own_resumes_with_nothing_of_ours_left_in_it(ckptsync, run):
     saved = save_shards(run, "step-1")
     ckptsync.sync(run)

@@ -1,6 +1,7 @@
 """The ways in which people combine watch, sync, resume and restore on one node."""
 
 import json
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -114,6 +115,18 @@ def test_a_trainer_that_began_again_from_0_buries_the_run_only_by_take_over(ckpt
     assert "does not name the current epoch" in ckptsync.sync(run, "--take-over", 7, code=4).stderr
     ckptsync.sync(run, "--take-over", 1)
     assert ckptsync.restored() == anew
+
+
+def test_a_take_over_stores_an_older_save_that_has_the_name_of_a_pruned_one(ckptsync, run):
+    for step in (1, 2):
+        save_file(run, f"step_{step}.pt")
+        ckptsync.sync(run, "--keep-last", 1)
+    assert set(mirrored(ckptsync)) == {"step_2.pt"}
+    wipe(run)
+    other = save_file(run, "step_1.pt", "of another run")
+    os.utime(run / "step_1.pt", (1_600_000_000, 1_600_000_000))
+    ckptsync.sync(run, "--take-over", 1)
+    assert ckptsync.restored() == other
 
 
 def test_resume_on_a_local_run_with_a_new_destination_keeps_its_checkpoints(ckptsync, run):
