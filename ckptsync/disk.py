@@ -46,7 +46,10 @@ class Disk:
         if kind is None:
             return None
         size = found.st_size if kind == "file" else 0
-        return Node(kind, size, found.st_mtime_ns, found.st_mode & 0o777, max(found.st_mtime, found.st_ctime), target)
+        # Behind a shield each of our own reads moves the ctime.
+        ctime_ns = found.st_ctime_ns if kind == "file" and self.shield is None else 0
+        changed_at = max(found.st_mtime, found.st_ctime)
+        return Node(kind, size, found.st_mtime_ns, found.st_mode & 0o777, changed_at, target, ctime_ns)
 
     def names(self, directory: str) -> list[str]:
         try:

@@ -13,6 +13,7 @@ from ckptsync.logger import log
 from ckptsync.protocol.choose import Ask
 from ckptsync.protocol.epochs import become_writer
 from ckptsync.protocol.heartbeat import Verdict
+from ckptsync.protocol.neighbours import require_own_place
 from ckptsync.protocol.resume import ResumePoint, resume
 from ckptsync.session import Session, Trainer
 from ckptsync.world import race, together, wait_at_most
@@ -89,6 +90,7 @@ class Life:
 
     async def _probe(self) -> None:
         await self.session.remote.retrying("probe", self.session.world.probe)
+        await require_own_place(self.session.ledger)
 
     async def _write(self, task: Callable[[Writer], Awaitable[None]]) -> Verdict:
         session = self.session

@@ -9,7 +9,7 @@ from ckptsync import paths
 from ckptsync.errors import CkptsyncError, Damaged
 from ckptsync.stores.remote import Remote
 
-FORMAT: Final = 1
+FORMAT: Final = 2
 # Parsed, `[{},{},...]` takes 25 times its size in memory. A long document of ours has far more bytes for each value.
 _BYTES_PER_VALUE: Final = 6
 _FEW_VALUES: Final = 100_000

@@ -203,7 +203,7 @@ async def _carry_out(session: Session, plan: Plan, look: Look) -> Plan:
     present = {path: each.order for path, each in plan.staying.items()}
     present |= {path: entry.order for path, entry in restorer.restored.items()}
     loose = LooseRestorer(session.remote, session.mover, target, extends=False, rank=session.group.rank)
-    await loose.restore(run, present, restorer.files, None)
+    await loose.restore(run, present, restorer.files, lambda path: not session.excludes(path))
     pointers, dangling = _settle_pointers(company, plan, look, present)
     for path in dangling:
         target.move_aside(path, "it names a checkpoint that is not here")

@@ -26,6 +26,8 @@ class Node:
     """When, by our clock, it was first seen in this state. A file server's clock may disagree with ours."""
     target: str | None = None
     """A symlink's text. An absolute link into the run directory is given as the relative link to the same place."""
+    ctime_ns: int = field(default=0, compare=False)
+    """Moves with every write, whatever the writer does to the mtime; and with a link or a chmod. 0 if it is unknown."""
 
     @property
     def stamp(self) -> Stamp:

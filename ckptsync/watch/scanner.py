@@ -87,7 +87,7 @@ class Scanner:
             return node if node.changed_at <= now else replace(node, changed_at=now)
         before = self._last.nodes.get(path) or self._last.excluded.get(path)
         if before and _state(before) == _state(node):
-            return before
+            return before if before.ctime_ns == node.ctime_ns else replace(before, ctime_ns=node.ctime_ns)
         return replace(node, changed_at=now)
 
 
