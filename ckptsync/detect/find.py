@@ -11,7 +11,7 @@ from ckptsync.detect.flags import Globs
 from ckptsync.detect.layouts import accelerate, explicit, huggingface, keras, marked, nemo, tensorflow
 from ckptsync.detect.model import Known
 from ckptsync.detect.names import base, is_counted, is_helper, is_payload, join, kind_of, parent, words
-from ckptsync.detect.numbers import guessed_step, numbers_in, pattern, series_of, split_suffix
+from ckptsync.detect.numbers import numbers_in, pattern, serial_number, series_now, series_of, split_suffix
 from ckptsync.detect.shape import is_by_product
 from ckptsync.paths import parents
 from ckptsync.watch.excludes import final_name
@@ -129,7 +129,7 @@ class Finder:
     def _holds_saves(self, directory: str) -> bool:
         """Whether what is in it has steps or slots of its own, so that it is a run and not a save."""
         disk, name = self._disk, base(directory)
-        step, is_plain = guessed_step(name), is_counted(name)
+        step, is_plain = serial_number(name), is_counted(name)
         # `bert_ep3` and `final_run` may be runs, though `ep3` and `final` are saves.
         is_pure = words(name) <= names.TRAINING_WORDS | {"global"} or bool(words(name) & names.CHECKPOINT_WORDS)
         is_vague = not (is_pure and (is_plain or words(name) & names.SLOT_WORDS))
@@ -141,11 +141,11 @@ class Finder:
                 may_be_a_rank = (
                     disk.is_file(join(inner, child)) and not is_vague and not words(child) & names.COUNTER_WORDS
                 )
-                if not is_plain or (guessed_step(child) != step and not may_be_a_rank):
+                if not is_plain or (serial_number(child) != step and not may_be_a_rank):
                     return True
             if is_vague:
                 # `model_0.pt` and `model_1.pt` may be two ranks' files; `model_0.pt` and `model_50.pt` are not.
-                numbers = {guessed_step(file) for file in weights if words(file) & names.PART_WORDS} - {step}
+                numbers = {serial_number(file) for file in weights if words(file) & names.PART_WORDS} - {step}
                 has_steps = any((number or 0) >= max(len(weights), 2) for number in numbers)
                 has_slots = any(words(child) & names.SLOT_WORDS for child in children)
                 if has_steps or has_slots or any(map(_may_hold_a_run, subdirectories)):
@@ -283,6 +283,7 @@ class Finder:
             claim = follower.own_part(claim)
         patterns = [series_of(path) for path in files]
         series = next((self._file_series[key] for key in patterns if key in self._file_series), patterns[0])
+        series = series_now(main, series)  # Two models must not meet in one series through `optim_*.pt`.
         for key in patterns:
             self._file_series.setdefault(key, series)
         return Candidate(main, series, files, nemo.amend(self._disk, main, claim), temporaries=temporaries)

@@ -8,10 +8,10 @@ from ckptsync.detect.numbers import (
     EPOCH_LABELS,
     NAMES_CACHED,
     STEP_LABELS,
-    guessed_step,
     has_time,
     metrics_in,
     numbers_in,
+    serial_number,
     split_suffix,
 )
 
@@ -191,4 +191,4 @@ def is_serial(name: str) -> bool:
     said = words(name)
     if not numbers_in(name).counters or said & RUN_WORDS:
         return False
-    return guessed_step(name) is not None or has_time(name) or bool(said & TRAINING_WORDS or metrics_in(name))
+    return serial_number(name) is not None or has_time(name) or bool(said & TRAINING_WORDS or metrics_in(name))

@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import lru_cache
-from typing import Final, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 NAMES_CACHED: Final = 1 << 16
 
@@ -29,6 +29,29 @@ _RANK_LABELS: Final = frozenset({"rank", "shard", "part", "of", "tp", "pp", "dp"
 _COUNTED_LABELS: Final = frozenset(
     {"checkpoint", "ckpt", "chkpt", "chkpnt", "model", "snapshot", "save", "weights", "e", "s"}
 )
+
+_LAST_WORD: Final = re.compile(r"([A-Z]?[a-z]+|[A-Z]+)(?:[-_](?:id|idx|index|no|num))?[-_=. ]?\Z")
+_WHICH_LABEL: Final = re.compile(
+    r".*(?:fold|seed|trial|stage|phase|split)|cv|expert|client|member|task|exp|experiment|variant|version|ver|v|rep"
+    r"|repeat|replica|subject|class|level|layers?|block|depth|width|dim|hidden|heads|size|bs|wd|decay|dropout|momentum"
+)
+_FAMILY: Final = re.compile(r"(?:res|dense|efficient|mobile)net|llama|qwen|gpt|phi", re.IGNORECASE)
+# `agent_1.pt` is one of several agents, and `agent_5000.pt` one agent's step. Each has its first number that is not.
+_WHICH_IF_BELOW: Final = {"agent": 100, "player": 100, "run": 10_000}
+_SCHEDULED_LABEL: Final = re.compile(r"lr|rate|alpha|beta|gamma|lambda|eps|epsilon|sigma|tau|temp|temperature")
+_ASIDE_LABEL: Final = re.compile(
+    r"slot|job|jobid|slurm|pid|run|.*(?:loss|acc|accuracy|score|reward)|ppl|auc|m?ap|m?iou|dice|psnr|bleu|[wc]er|fid|val"
+)
+_PROGRESS_LABEL: Final = re.compile(
+    r".*(?:epoch|step|iter|episode|round|checkpoint|ckpt|model)s?|generation|cycle|frames?|tokens|samples|kimg|t"
+    r"|opt|optim|optimizer|sched|scheduler|ema|net|net[gd]|g|d|gen|disc|generator|discriminator|actor|critic|policy"
+    r"|agent|encoder|decoder|state|params|meta|best|last|latest|snap|backup"
+)
+_SIZE_UNIT: Final = re.compile(r"(?:[bm]|bit|px|layers?)(?![a-z])", re.IGNORECASE)
+_PROGRESS_UNIT: Final = re.compile(r"[kmb]?[-_]?(?:step|epoch|token|frame|sample)s(?![-_=]?[0-9])", re.IGNORECASE)
+
+_Meaning = Literal["progress", "which", "aside"]
+"""`which` says which model it is: a fold, a seed, a size. `aside` varies within a series, but is no step: a slot."""
 
 
 class Number(NamedTuple):
@@ -59,8 +82,68 @@ def pattern(name: str) -> str:
 
 
 def series_of(path: str) -> str:
+    """The path with a `*` for each number in its name, but for those that say which model it is."""
     directory, slash, name = path.rpartition("/")
-    return directory + slash + pattern(name)
+    return directory + slash + _series_name(name)
+
+
+def series_now(path: str, stored_series: str) -> str:
+    """The series of a save that was given `stored_series`, perhaps by a release that put all folds into one."""
+    own = which_model(path)
+    # Files side by side may go by the series of another file of theirs.
+    stored = tuple(_NUMBER.findall(split_suffix(stored_series.rpartition("/")[2])[0]))
+    return series_of(path) if own and own != stored else stored_series
+
+
+def which_model(path: str) -> tuple[str, ...]:
+    """The numbers that stay in the name of its series."""
+    return tuple(_NUMBER.findall(split_suffix(_series_name(path.rpartition("/")[2]))[0]))
+
+
+@lru_cache(NAMES_CACHED)
+def _series_name(name: str) -> str:
+    stem, suffix = split_suffix(name)
+    tail = ".data-*-of-*" if suffix.startswith(".data-") else name[len(stem) :]
+    stem = _RANDOM_ID.sub("*", stem)
+    meanings = _meanings(stem, suffix)
+    return _NUMBER.sub(lambda number: number[0] if next(meanings) == "which" else "*", stem) + tail
+
+
+def _meanings(stem: str, suffix: str) -> Iterator[_Meaning]:
+    """Of each number in turn."""
+    times = [range(*time.span()) for time in _TIMESTAMP.finditer(stem)]
+    follows_a_counter = False
+    for number in _NUMBER.finditer(stem):
+        is_lightnings = suffix == ".ckpt" and stem[: number.start()].endswith("-v") and number.end() == len(stem)
+        if is_lightnings or any(number.start() in time for time in times):
+            yield "aside"
+        else:
+            yield (meaning := _meaning(number, follows_a_counter))
+            follows_a_counter = follows_a_counter or meaning == "progress"
+
+
+def _meaning(number: re.Match[str], follows_a_counter: bool) -> _Meaning:
+    stem, text = number.string, number[0]
+    before = _LAST_WORD.search(stem, 0, number.start())
+    label = before[1].lower() if before else ""
+    is_glued = bool(before and before[0].isalpha())
+    if label in STEP_LABELS | EPOCH_LABELS or _PROGRESS_UNIT.match(stem, number.end()):
+        return "progress"
+    if label in _RANK_LABELS or stem.startswith("-of-", number.end()):
+        return "aside"
+    if label != "seed" and text.isdigit() and len(text) >= 10:  # Seconds since 1970.
+        return "aside"
+    if _WHICH_LABEL.fullmatch(label) or (text.isdigit() and int(text) < _WHICH_IF_BELOW.get(label, 0)):
+        return "which"
+    if _SIZE_UNIT.match(stem, number.end()) or (is_glued and _FAMILY.fullmatch(label) and len(text) < 4):
+        return "which"
+    if _SCHEDULED_LABEL.fullmatch(label):
+        return "aside" if follows_a_counter else "which"  # In `epoch3_lr0.01` it may decay from save to save.
+    if not text.isdigit() or _ASIDE_LABEL.fullmatch(label):
+        return "aside"
+    # Under a word that we do not know: `vgg16` and `b3` are models; `sac_50`, `dqn500` and `dqn0050` are steps.
+    is_counted = label in _COUNTED_LABELS or _PROGRESS_LABEL.fullmatch(label) or re.fullmatch("0.+|.+00|.{4,}", text)
+    return "which" if is_glued and not is_counted else "progress"
 
 
 def belongs_to_series(path: str, series: Collection[str]) -> bool:
@@ -122,7 +205,27 @@ def stated_step(name: str) -> int | None:
 
 
 @lru_cache(NAMES_CACHED)
+def epoch_in(name: str) -> int | None:
+    """The number that the name itself calls an epoch."""
+    epochs = [n for n in numbers_in(name).counters if n.label in EPOCH_LABELS and n.text.isdigit()]
+    return as_step(int(epochs[-1].text)) if epochs else None
+
+
+@lru_cache(NAMES_CACHED)
 def guessed_step(name: str) -> int | None:
+    """The likeliest step among the numbers that may count progress."""
+    stem, suffix = split_suffix(name)
+    stem = _RANDOM_ID.sub("*", stem)
+    meanings = _meanings(stem, suffix)
+    return serial_number(_NUMBER.sub(lambda number: number[0] if next(meanings) == "progress" else "*", stem) + suffix)
+
+
+@lru_cache(NAMES_CACHED)
+def serial_number(name: str) -> int | None:
+    """The number that tells the name from others of its pattern, be it a step, a slot or a fold.
+
+    Buckets record it for their retired names, so its results must never change.
+    """
     if (stated := stated_step(name)) is not None:
         return stated
     counters = [n for n in numbers_in(_TIMESTAMP.sub("", name)).counters if n.text.isdigit()]

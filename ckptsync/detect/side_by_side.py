@@ -8,7 +8,7 @@ from typing import Final
 
 from ckptsync.detect import names
 from ckptsync.detect.names import is_helper, kind_of, stem_words
-from ckptsync.detect.numbers import NAMES_CACHED, numbers_in, pattern, split_suffix
+from ckptsync.detect.numbers import NAMES_CACHED, numbers_in, pattern, series_of, split_suffix, which_model
 
 Key = tuple[object, ...]
 
@@ -44,8 +44,10 @@ def group(weights: Iterable[str], others: Iterable[str]) -> list[list[str]]:
         if kind_of(name) not in ("log", "dump") and (found := groups.get(key_of(name))):
             if namesake := by_stem.get(split_suffix(name)[0]):
                 namesake.append(name)
-            elif _accompanies(name, found[-1][0]):
-                found[-1].append(name)
+                continue
+            owner = max(reversed(found), key=lambda members: which_model(members[0]) == which_model(name))
+            if _accompanies(name, owner[0]):
+                owner.append(name)
     return saves
 
 
@@ -57,6 +59,13 @@ def _precedence(name: str) -> tuple[bool, bool, bool, str]:
 def _split(members: list[str]) -> list[list[str]]:
     if len(members) == 1:
         return [members]
+    if len(set(map(pattern, members))) < len(set(map(series_of, members))):
+        # Two folds at one epoch are two saves, each with its own optimizer.
+        models: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        for name in members:
+            models[which_model(name)].append(name)
+        if len(models) > 1:
+            return [save for names_of_one in models.values() for save in _split(names_of_one)]
     if numbers_in(members[0]).counters:
         # Two validations in one epoch differ only in their metric.
         unranked = [name for name in members if not numbers_in(name).ranked]
