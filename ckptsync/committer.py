@@ -9,9 +9,11 @@ from ckptsync.group.lead import Lead, LostPart, MissingPart
 from ckptsync.intake import Intake
 from ckptsync.logger import log
 from ckptsync.progress import Transfer
-from ckptsync.protocol.commit import Attempt, Attempts, StartOver, Stored, TooLarge, record_pointer
+from ckptsync.protocol.commit import Attempt, Attempts, StartOver, Stored, record_pointer
+from ckptsync.protocol.documents import TooLarge
 from ckptsync.protocol.housekeeper import Housekeeper
 from ckptsync.protocol.notes import Note
+from ckptsync.protocol.pointer import Entry
 from ckptsync.session import Session
 from ckptsync.transfer.backlog import Waiting, is_ahead
 from ckptsync.transfer.jobs import SourceChanged
@@ -48,6 +50,9 @@ class Committer:
         for signature, save_id in list(self._attempts.ids.items()):
             if save_id not in self._notes:
                 self._attempts.forget(signature)
+
+    def republish(self, entry: Entry) -> None:
+        self._housekeeper.republish(entry)
 
     def expect_no_more(self) -> None:
         if self._lead:
@@ -141,7 +146,7 @@ class Committer:
     async def _commit(self, waiting: Waiting, attempt: Attempt, stored: Stored) -> None:
         committed = await attempt.commit(stored)
         entry, progress = committed.entry, self._session.progress
-        self._session.catalog.remember(entry, committed.manifest)
+        self._session.catalog.remember(entry, committed.manifest, waiting.nodes)
         self._attempts.forget(waiting.signature)
         self._housekeeper.committed(self._notes.pop(attempt.id))
         self._intake.done(waiting)
@@ -164,7 +169,10 @@ class Committer:
             await self._changed.until(lambda: late)
             key, pointer = next(iter(late.items()))
             if key[0] in self._ledger.run.by_id:
-                await record_pointer(self._ledger, key[0], pointer)
+                try:
+                    await record_pointer(self._ledger, key[0], pointer)
+                except TooLarge as error:
+                    log.error("a trainer pointer is NOT safe", cause=str(error))
             if late.get(key) == pointer:
                 del late[key]
             self._changed.fire()

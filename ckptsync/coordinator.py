@@ -8,6 +8,7 @@ from ckptsync.committer import Committer
 from ckptsync.group.follower import Follower
 from ckptsync.intake import Intake
 from ckptsync.logger import log
+from ckptsync.mender import Mender
 from ckptsync.mirror import Mirror
 from ckptsync.pinner import Pinner
 from ckptsync.protocol.catalog import signature
@@ -44,7 +45,9 @@ class Coordinator:
         self._unfinished = Unfinished(session)
         part = Follower if session.group.rank else Committer
         self._committer = part(session, self._intake, self._unfinished, changed)
-        self._standing = Standing(session, self._intake, self._mirror)
+        republish = self._committer.republish if isinstance(self._committer, Committer) else None
+        self._mender = Mender(session, self._intake, republish)
+        self._standing = Standing(session, self._intake, self._mirror, self._mender)
         self._look: Look | None = None
         self._catching_up = 0
         self._looks_before_drain: int | None = None
@@ -58,24 +61,26 @@ class Coordinator:
                 self._keep_looking(),
                 self._keep_tallying(),
                 self._pinner.keep_pinning(),
+                self._session.comparer.keep_comparing(self._rescan.set),
                 self._keep_writing(),
                 *([] if self._session.group.rank else [self._session.heart.keep_beating()]),
             )
         finally:
             self._pinner.release_all()
             self._mirror.remember()
+            self._session.comparer.write()
 
     async def flush(self) -> Verdict:
         """Make safe all that is finished now, or that is being saved now and ends soon."""
         await self._catch_up(self._session.settings.drain_timeout + self._session.settings.settle)
-        await self._tidy_up()
+        await self._check_stored()
         return self.verdict(everything=False)
 
     async def sync(self) -> None:
         self._committer.expect_no_more()
         await self._catch_up(self._session.settings.drain_timeout + self._session.settings.settle)
         await self._keep_unfinished()
-        await self._tidy_up()
+        await self._check_stored()
 
     async def drain(self) -> None:
         """The caller bounds the time, so the steps come in the order of what it would cost to lose them."""
@@ -85,13 +90,14 @@ class Coordinator:
         await self._keep_unfinished()
         if any(save.state == "settling" for save in self._intake.unfinished.values()):
             await self._catch_up(self._session.settings.drain_timeout)
+        await self._check_stored()
         while True:
-            await self._tidy_up()
             await self._intake.fresh_look()
             if all(waiting.trouble for waiting in self._intake.backlog):
                 self._is_drained = True
                 return
             await self._catch_up(0)
+            await self._tidy_up()
 
     async def close(self) -> None:
         """Tell the other nodes that nothing more will be committed."""
@@ -113,7 +119,7 @@ class Coordinator:
         await self._changed.until(lambda: self._look)
         assert self._look is not None
         await self._committer.take_stock({signature(save, self._look.scan.nodes) for save in self._look.survey.saves})
-        await together(self._committer.keep_committing(), self._mirror.keep_mirroring())
+        await together(self._committer.keep_committing(), self._mirror.keep_mirroring(), self._mender.keep_checking())
 
     async def _keep_looking(self) -> NoReturn:
         remembered_at = self._world.now()
@@ -133,6 +139,7 @@ class Coordinator:
             if now - remembered_at > _SECONDS_BETWEEN_CACHE_WRITES:
                 remembered_at = now
                 self._mirror.remember()
+                self._session.comparer.write()
             await asyncio.sleep(min(_LONGEST_REST, max(_SHORTEST_REST, _REST_FACTOR * (now - look.scan.at))))
             # Scans do nothing for loose files that are already on their way, and would slow thousands of them down.
             awaits_a_save = self._catching_up and (self._intake.unfinished or not self._intake.is_caught_up)
@@ -168,7 +175,11 @@ class Coordinator:
 
         self._catching_up += 1
         try:
+            self._session.comparer.doubt()
             await self._intake.fresh_look()
+            while self._session.comparer.is_comparing:
+                await self._changed.until(lambda: not self._session.comparer.is_comparing)
+                await self._intake.fresh_look()
             self._intake.await_all(and_under_way=patience > 0)
             self._mirror.hurry()
             self._changed.fire()
@@ -179,6 +190,15 @@ class Coordinator:
             await self._changed.until(lambda: self._mirror.is_caught_up)
         finally:
             self._catching_up -= 1
+
+    async def _check_stored(self) -> None:
+        """Every way out comes through here: what was committed long ago may have been deleted since."""
+        await self._tidy_up()
+        listed = self._session.ledger.run.by_id.keys()
+        if await self._mender.check_now() or listed - self._session.ledger.run.by_id.keys():
+            await self._catch_up(self._session.settings.drain_timeout)
+        self._changed.fire()
+        await self._tidy_up()
 
     async def _tidy_up(self) -> None:
         await self._changed.until(lambda: self._committer.is_idle)

@@ -1,7 +1,7 @@
 """Turns each look at the disk into the backlog: admits finished saves, rations pins, and accounts for every loss."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Final
 
@@ -12,13 +12,17 @@ from ckptsync.group.timings import Timings
 from ckptsync.logger import log
 from ckptsync.progress import SkipReason
 from ckptsync.protocol.catalog import signature
-from ckptsync.protocol.pointer import Entry, Order
+from ckptsync.protocol.ordering import Placed, Setback, higher_than, lowest_first, place, placed
+from ckptsync.protocol.pointer import Entry, Order, reach_of
+from ckptsync.protocol.pruned import linked_to
+from ckptsync.protocol.run import Run
 from ckptsync.session import Look, Session
 from ckptsync.state import EpochRecord
 from ckptsync.transfer.backlog import Backlog, Waiting, is_ahead
+from ckptsync.transfer.footprint import Footprint
 from ckptsync.transfer.jobs import Source
 from ckptsync.transfer.pins import Pin, Pins
-from ckptsync.watch.scan import Scan
+from ckptsync.watch.scan import Node, Scan
 from ckptsync.world import Pulse
 
 _EXPLANATIONS: Final[dict[SkipReason, str]] = {
@@ -48,7 +52,10 @@ class Intake:
         self.whole_scan: Scan | None = None
         self.looks_begun = self.looks_done = 0
         self._owed: set[str] = set()
-        self.pins = Pins(self._world.disk, session.root, session.state.pins, session.settings.pin_budget)
+        self.pins = Pins(
+            self._world.disk, session.root, session.state.pins, session.settings.pin_budget, session.comparer.own_links
+        )
+        self._footprint = Footprint()
         self.backlog = Backlog()
         self.timings = Timings()
         self.unfinished: dict[str, Save] = {}
@@ -58,20 +65,24 @@ class Intake:
         """Gone from the backlog with no commit. What was stored of them is still to be cleared."""
         self.lost: dict[str, tuple[Waiting, str]] = {}
         """Each series' newest save that was skipped, and why."""
+        self._skipped: list[Waiting] = []
+        self._saves: tuple[Save, ...] = ()
+        self._warned_of: set[str] = set()
+        self._stored_again: set[str] = set()
 
     async def update(self, look: Look) -> None:
-        # Or a copy would shrink the budget that allowed it, and be dropped and made again for ever.
-        held = sum(each.pin.copied if each.is_on_disk else each.size for each in self.backlog if each.pin)
-        budget = await self._world.offload(partial(self.pins.budget, held))
-        scan, on_disk = look.scan, set()
+        budget = await self._world.offload(partial(self.pins.budget, self._returning(look)))
+        scan, on_disk, run = look.scan, set(), self._session.ledger.run
+        self._saves = look.survey.saves
         unfinished = {save.path: save for save in look.survey.saves if save.state != "finished"}
-        for save in look.survey.saves:
+        linked = linked_to(look.survey.saves, look.survey.pointers)
+        for save in lowest_first(save for save in look.survey.saves if save.state == "finished"):
             # It may have been pruned in the moment since the look.
-            if save.state != "finished" or self._session.catalog.is_pruned(save, scan, self._session.offered):
+            if save.path not in linked and self._session.catalog.is_pruned(save, scan, self._session.offered):
                 continue
             if entry := self._session.catalog.entry_of(save, scan):
                 self._note_late_pointers(save, entry)
-            elif (name := signature(save, scan.nodes)) != self._committed.get(save.path):
+            elif not self._is_done(save, name := signature(save, scan.nodes), run):
                 waiting = self.backlog.get(name) or self._admit(save, scan, name)
                 waiting.pointers |= {pointer.path: pointer for pointer in save.pointers}
                 waiting.scan = scan
@@ -88,6 +99,51 @@ class Intake:
             if waiting not in on_disk and waiting.is_on_disk and not waiting.is_confirmed and not waiting.is_pinning:
                 self._remove(waiting)
         self.ration()
+
+    def _returning(self, look: Look) -> int:
+        """Bytes that count as free. Or a copy would shrink the budget that allowed it, and be made again for ever."""
+        held = sum(each.pin.copied if each.is_on_disk else each.size for each in self.backlog if each.pin)
+        nodes, saves = look.scan.nodes, (*look.survey.saves, *look.survey.remains, *look.pruned)
+        sizes = [sum(nodes[path].size for path in save.files) for save in saves]
+        temporary = sum(node.size for node in look.scan.excluded.values())
+        return held + self._footprint.passing(sum(sizes) + temporary, max([0, *sizes, *(w.size for w in self.backlog)]))
+
+    def _is_done(self, save: Save, name: str, run: Run) -> bool:
+        """Not if it has left the destination since, and is needed there. It is sent again once, and never in a loop."""
+        if name != self._committed.get(save.path):
+            return False
+        is_ours = self._session.group.rank == 0 and save.path not in self._given_up
+        if not is_ours or save.path in run.owners or (save.path in run.pruned_names and name in self._stored_again):
+            return True
+        self._stored_again.add(name)
+        del self._committed[save.path]
+        return False
+
+    def is_waiting(self, path: str) -> bool:
+        return any(each.save.path == path for each in self.backlog)
+
+    def store_again(self, entry: Entry) -> bool:
+        """For a commit that is damaged. False if its files have left this disk."""
+        if self._scan is None or not self._session.catalog.is_unchanged(entry, self._scan):
+            return False
+        log.error("a stored checkpoint is damaged; storing it again", checkpoint=entry.path)
+        self._session.catalog.forget(entry)
+        self._committed.pop(entry.path, None)
+        self._rescan.set()
+        return True
+
+    def record_again(self, entry: Entry, path: str) -> None:
+        """For a trainer pointer whose stored state is gone."""
+        for pointer in (pointer for save in self._saves if save.path == entry.path for pointer in save.pointers):
+            if pointer.path == path:
+                log.error("a trainer pointer was deleted from the destination; sending it again", path=path)
+                self.late_pointers[entry.id, path] = pointer
+                self._changed.fire()
+
+    def skipped_since(self) -> float | None:
+        """When the oldest save was finished that was skipped, and that no commit has made up for."""
+        self._skipped = [each for each in self._skipped if is_ahead(each, self._session.ledger.run)]
+        return min((each.seen_at for each in self._skipped), default=None)
 
     async def fresh_look(self) -> None:
         """Returns after a scan that began after the call."""
@@ -174,7 +230,8 @@ class Intake:
 
     def _admit(self, save: Save, scan: Scan, name: str) -> Waiting:
         nodes = {path: scan.nodes[path] for path in save.files}
-        waiting = Waiting(save, nodes, name, self._order_of(save, name), scan.at, scan)
+        waiting = Waiting(save, nodes, name, self._order_of(save, name, nodes, scan), scan.at, scan)
+        self._note_setback(waiting)
         waiting.is_awaited = save.series in self._owed and is_ahead(waiting, self._session.ledger.run)
         if waiting.is_awaited:
             self._owed.discard(save.series)
@@ -182,18 +239,45 @@ class Intake:
         self.backlog.add(waiting)
         return waiting
 
-    def _order_of(self, save: Save, name: str) -> Order:
+    def _order_of(self, save: Save, name: str, nodes: Mapping[str, Node], scan: Scan) -> Order:
         if name in self._record.inherited:
             return self._record.inherited[name]
-        run = self._session.ledger.run
+        run, reach = self._session.ledger.run, reach_of(save.path, save.step)
+        queued = [each for each in self.backlog if each.save.series == save.series and each.save.role != "archive"]
+        others = placed(run.live, save.series)
+        others += [Placed(each.order, found) for each in queued if (found := reach_of(each.save.path, each.save.step))]
+        trusts_time = run.is_reused(save.path) or not (self._scan is None or self._is_copied(save, nodes, queued))
+        order = place((run.pointer.epoch, save.finished_ns), reach, others, trusts_time=trusts_time)
         earlier = [each.order for each in self.backlog if each.save.path == save.path]
         # What is on disk under a name came after what was there before, whatever its mtime says.
         if owner := run.owners.get(save.path):
             earlier.append(owner.order)
         # Or `latest` would stand still until a clock that was set back had caught up.
         if self._scan and run.latest and run.latest.order[1] > self._world.now() * 1e9 + _CLOCK_STEPPED_BACK_NS:
-            earlier += [run.latest.order, *(each.order for each in self.backlog)]
-        return max([(run.pointer.epoch, save.finished_ns), *((epoch, ns + 1) for epoch, ns in earlier)])
+            earlier += [run.latest.order, *(each.order for each in self.backlog)] if trusts_time else []
+        elif self._scan and reach is None and (head := run.heads.get(save.series)) and head.order[1] > scan.at * 1e9:
+            earlier += [head.order, *(each.order for each in queued)]
+        return max([order, *((epoch, ns + 1) for epoch, ns in earlier)])
+
+    def _is_copied(self, save: Save, nodes: Mapping[str, Node], queued: Collection[Waiting]) -> bool:
+        """Whether it came hard on the heels of a higher step, with no time for a trainer to start again in between."""
+        began = min((node.mtime_ns for node in nodes.values() if node.kind == "file"), default=save.finished_ns) / 1e9
+        head = self._session.ledger.run.heads.get(save.series)
+        ended = [each.save.finished_ns for each in queued if each.is_on_disk]
+        ended += [head.finished_ns] if head and head.committed_at > began else []
+        return any(abs(began - finished_ns / 1e9) < self._session.settings.settle for finished_ns in ended)
+
+    def _note_setback(self, waiting: Waiting) -> None:
+        save, run = waiting.save, self._session.ledger.run
+        higher = (
+            None if self._session.group.rank or waiting.signature in self._record.inherited else higher_than(run, save)
+        )
+        # An older save that is only now being sent is no news.
+        if higher and (waiting.rank > higher.rank or save.finished_ns > higher.committed_at * 1e9):
+            waiting.behind = higher
+            if higher.id not in self._warned_of:
+                self._warned_of.add(higher.id)
+                log.warning(str(Setback(save.path, save.step or 0, higher)), step=save.step, highest_step=higher.step)
 
     def _note_late_pointers(self, save: Save, entry: Entry) -> None:
         recorded = {ref.path: ref.mtime_ns for ref in entry.pointers}
@@ -243,6 +327,7 @@ class Intake:
         series = waiting.save.series
         self._remove(waiting)
         self._count_skip(waiting.save.path, reason)
+        self._skipped.append(waiting)
         if series not in self.lost or self.lost[series][0].rank < waiting.rank:
             self.lost[series] = (waiting, _EXPLANATIONS[reason])
         if waiting.is_awaited and is_ahead(waiting, self._session.ledger.run):

@@ -29,7 +29,7 @@ class _Readings(Collector):
     def collect(self) -> Iterator[Metric]:
         progress = self._progress
         for name, meaning, value in (
-            ("lag_seconds", "Age of the oldest change that is not yet safe.", progress.lag(time.time())),
+            ("lag_seconds", "Age of the oldest progress that is not yet safe.", progress.lag(time.time())),
             ("lag_bytes", "Bytes that are not yet safe.", progress.lag_bytes),
             ("pending_files", "Files that are not yet safe.", progress.pending_files),
             ("last_commit_timestamp_seconds", "When latest last moved.", progress.last_commit_at),
@@ -38,6 +38,7 @@ class _Readings(Collector):
             ("missing_nodes", "Nodes that a commit waits for.", len(progress.missing_nodes)),
             ("local_step", "Step of the newest finished checkpoint on disk.", progress.local_step),
             ("committed_step", "Step of the latest committed checkpoint.", progress.committed_step),
+            ("steps_behind", "How far the step has gone backwards, with no rollback.", progress.steps_behind),
             ("pinned_bytes", "Bytes held on disk until they are stored.", progress.pinned_bytes),
         ):
             yield GaugeMetricFamily(f"ckptsync_{name}", meaning, value)

@@ -39,6 +39,8 @@ class Progress:
     missing_nodes: tuple[int, ...] = ()
     local_step: int | None = None
     committed_step: int | None = None
+    steps_behind: int = 0
+    """How far the step has gone backwards, with no rollback."""
     latest: str | None = None
     last_commit_at: float | None = None
     commits: int = 0

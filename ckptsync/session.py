@@ -13,6 +13,7 @@ from ckptsync.protocol.bases import Bases
 from ckptsync.protocol.catalog import Catalog
 from ckptsync.protocol.heartbeat import Heart
 from ckptsync.protocol.ledger import Ledger
+from ckptsync.protocol.same_bytes import Comparer
 from ckptsync.state import State
 from ckptsync.stores.remote import Remote
 from ckptsync.transfer.link import Link
@@ -48,9 +49,10 @@ class Session:
         self.borrowed: Borrowed = {}
         self.offered: Mapping[str, bool] = {}
         """On a node other than 0: the saves that node 0 offers, and whether its marker vouches for each."""
-        self.catalog = Catalog(self.ledger, state, self.group)
         self.link = Link(settings.connections, settings.bwlimit)
         self.mover = Mover(remote, self.link, "checkpoint")
+        self.comparer = Comparer(self.world, root, state, self.mover, settings.settle)
+        self.catalog = Catalog(self.ledger, state, self.group, self.comparer)
         self.bases = Bases(self.ledger, self.mover, self.group.rank, is_on=not settings.no_reuse)
         self.excludes = compile_excludes(settings.exclude)
         self.scanner = Scanner(self.world.disk, root, self.excludes)
@@ -65,7 +67,7 @@ class Session:
         """Take up which nodes share node 0's directory, and forget what was judged on another belief."""
         if sharing != self.group.sharing:
             self.group = replace(self.group, sharing=sharing)
-            self.catalog = Catalog(self.ledger, self.state, self.group)
+            self.catalog = Catalog(self.ledger, self.state, self.group, self.comparer)
             self._detector = self._new_detector()
 
     def borrow(self, borrowed: Borrowed) -> None:
@@ -83,8 +85,9 @@ class Session:
         scan = without(whole, self.borrowed)
         if self._first_sync and self._first_found_ns is None:
             self._first_found_ns = self.catalog.first_found_ns(scan)
-        if recognise and run is not None:
-            await self.catalog.recognise(scan, self.mover)
+        if rewritten := await self.catalog.recognise(scan, is_first_look=recognise):
+            whole = self.scanner.redate(rewritten, now)
+            scan = without(whole, self.borrowed)
         context = replace(
             await self.catalog.context(scan),
             first_sync=self._first_sync,

@@ -5,9 +5,11 @@ from collections.abc import Collection, Iterator
 from ckptsync.group.place import named
 from ckptsync.intake import Intake, last_change
 from ckptsync.logger import log
+from ckptsync.mender import Mender
 from ckptsync.mirror import Mirror
 from ckptsync.paths import shown
 from ckptsync.protocol.heartbeat import Verdict
+from ckptsync.protocol.ordering import Setback
 from ckptsync.session import Look, Session
 from ckptsync.transfer.backlog import Waiting, is_ahead
 
@@ -16,10 +18,12 @@ _STUCK_AFTER = 60.0
 
 
 class Standing:
-    def __init__(self, session: Session, intake: Intake, mirror: Mirror) -> None:
+    def __init__(self, session: Session, intake: Intake, mirror: Mirror, mender: Mender) -> None:
         self._session = session
         self._intake = intake
         self._mirror = mirror
+        self._mender = mender
+        self._unproven: dict[str, float] = {}
         self._unreadable: dict[str, tuple[float, str]] = {}
         self._stuck: set[str] = set()
         self._newest_step: int | None = None
@@ -37,16 +41,41 @@ class Standing:
         for path in sorted(stuck - self._stuck - causes.keys()):
             log.warning("a checkpoint stays unfinished", checkpoint=path, cause=unfinished[path].reason)
         self._stuck = stuck
+        for path, save in unfinished.items():
+            # One that is being written does not count yet. One that lies there, or is rewritten for ever, does.
+            is_at_rest = save.state == "settling" or scan.at - last_change(save, scan) > self._session.settings.settle
+            if is_at_rest and save.finished_ns > self._latest_ns() and any(scan.nodes[p].size for p in save.files):
+                self._unproven.setdefault(path, last_change(save, scan))
         finished = [save for save in look.survey.saves if save.state == "finished"]
-        if newest := max(finished, key=lambda save: (save.role == "resume", save.finished_ns), default=None):
-            self._newest_step = newest.step
+        for save in finished:
+            self._unproven.pop(save.path, None)
+        newest = max(self._intake.backlog, key=lambda each: (each.save.role == "resume", each.rank), default=None)
+        latest = self._session.ledger.run.latest
+        if newest and (
+            latest is None or (newest.save.role == "resume", newest.rank) > (latest.role == "resume", latest.rank)
+        ):
+            self._newest_step = newest.save.step
+        elif latest and finished and self._intake.skipped_since() is None:
+            self._newest_step = latest.step
+
+    def _latest_ns(self) -> int:
+        latest = self._session.ledger.run.latest
+        return latest.finished_ns if latest else 0
+
+    def _setback(self) -> Setback | None:
+        behind = (
+            Setback(each.save.path, each.save.step or 0, each.behind) for each in self._intake.backlog if each.behind
+        )
+        return next(behind, None) or Setback.of(self._session.ledger.run)
 
     def tally(self) -> None:
         progress, run = self._session.progress, self._session.ledger.run
         backlog, changes = list(self._intake.backlog), list(self._mirror.changes.values())
         since = [waiting.seen_at for waiting in backlog] + [change.since for change in changes]
         since += [at for at, _ in self._unreadable.values()]
-        since += [lost.seen_at for lost, _ in self._intake.lost.values() if is_ahead(lost, run)]
+        self._unproven = {path: at for path, at in self._unproven.items() if at * 1e9 > self._latest_ns()}
+        since += self._unproven.values()
+        since += filter(None, (self._intake.skipped_since(), self._mender.damage and self._mender.damage[0]))
         progress.unsafe_since = min(since, default=None)
         progress.lag_bytes = sum(waiting.size for waiting in backlog) + sum(change.node.size for change in changes)
         progress.pending_files = len(changes) + len(self._unreadable)
@@ -55,6 +84,7 @@ class Standing:
         progress.settling_checkpoints = sum(save.state == "settling" for save in self._intake.unfinished.values())
         progress.unfinished = {path: save.reason for path, save in self._intake.unfinished.items()}
         progress.local_step = self._newest_step
+        progress.steps_behind = setback.steps if (setback := self._setback()) else 0
         if run.latest:
             progress.latest, progress.committed_step = run.latest.path, run.latest.step
             progress.last_commit_at = run.latest.committed_at
@@ -67,6 +97,8 @@ class Standing:
         else:
             step = "" if run.latest.step is None else f" (step {run.latest.step})"
             lines = [f"safe: {shown(run.latest.path)}{step} is the latest checkpoint in {where}"]
+        if setback := self._setback():
+            lines.append(str(setback))
         for path, save in self._intake.unfinished.items():
             if save.state != "unreadable":
                 fate = f"its files are kept under _epochs/{run.pointer.epoch}/" if path in kept else "not stored"
@@ -87,6 +119,9 @@ class Standing:
         for lost, cause in self._intake.lost.values():
             if is_ahead(lost, self._session.ledger.run) and (everything or lost.is_awaited):
                 yield f"checkpoint {shown(lost.save.path)}: {cause}"
+        yield from self._mender.damage[1] if self._mender.damage else ()
+        if self._session.comparer.is_comparing:
+            yield "files whose times have changed are not yet known to have the stored bytes"
         for path, (_, cause) in self._unreadable.items():
             yield f"{shown(path)}: {cause}"
         for path, change in self._mirror.changes.items():

@@ -13,8 +13,10 @@ from ckptsync.protocol import ending, evaluators, retention
 from ckptsync.protocol.choose import Ask, find
 from ckptsync.protocol.ending import WriterState
 from ckptsync.protocol.heartbeat import last_of
+from ckptsync.protocol.ordering import Setback
 from ckptsync.protocol.pointer import Entry, Timing
-from ckptsync.protocol.policy import Policy
+from ckptsync.protocol.policy import Policy, Reasons
+from ckptsync.protocol.repair import repair
 from ckptsync.protocol.run import Run
 from ckptsync.reading import Reader
 from ckptsync.state import run_directory
@@ -29,13 +31,18 @@ class Status:
     writer: WriterState
     """`running`, `stopped`, or `silent` if it was killed or cut off."""
     lag_seconds: float
-    """The age of the oldest change that was not yet safe, when the writer was last heard from."""
+    """The age of the oldest change that was not yet safe, when the writer was last heard from.
+
+    A `silent` writer's lag is unknown, and this is then the most that it can be.
+    """
     missing_nodes: tuple[int, ...]
     """The ranks that a commit is waiting for."""
     commits: Timing
     """From a save being seen finished to its commit, over the whole run: count, mean, minimum, maximum, total."""
     restores: Timing
     """The same for each resume from a stored checkpoint."""
+    went_back_from: Checkpoint | None = None
+    """The higher checkpoint, if the step has gone backwards and nobody has rolled the run back."""
 
 
 class Destination:
@@ -196,9 +203,28 @@ class Destination:
         given = {name: value for name, value in given.items() if value not in (None, ())}
         checked = settings_of(None, given)
         policy = Policy.of(self._engine.settings.model_copy(update={name: getattr(checked, name) for name in given}))
+        return self._prune(policy, wait=wait, dry_run=dry_run)[0]
+
+    def _prune(self, policy: Policy, *, wait: bool, dry_run: bool) -> tuple[list[Checkpoint], Reasons]:
         call = self._engine.run if dry_run else self._engine.amend
-        entries = call(lambda source: retention.prune(source.ledger, policy, heeds_writer=wait, dry_run=dry_run))
-        return [self._wrap(entry) for entry in sorted(entries, key=lambda entry: entry.rank)]
+        done = call(lambda source: retention.prune(source.ledger, policy, heeds_writer=wait, dry_run=dry_run))
+        return [self._wrap(entry) for entry in sorted(done.removed, key=lambda entry: entry.rank)], done.reasons
+
+    def remove(self, step: int | None = None, *, name: str | None = None, dry_run: bool = False) -> list[Checkpoint]:
+        """Remove every checkpoint of that step, path or id, whatever would keep it, and give them. Never the latest."""
+        if not (ask := ask_of(step, name)):
+            raise UsageError("say which checkpoint to remove: give its step, or its path or id")
+        call = self._engine.run if dry_run else self._engine.amend
+        return list(map(self._wrap, call(lambda source: retention.remove(source.ledger, ask, dry_run=dry_run))))
+
+    def repair(self) -> bool:
+        """Build a deleted or damaged pointer again from the manifests. False if it was sound."""
+
+        async def rebuild(source: Reader) -> bool:
+            await source.ledger.remote.retrying("probe", source.ledger.remote.world.probe)
+            return await repair(source.ledger)
+
+        return self._engine.run(rebuild)
 
     def clear_leftovers(self, *, dry_run: bool = False) -> dict[str, int]:
         """Delete all under `_epochs/`: unfinished saves, and loose files that were replaced. Gives each key's size."""
@@ -216,10 +242,11 @@ class Destination:
                 latest=self._wrap(run.latest) if run.latest else None,
                 ended=run.has_ended,
                 writer=ending.writer_state(beat, remote.world.now()),
-                lag_seconds=beat.lag_seconds if beat else 0.0,
+                lag_seconds=beat.lag_at_most(remote.world.now()) if beat else 0.0,
                 missing_nodes=beat.missing_nodes if beat else (),
                 commits=run.pointer.commits,
                 restores=run.pointer.restores,
+                went_back_from=self._wrap(setback.higher) if (setback := Setback.of(run)) else None,
             )
 
         return self._engine.run(read)

@@ -70,7 +70,8 @@ def seal(directory: Path, name: str, step: int | None, metrics: Mapping[str, flo
     if not sizes:
         raise UsageError(f"the checkpoint {name!r} has no files, so it is not saved")
     marker = directory / MARKER
-    marker.write_text(json.dumps({"step": step, "metrics": metrics, "files": sizes}))
+    # With the time in it, a save that repeats the last one's bytes is a new save all the same, and can be waited for.
+    marker.write_text(json.dumps({"step": step, "metrics": metrics, "files": sizes, "saved_ns": time.time_ns()}))
     # A marker vouches only for files no newer than itself, and these may be dated by another clock.
     if marker.stat().st_mtime_ns < newest_ns:
         os.utime(marker, ns=(newest_ns, newest_ns))

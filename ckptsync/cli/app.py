@@ -19,6 +19,7 @@ COMMANDS: Final = (
     "plan",
     "verify",
     "doctor",
+    "repair",
     "prune",
     "follow",
     "ack",

@@ -41,9 +41,12 @@ def plan(settings: "Settings", run_dir: RunDir, as_json: Json = False) -> None:
 
 def _latest(survey: "Survey") -> str | None:
     """What is only settling counts, since a sync would wait for it."""
+    from ckptsync.protocol.ordering import place_found
+
     whole = [save for save in survey.saves if save.state in ("finished", "settling")]
-    resumable = [save for save in whole if save.role == "resume"]
-    return (resumable or whole)[-1].path if whole else None
+    orders = place_found({save.path: save for save in whole}, 0, None)
+    newest = max(whole, key=lambda save: (save.role == "resume", orders[save.path], save.step or 0), default=None)
+    return newest.path if newest else None
 
 
 def _files(scan: "Scan", paths: Sequence[str]) -> list[str]:

@@ -13,6 +13,7 @@ from ckptsync.paths import shown
 from ckptsync.protocol.ending import WriterState, writer_state
 from ckptsync.protocol.heartbeat import Heartbeat, last_of
 from ckptsync.protocol.ledger import Ledger
+from ckptsync.protocol.ordering import Setback
 from ckptsync.protocol.pointer import Timing
 from ckptsync.protocol.run import Run
 from ckptsync.stores.spec import Location
@@ -49,6 +50,8 @@ class Report:
     def as_json(self) -> dict[str, object]:
         latest, beat = self.run.latest, self.beat
         said = beat.model_dump(exclude={"format", "nonce", "member", "interval", "at"}) if beat else {}
+        said |= {"lag_seconds": beat.lag_at_most(self.now)} if beat else {}
+        setback = Setback.of(self.run)
         return {
             "destination": str(self.location),
             "latest": latest and listing.as_json(latest, self.location),
@@ -63,6 +66,9 @@ class Report:
             "restores": _timing_as_json(self.run.pointer.restores),
             "consumers": {name: {each: counts[each] for each in _OUTCOMES} for name, counts in self.consumers.items()},
             "writer": {"state": self.state, "seen_at": beat and listing.iso(beat.at), **said},
+            "lag_is_known": self.state != "silent",
+            "step_went_back": setback
+            and {"step": setback.step, "from": listing.as_json(setback.higher, self.location)},
         }
 
     def lines(self) -> Iterator[str]:
@@ -82,6 +88,8 @@ class Report:
             yield "stored", f"{counted(len(run.entries), 'checkpoint')}, {shown_size(size)}"
         else:
             yield "latest", "no checkpoint yet"
+        if setback := Setback.of(run):
+            yield "WARNING", str(setback)
         if run.has_ended:
             yield "training", "has ended"
         for label, timing in (("commits", run.pointer.commits), ("restores", run.pointer.restores)):
@@ -103,6 +111,9 @@ class Report:
             yield "nodes", f"{nodes}; BEHIND: {ranks}" if ranks else f"{nodes}; no commit waits for any"
         if beat.verdict:
             yield from (("verdict", line) for line in beat.verdict.lines)
+            return
+        if self.state == "silent":
+            yield "lag", "unknown: whatever was saved since the latest checkpoint may be lost"
             return
         files = counted(beat.pending_files, "file")
         waiting = f"{beat.lag_seconds:.0f} s; {files}, {shown_size(beat.lag_bytes)} not yet safe"

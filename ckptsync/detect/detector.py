@@ -1,7 +1,7 @@
 """From a scan to a survey: the checkpoints, the trainer's pointers, and the loose files."""
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import replace
 
 from ckptsync.detect import flags, rewrite
@@ -11,10 +11,11 @@ from ckptsync.detect.disk import Disk, Readings
 from ckptsync.detect.draft import Draft
 from ckptsync.detect.find import Finder
 from ckptsync.detect.judge import Judge, Memory
+from ckptsync.detect.links import linked
 from ckptsync.detect.model import Context, Known, Opener, Rules, Save, Survey, TrainerPointer
 from ckptsync.detect.names import base, is_payload
 from ckptsync.detect.numbers import guessed_step
-from ckptsync.detect.pointers import Places, read_pointer
+from ckptsync.detect.pointers import Places, links_into_saves, read_pointer
 from ckptsync.detect.standstill import Standstill
 from ckptsync.watch.scan import Scan
 
@@ -64,6 +65,8 @@ class Detector:
         for name in sorted(context.committed.keys() - {save.path for save in (*saves, *remains)}):
             remains += _dissolved(disk, context.committed[name], taken)
         taken.update(path for known in context.committed.values() for path in known.files)
+        names = {*context.committed, *(save.path for save in (*saves, *remains))}
+        saves = [_with_links(disk, save, names) for save in saves]
         free = [path for path in disk.nodes if path not in taken]
         places = Places(_places(disk, saves), {*by_series, *context.series, *self._newest})
         self._pointer_paths |= context.pointers
@@ -130,6 +133,7 @@ class Detector:
         files = sorted(path for path in free if disk.nodes[path].kind != "dir")
         found = (read_pointer(disk, path, places, was_one=path in self._pointer_paths) for path in files)
         pointers = tuple(filter(None, found))
+        pointers += links_into_saves(disk, files, places, pointers)
         self._pointer_paths = {pointer.path for pointer in pointers}
         return pointers
 
@@ -183,6 +187,11 @@ def _with_strays(disk: Disk, save: Save, committed: Known | None, taken: Contain
         return save
     strays = [path for path in committed.files if path not in taken and path in disk.nodes]
     return replace(save, files=tuple(sorted((*save.files, *strays))))
+
+
+def _with_links(disk: Disk, save: Save, names: Collection[str]) -> Save:
+    links = [(path, text) for path in save.files if (text := disk.nodes[path].target)]
+    return replace(save, links=linked(links, save.path, names)) if links else save
 
 
 def _dissolved(disk: Disk, save: Known, taken: Container[str]) -> list[Save]:

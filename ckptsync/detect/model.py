@@ -66,6 +66,8 @@ class Save:
     """Those that point at it now. If its trainer cannot resume without one and none does, the one it would write."""
     needs: tuple[str, ...] = ()
     """Other checkpoints that its own state names, such as the best so far."""
+    links: tuple[str, ...] = ()
+    """Other checkpoints that its symlinks lead into."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     expects: Mapping[str, int | None] | None = None
     """The layout's list of every rank's files, here or not, each with its size if stated; None if it has none."""

@@ -13,6 +13,7 @@ from ckptsync.detect.layouts import megatron, ray, tensorflow
 from ckptsync.detect.model import TrainerPointer
 from ckptsync.detect.names import base, join, kind_of, parent
 from ckptsync.detect.numbers import guessed_step, series_of, split_suffix
+from ckptsync.paths import parents
 
 _LARGEST: Final = 4096
 _SUFFIXES: Final = ("", ".txt", ".dat", ".ptr", ".path", ".link", ".ref", ".tag", ".latest", ".last")
@@ -74,6 +75,21 @@ def read_pointer(disk: Disk, path: str, places: Places, was_one: bool) -> Traine
     if named is None or any(name in NOT_SEARCHED for name in path.split("/")):
         return None
     return TrainerPointer(path, "symlink" if node.kind == "symlink" else "file", text, node.mode, node.mtime_ns, named)
+
+
+def links_into_saves(
+    disk: Disk, files: Sequence[str], places: Places, found: Sequence[TrainerPointer]
+) -> tuple[TrainerPointer, ...]:
+    """A link to a file within a checkpoint keeps that one too. One is enough for that, and the others stay loose."""
+    taken = {pointer.path for pointer in found}
+    first: dict[str, TrainerPointer] = {}
+    for path in files:
+        node = disk.nodes[path]
+        if node.target is None or path in taken or any(name in NOT_SEARCHED for name in path.split("/")):
+            continue
+        if save := next(filter(None, map(places.exactly, parents(disk.link_target(path) or ""))), None):
+            first.setdefault(save, TrainerPointer(path, "symlink", node.target, node.mode, node.mtime_ns, (save,)))
+    return tuple(first.values())
 
 
 def _may_be_one(path: str) -> bool:

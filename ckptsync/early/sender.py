@@ -134,7 +134,7 @@ class EarlySender:
         assert scan is not None
         with suppress(OSError):
             found = ((self._session.world.disk.node(f"{scan.root}/{path}"), scan.nodes.get(path)) for path in files)
-            return any(now and before and now.stamp != before.stamp for now, before in found)
+            return any(now and before and now.stamp != before.stamp_on_disk for now, before in found)
         return False
 
     def _measure(self, files: list[Growing]) -> dict[str, int]:

@@ -11,7 +11,8 @@ from ckptsync.intake import Intake
 from ckptsync.logger import log
 from ckptsync.progress import Transfer
 from ckptsync.protocol import keys
-from ckptsync.protocol.commit import Attempt, Attempts, StartOver, TooLarge
+from ckptsync.protocol.commit import Attempt, Attempts, StartOver
+from ckptsync.protocol.documents import TooLarge
 from ckptsync.protocol.notes import Note
 from ckptsync.protocol.pointer import StoredTrainerPointer
 from ckptsync.session import Session
@@ -273,7 +274,7 @@ class Follower:
         save = waiting.save
         pointers = tuple(StoredTrainerPointer.of(pointer) for pointer in waiting.pointers.values())
         part = Part(path=save.path, series=save.series, markers=save.markers, files=tuple(members), pointers=pointers)
-        self._session.catalog.expect(call.id, save, waiting.nodes)
+        self._session.catalog.expect(call.id, save, waiting.nodes, members)
         await self._write(call, "part", part.encode())
 
     async def _keep_busy(self, call: Call) -> NoReturn:

@@ -4,10 +4,10 @@ import hashlib
 import json
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Final
 
-from pydantic import Field
-
+from ckptsync import paths
 from ckptsync.detect.follower import has_counterpart_among
 from ckptsync.detect.model import Context, Known, Save, Survey
 from ckptsync.errors import Damaged
@@ -17,20 +17,14 @@ from ckptsync.protocol import pruned
 from ckptsync.protocol.documents import Document
 from ckptsync.protocol.ledger import Ledger
 from ckptsync.protocol.manifest import Manifest, Member
-from ckptsync.protocol.pointer import Entry
+from ckptsync.protocol.pointer import Entry, Pruned
+from ckptsync.protocol.run import Run
+from ckptsync.protocol.same_bytes import Comparer
 from ckptsync.state import State
-from ckptsync.transfer.jobs import Source
-from ckptsync.transfer.mover import Mover
 from ckptsync.watch.scan import Node, Scan, Stamp
 from ckptsync.world import each
 
 _SPARES: Final = 32
-
-
-class _Copies(Document):
-    """Committed saves whose files here have the same bytes but other mtimes, by their ids."""
-
-    stamps: dict[str, dict[str, tuple[int, int]]] = Field(default_factory=dict)
 
 
 class _FirstScan(Document):
@@ -44,25 +38,70 @@ def signature(save: Save, nodes: Mapping[str, Node]) -> str:
 
 
 class Catalog:
-    def __init__(self, ledger: Ledger, state: State, group: Group) -> None:
+    def __init__(self, ledger: Ledger, state: State, group: Group, comparer: Comparer) -> None:
         self._ledger = ledger
         self._group = group
         self._named_otherwise: dict[str, Entry] = {}
         self._state = state
         self._known: dict[str, Known | None] = {}
         self._scan: Scan | None = None
-        self._copies = state.load("copies", _Copies) or _Copies()
+        self._comparer = comparer
 
-    async def context(self, scan: Scan) -> Context:
-        run = self._ledger.found
-        if run is None:
-            return Context()
+    async def recognise(self, scan: Scan, *, is_first_look: bool) -> list[str]:
+        """Find the stored saves on disk, whatever their times. Gives the files that have new bytes under old mtimes."""
+        if (run := self._ledger.found) is None:
+            return []
+        await self._load_wanted(run, scan)
+        gone = [each for each in run.pruned_names.values() if not scan.nodes.keys().isdisjoint(self._stamps(each.id))]
+        saves: list[Entry | Pruned] = [*(entry for entry in run.owners.values() if self._known.get(entry.id)), *gone]
+        self._comparer.forget({*self._known, *(each.id for each in gone)}, scan)
+        newest = {entry.id for entry in run.heads.values()}
+        rewritten = []
+        for save in saves:
+            if self._may_be_unchanged(save, is_first_look):
+                members = partial(self._own_members, save)
+                rewritten += await self._comparer.check(
+                    save.id, scan, members, is_newest=save.id in newest, waits=is_first_look
+                )
+            else:
+                self._comparer.drop_question(save.id)
+            if (known := self._known.get(save.id)) and not self._stamps(save.id).items() <= known.files.items():
+                self._known[save.id] = replace(known, files={**known.files, **self._stamps(save.id)})
+        return rewritten
+
+    def _stamps(self, save_id: str) -> Mapping[str, Stamp]:
+        return self._comparer.stamps(save_id)
+
+    def _may_be_unchanged(self, save: Entry | Pruned, is_first_look: bool) -> bool:
+        if save.abandoned:
+            # A rollback has cleared its own directory of these: there, their bytes come from a re-run.
+            record = self._state.record() if is_first_look else None
+            return is_first_look and not (
+                record and not record.resuming and record.member in self._ledger.run.pointer.members
+            )
+        # One node's part of a reused name may well be the same in two saves, while another's is not.
+        return is_first_look or self._group.share == "whole" or any(map(str.isdigit, paths.name(save.path)))
+
+    async def _own_members(self, save: Entry | Pruned) -> list[Member]:
+        return self._group.own(await self._ledger.manifest(save))
+
+    def _wanted(self, run: Run, scan: Scan) -> dict[str, Entry]:
         wanted = {entry.id: entry for entry in run.heads.values()}
         has_part_of = has_counterpart_among(scan.nodes if self._group.rank else ())
         wanted |= {
             entry.id: entry for entry in run.owners.values() if self._is_on_disk(entry, scan) or has_part_of(entry.path)
         }
+        return wanted
+
+    async def _load_wanted(self, run: Run, scan: Scan) -> dict[str, Entry]:
+        wanted = self._wanted(run, scan)
         await each((entry for entry in wanted.values() if entry.id not in self._known), self._load)
+        return wanted
+
+    async def context(self, scan: Scan) -> Context:
+        if (run := self._ledger.found) is None:
+            return Context()
+        wanted = await self._load_wanted(run, scan)
         # Some spares stay: a name that is deleted and written again must not make a scan wait for a store that is down.
         for save_id in [save_id for save_id in self._known if save_id not in wanted][:-_SPARES]:
             del self._known[save_id]
@@ -94,12 +133,10 @@ class Catalog:
     def sift(self, survey: Survey, scan: Scan, offered: Container[str]) -> tuple[Survey, tuple[Save, ...]]:
         """Takes out what retention has dropped."""
         self._scan = scan
-        return pruned.sift(self._ledger.found, survey, scan, self._copies.stamps, offered if self._group.rank else None)
+        return pruned.sift(self._ledger.found, survey, scan, self._stamps, offered if self._group.rank else None)
 
     def is_pruned(self, save: Save, scan: Scan, offered: Container[str]) -> bool:
-        return pruned.is_pruned(
-            self._ledger.found, save, scan, self._copies.stamps, offered if self._group.rank else None
-        )
+        return pruned.is_pruned(self._ledger.found, save, scan, self._stamps, offered if self._group.rank else None)
 
     def has_path(self, path: str) -> bool:
         return self._scan is None or path in self._scan.nodes
@@ -108,9 +145,12 @@ class Catalog:
         known = self._known.get(entry.id)
         return known is not None and all(_is_same(scan.nodes.get(path), stamp) for path, stamp in known.files.items())
 
-    def remember(self, entry: Entry, manifest: Manifest) -> None:
-        stamps = {member.path: member.stamp for member in self._group.own(manifest) if member.kind != "dir"}
-        copied = {path: Stamp(*stamp) for path, stamp in self._copies.stamps.get(entry.id, {}).items()}
+    def remember(self, entry: Entry, manifest: Manifest, judged: Mapping[str, Node] | None = None) -> None:
+        """`judged` are the files as they were read, if this process stored them."""
+        own = self._group.own(manifest)
+        self._comparer.remember(entry.id, own, judged)
+        stamps = {member.path: member.stamp for member in own if member.kind != "dir"}
+        copied = dict(self._stamps(entry.id))
         named = manifest.local_name(self._group.rank) or entry
         known = Known(
             named.path, named.series, entry.step, manifest.layout, entry.role, entry.finished_ns, stamps | copied
@@ -119,8 +159,9 @@ class Catalog:
             known = replace(known, finished_ns=max(stamp.mtime_ns for stamp in stamps.values()))
         self._known[entry.id] = known if stamps else None
 
-    def expect(self, save_id: str, save: Save, nodes: Mapping[str, Node]) -> None:
+    def expect(self, save_id: str, save: Save, nodes: Mapping[str, Node], members: Iterable[Member] = ()) -> None:
         """Spares a node the manifest. Were all nodes to read it, the bytes would grow with their square."""
+        self._comparer.remember(save_id, members, nodes)
         stamps = {path: node.stamp for path, node in nodes.items() if node.kind != "dir"}
         self._known[save_id] = Known(
             save.path, save.series, save.step, save.layout, save.role, save.finished_ns, stamps
@@ -135,28 +176,9 @@ class Catalog:
         head = self._ledger.run.heads.get(series)
         return head is not None and self._known.get(head.id) is not None
 
-    async def recognise(self, scan: Scan, mover: Mover) -> None:
-        """Find, by their bytes, committed saves that were copied here without their mtimes.
-
-        Taken for new saves, they would be sent again, and an old one could become `latest`.
-        """
-        await self.context(scan)
-        record = self._state.record()
-        # A rollback has cleared the abandoned saves out of its own directory: there, their bytes come from a re-run.
-        is_cleared = record is not None and not record.resuming and record.member in self._ledger.run.pointer.members
-        for entry in self._ledger.run.owners.values():
-            known = self._known.get(entry.id)
-            if known is None or self.is_unchanged(entry, scan) or (entry.abandoned and is_cleared):
-                continue
-            nodes = {path: node for path in known.files if (node := scan.nodes.get(path))}
-            if len(nodes) == len(known.files) and await _has_bytes(
-                self._group.own(await self._ledger.manifest(entry)), scan, mover
-            ):
-                stamps = {path: node.stamp for path, node in nodes.items()}
-                self._known[entry.id] = replace(known, files=stamps)
-                kept = {save_id: copy for save_id, copy in self._copies.stamps.items() if save_id in self._known}
-                self._copies = _Copies(stamps={**kept, entry.id: dict(stamps)})
-                self._state.cache("copies", self._copies)
+    def forget(self, entry: Entry) -> None:
+        """Its manifest is lost. Its files here then count as a new save, which mends the damage."""
+        self._known[entry.id] = None
 
     def _is_on_disk(self, entry: Entry, scan: Scan) -> bool:
         known = self._known.get(entry.id)
@@ -173,22 +195,10 @@ class Catalog:
         try:
             self.remember(entry, await self._ledger.manifest(entry))
         except Damaged as error:
-            # Its files here then count as a new save, which mends the damage.
             if await self._ledger.still_lists(entry):
                 log.error("a stored checkpoint is damaged", checkpoint=entry.path, cause=str(error))
-            self._known[entry.id] = None
+            self.forget(entry)
 
 
 def _is_same(node: Node | None, stamp: Stamp) -> bool:
     return node is not None and (node.kind == "symlink" or node.stamp == stamp)
-
-
-async def _has_bytes(members: Iterable[Member], scan: Scan, mover: Mover) -> bool:
-    files = [(member, scan.nodes[member.path]) for member in members if member.kind != "dir"]
-    if any((node.kind, node.size, node.target) != (member.kind, member.size, member.target) for member, node in files):
-        return False
-    for member, node in files:
-        source = Source(f"{scan.root}/{member.path}", node.stamp)
-        if member.kind == "file" and not await mover.matches(source, member.block_size, member.sha256):
-            return False
-    return True

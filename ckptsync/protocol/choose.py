@@ -1,12 +1,16 @@
 """Which checkpoint was asked for, and which others must come back with it."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
 from ckptsync import config
-from ckptsync.errors import NoCheckpoint, UsageError
+from ckptsync.detect.links import linked
+from ckptsync.errors import Damaged, NoCheckpoint, UsageError
 from ckptsync.paths import shown
+from ckptsync.protocol import keys
+from ckptsync.protocol.manifest import Manifest
 from ckptsync.protocol.pointer import Entry, Pruned, StoredTrainerPointer
 from ckptsync.protocol.run import Run
 from ckptsync.protocol.trainer_pointers import TrainerPointers
@@ -87,7 +91,7 @@ class Company:
 
 
 async def company_of(remote: Remote, run: Run) -> Company:
-    """`latest` first; then the newest of each other series, and whatever their state or a trainer pointer names."""
+    """`latest` first; then the newest of each other series, and whatever they or a trainer pointer name."""
     live = {entry.path: entry for entry in run.live}
     pointers = await TrainerPointers(remote).choose(run.live, live)
     wanted = {entry.path: entry for entry in (run.latest, *reversed(run.heads.values())) if entry}
@@ -97,4 +101,24 @@ async def company_of(remote: Remote, run: Run) -> Company:
     for path in (*named, *(name for pointer in pointers for name in pointer.names)):
         if path in live:
             wanted.setdefault(path, live[path])
-    return Company(list(wanted.values()), pointers)
+    return Company(await with_linked(remote, run, wanted.values()), pointers)
+
+
+async def with_linked(remote: Remote, run: Run, entries: Iterable[Entry]) -> list[Entry]:
+    """`entries`, and then the checkpoints that their symlinks lead into."""
+    found = list(entries)
+    names = {entry.path for entry in found}
+    for entry in found:
+        new = [path for path in await links_of(remote, run, entry) if path in run.owners and path not in names]
+        names.update(new)
+        found += [run.owners[path] for path in new]
+    return found
+
+
+async def links_of(remote: Remote, run: Run, entry: Entry) -> tuple[str, ...]:
+    if entry.links is not None:
+        return entry.links
+    with suppress(Damaged):
+        if manifest := await Manifest.load(remote, keys.manifest(entry.id), entry.manifest_sha256):
+            return linked(manifest.symlinks, entry.path, {*run.owners, *run.pruned_names})
+    return ()

@@ -1,18 +1,22 @@
 """The one commit path: files, then the manifest, then the swap. Until the swap it only ever creates objects."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from ckptsync.detect.links import linked
 from ckptsync.detect.model import TrainerPointer
 from ckptsync.early.sender import EarlySender
-from ckptsync.errors import CkptsyncError
 from ckptsync.group.messages import Call, Part, answer_key
+from ckptsync.logger import log
 from ckptsync.protocol import keys, notes
+from ckptsync.protocol.documents import TooLarge
+from ckptsync.protocol.evaluators import MOST_METRIC_BYTES
 from ckptsync.protocol.labels import Label
 from ckptsync.protocol.ledger import Ledger
-from ckptsync.protocol.manifest import MAX_FILES, LocalName, Manifest, Member
+from ckptsync.protocol.manifest import MAX_FILES, Listing, LocalName, Manifest, Member
 from ckptsync.protocol.notes import Note, NotedSave
 from ckptsync.protocol.pointer import Entry, PointerRef, StoredTrainerPointer
 from ckptsync.protocol.run import Run
@@ -29,10 +33,6 @@ from ckptsync.world import each
 
 class StartOver(Exception):
     """What this attempt has stored cannot be committed. The save is still good, for an attempt with a new id."""
-
-
-class TooLarge(CkptsyncError):
-    """The save is past a limit, and no retry will help."""
 
 
 class Attempts:
@@ -128,6 +128,13 @@ class Attempt:
         members = [*stored.own, *(member for _, part in parts for member in part.files)]
         if len(members) > MAX_FILES:
             raise TooLarge(f"a checkpoint may have {MAX_FILES} files")
+        listing = Listing(
+            series=save.series,
+            role=save.role,
+            order=self._waiting.order,
+            needs=tuple(dict.fromkeys([*save.needs, *self._named_with_it()[:8]])),
+            metrics=self._listed_metrics(),
+        )
         manifest = Manifest(
             id=self.id,
             path=save.path,
@@ -141,6 +148,7 @@ class Attempt:
                 for rank, part in parts
                 if part.path != save.path
             ),
+            listing=listing,
             files=tuple(members),
         )
         manifest, sha256 = await self._store_manifest(manifest)
@@ -151,17 +159,15 @@ class Attempt:
             id=self.id,
             path=save.path,
             step=save.step,
-            series=save.series,
-            role=save.role,
-            order=self._waiting.order,
             size=manifest.size,
             finished_ns=save.finished_ns,
             committed_at=self._session.world.now(),
             manifest=keys.manifest(self.id),
             manifest_sha256=sha256,
             pointers=tuple(pointers),
-            needs=tuple(dict.fromkeys([*save.needs, *self._named_with_it()[:8]])),
-            metrics=dict(save.metrics),
+            links=linked(manifest.symlinks, save.path, {*save.links, *self._session.ledger.run.owners}),
+            behind=self._waiting.behind.id if self._waiting.behind else None,
+            **dict(listing),
         )
 
         def add(run: Run) -> Run:
@@ -173,6 +179,19 @@ class Attempt:
         self._session.ledger.remember(manifest)
         await self._session.ledger.swap(add)
         return Committed(entry, manifest)
+
+    def _listed_metrics(self) -> dict[str, float]:
+        """As many as fit in half of the room, which leaves the rest to evaluators. The trainer's own files have all."""
+        metrics, ruled = self._save.metrics, {rule.metric for rule in self._session.settings.keep_best}
+        room, kept = MOST_METRIC_BYTES // 2, set[str]()
+        for name in sorted(metrics, key=lambda name: (name not in ruled, any(map(str.isdigit, name)), len(name))):
+            if (room := room - len(json.dumps({name: metrics[name]}))) < 0:
+                log.warning(
+                    "too many metrics to list; those of --keep-best come first", listed=len(kept), of=len(metrics)
+                )
+                break
+            kept.add(name)
+        return {name: value for name, value in metrics.items() if name in kept}
 
     def _named_with_it(self) -> list[str]:
         return [name for pointer in self._waiting.pointers.values() for name in reversed(pointer.names[1:])]
@@ -241,9 +260,7 @@ class Attempt:
         return await self._session.mover.send(replace(upload, basis=basis), self._journal)
 
     async def _store_manifest(self, manifest: Manifest) -> tuple[Manifest, str]:
-        key, data = keys.manifest(self.id), manifest.encode()
-        if len(data) > Manifest.size_limit:
-            raise TooLarge(f"its manifest would have {len(data)} bytes, and the limit is {Manifest.size_limit}")
+        key, data = keys.manifest(self.id), manifest.encode_within_limit("its manifest")
         try:
             await self._remote.write(key, data, Expect.ABSENT)
         except Conflict:
@@ -257,7 +274,7 @@ class Attempt:
 
 
 async def store_pointer(ledger: Ledger, save_id: str, found: StoredTrainerPointer) -> PointerRef:
-    data = found.encode()
+    data = found.encode_within_limit(found.path)
     ref = PointerRef(path=found.path, mtime_ns=found.mtime_ns, sha256=hashlib.sha256(data).hexdigest())
     await ledger.remote.write(keys.trainer_pointer(save_id, ref.sha256), data, Expect.ANYTHING)
     return ref

@@ -35,6 +35,10 @@ class NewerFormat(CkptsyncError):
     """A later release wrote this."""
 
 
+class TooLarge(CkptsyncError):
+    """Something is past a limit, and no retry will help."""
+
+
 def _least_size(data: bytes) -> int:
     return (sum(map(data.count, (b",", b"{", b"["))) - _FEW_VALUES) * _BYTES_PER_VALUE
 
@@ -60,6 +64,12 @@ class Model(BaseModel):
         return self.model_copy(update=changes)
 
 
+class Amendable(Model):
+    """A part of the pointer. Whoever rewrites that keeps the fields that a later release has added."""
+
+    model_config = ConfigDict(extra="allow")
+
+
 class Document(Model):
     """A model that is an object of its own."""
 
@@ -70,6 +80,16 @@ class Document(Model):
         # The standard library's JSON, because pydantic's refuses a file name that is not UTF-8.
         data = json.dumps(self.model_dump(), separators=(",", ":"), allow_nan=False).encode()
         return data.ljust(_least_size(data)) + b"\n"  # Commas in file names must not make it unreadable.
+
+    def encode_within_limit(self, what: str) -> bytes:
+        """The writer never writes what a reader would refuse."""
+        try:
+            data = self.encode()
+        except (ValueError, RecursionError) as error:
+            raise Damaged(f"{what} holds a value that cannot be written again: {error}") from error
+        if len(data) > self.size_limit:
+            raise TooLarge(f"{what} would have {len(data)} bytes, and the limit is {self.size_limit}")
+        return data
 
     @classmethod
     def decode(cls, data: bytes, where: str) -> Self:

@@ -48,6 +48,11 @@ class Heartbeat(Document):
     def is_overdue(self, now: float) -> bool:
         return now - self.at > _MISSED_BEATS * self.interval + _SLOW_REQUEST
 
+    def lag_at_most(self, now: float) -> float:
+        """Whatever was saved since a silent writer was last heard from may be lost too."""
+        is_silent = self.verdict is None and self.is_overdue(now)
+        return self.lag_seconds + (now - self.at if is_silent else 0.0)
+
     def is_stale(self, now: float) -> bool:
         """Overdue, whatever the two clocks may differ by."""
         return self.is_overdue(now - _CLOCK_SKEW)

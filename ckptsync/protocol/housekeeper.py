@@ -9,6 +9,7 @@ from ckptsync.group.leftovers import clear_answers
 from ckptsync.logger import log
 from ckptsync.protocol import notes, retention
 from ckptsync.protocol.notes import Note
+from ckptsync.protocol.pointer import Entry
 from ckptsync.protocol.policy import Policy
 from ckptsync.protocol.publish import Publisher
 from ckptsync.protocol.run import Run
@@ -36,12 +37,13 @@ class Housekeeper:
         self._published: dict[str, str] = {}
         self._to_close: list[Note] = []
         self._to_purge: list[Note] = []
+        self._incomplete: set[str] = set()
         self._settled: Run | None = None
         self._has_swept = False
 
     @property
     def is_idle(self) -> bool:
-        return self._settled is self._ledger.run and not self._to_close and not self._to_purge
+        return self._settled is self._ledger.run and not (self._to_close or self._to_purge or self._incomplete)
 
     async def take_stock(self, resumable: Collection[str]) -> list[Note]:
         """Read what earlier writers left undone. Gives the notes of the uploads that are ours to carry on."""
@@ -72,6 +74,11 @@ class Housekeeper:
         self._to_close.append(note)
         self._changed.fire()
 
+    def republish(self, entry: Entry) -> None:
+        """For one that lacks a plain name."""
+        self._incomplete.add(entry.id)
+        self._changed.fire()
+
     async def abandon(self, doomed: Collection[Note]) -> None:
         await retention.retire(self._ledger, doomed)
         self._to_purge.extend(doomed)
@@ -88,16 +95,17 @@ class Housekeeper:
             self._changed.fire()
 
     async def _round(self) -> None:
-        run, closing = self._ledger.run, list(self._to_close)
+        run, closing, incomplete = self._ledger.run, list(self._to_close), set(self._incomplete)
         while self._to_purge:
             await self._remote.world.outwait_cancelled()
             await retention.purge(self._remote, self._to_purge[0])
             self._to_purge.pop(0)
-        outdated = [entry for path, entry in run.owners.items() if self._published.get(path) != entry.id]
+        owners = run.owners.values()
+        outdated = [entry for entry in owners if self._published.get(entry.path) != entry.id or entry.id in incomplete]
         try:
             for entry in sorted(outdated, key=lambda entry: entry.rank, reverse=True):
                 try:
-                    await self._publisher.checkpoint(run, entry)
+                    await self._publisher.checkpoint(run, entry, every_file=entry.id in incomplete)
                 except Damaged as error:
                     if await self._ledger.still_lists(entry):
                         log.error("a stored checkpoint is damaged", checkpoint=entry.path, cause=str(error))
@@ -114,6 +122,7 @@ class Housekeeper:
             await clear_answers(self._ledger, self._under_way)
             self._has_swept = True
         await self._keeper.apply(run)
+        self._incomplete -= incomplete
         self._settled = run
 
     async def _close(self, note: Note) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated, Final, Self
 from pydantic import Field, model_validator
 
 from ckptsync import paths
+from ckptsync.detect.model import Role
 from ckptsync.protocol import keys
 from ckptsync.protocol.documents import (
     CheckpointPath,
@@ -78,6 +79,16 @@ class LocalName(Model):
     series: str
 
 
+class Listing(Model):
+    """What else the pointer says of a checkpoint, so that a lost pointer can be built again."""
+
+    series: str
+    role: Role
+    order: tuple[int, int]
+    needs: tuple[CheckpointPath, ...] = ()
+    metrics: dict[str, float] = Field(default_factory=dict)
+
+
 class Manifest(Document):
     size_limit = 256 << 20
 
@@ -91,6 +102,7 @@ class Manifest(Document):
     nodes: Annotated[int, Field(ge=1)] = 1
     """How many were asked for a part."""
     local_names: tuple[LocalName, ...] = ()
+    listing: Listing | None = None
     files: Annotated[tuple[Member, ...], Field(min_length=1, max_length=MAX_FILES)]
 
     @model_validator(mode="after")
@@ -110,6 +122,10 @@ class Manifest(Document):
     @property
     def size(self) -> int:
         return sum(member.size for member in self.files)
+
+    @property
+    def symlinks(self) -> list[tuple[str, str]]:
+        return [(member.path, member.target) for member in self.files if member.target]
 
     def view(self, rank: int = 0) -> list[Member]:
         """One member for each path: that node's own where paths clash, and otherwise the lowest node's."""

@@ -2,17 +2,18 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from ckptsync import paths
 from ckptsync.detect.model import Role, TrainerPointer
+from ckptsync.detect.numbers import epoch_in, series_now
 from ckptsync.protocol.documents import (
+    Amendable,
     CheckpointPath,
     Count,
     Document,
     Id,
     Mode,
-    Model,
     Nanoseconds,
     RelativePath,
     Seconds,
@@ -20,13 +21,21 @@ from ckptsync.protocol.documents import (
 )
 
 Order = tuple[int, int]
-"""A save's place in the run: its epoch, then when it finished, in nanoseconds. Never its step."""
+"""A save's place in the run: its epoch, then when it finished, in nanoseconds, as far as that can be trusted."""
+
+Reach = tuple[int, int]
+"""How far training had got: its own epoch, where a name gives one, and the step."""
 
 Outcome = Literal["done", "skipped", "failed"]
 """What an evaluator made of a checkpoint. One that `failed` is not delivered again, and is not acknowledged either."""
 
 
-class PointerRef(Model):
+def reach_of(path: str, step: int | None) -> Reach | None:
+    """Some trainers count their steps from 0 in each epoch."""
+    return None if step is None else (epoch_in(paths.name(path)) or 0, step)
+
+
+class PointerRef(Amendable):
     """Names a `StoredTrainerPointer`."""
 
     path: RelativePath
@@ -62,7 +71,7 @@ class StoredTrainerPointer(Document):
         )
 
 
-class Entry(Model):
+class Entry(Amendable):
     """One committed checkpoint."""
 
     id: Id
@@ -78,6 +87,10 @@ class Entry(Model):
     manifest_sha256: Sha256
     pointers: tuple[PointerRef, ...] = ()
     needs: tuple[CheckpointPath, ...] = ()
+    links: tuple[CheckpointPath, ...] | None = None
+    """The checkpoints that its symlinks lead into. In format 1 only the manifest says."""
+    behind: Id | None = None
+    """A checkpoint of a higher step that the run already had when this one was saved."""
     metrics: dict[str, float] = Field(default_factory=dict)
     """The trainer's, and then those that evaluators gave."""
     acks: dict[str, Outcome] = Field(default_factory=dict)
@@ -86,13 +99,23 @@ class Entry(Model):
     successor: Order | None = None
     """Where its series went on, if retention has removed that save. A rollback to this one cuts there."""
 
+    @field_validator("series")
+    @classmethod
+    def _series_now(cls, series: str, found: ValidationInfo) -> str:
+        """Format 1 took every number in a name for progress, and so three folds for one series."""
+        return series_now(found.data.get("path", ""), series)
+
+    @property
+    def reach(self) -> Reach | None:
+        return reach_of(self.path, self.step)
+
     @property
     def rank(self) -> tuple[Order, int]:
         """Saves that finished in one tick of a coarse clock are told apart by their steps."""
         return self.order, self.step or 0
 
 
-class Pruned(Model):
+class Pruned(Amendable):
     """What is remembered of a checkpoint that retention has dropped."""
 
     id: Id
@@ -110,7 +133,7 @@ class Pruned(Model):
         return cls(**entry.model_dump(include=set(cls.model_fields)))
 
 
-class Timing(Model):
+class Timing(Amendable):
     """Durations in seconds, summed up."""
 
     count: Count = 0
@@ -124,7 +147,7 @@ class Timing(Model):
 
     def plus(self, seconds: float) -> "Timing":
         seconds = max(0.0, seconds)  # The clock may have been set back.
-        return Timing(
+        return self.but(
             count=self.count + 1,
             total=self.total + seconds,
             minimum=seconds if self.minimum is None else min(self.minimum, seconds),
@@ -132,18 +155,22 @@ class Timing(Model):
         )
 
 
-class PageRef(Model):
+class PageRef(Amendable):
     id: Id
     sha256: Sha256
 
 
-class Page(Document):
+class Page(Document, Amendable):
     """An older part of the history. It never changes."""
+
+    size_limit = 256 << 20  # Format 1 put no limit on a checkpoint's metrics.
 
     history: tuple[Entry, ...]
 
 
-class Pointer(Document):
+class Pointer(Document, Amendable):
+    size_limit = Page.size_limit
+
     run: Id
     """Tells this run from one that had the same destination before it was emptied."""
     seq: Count = 0

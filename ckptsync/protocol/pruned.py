@@ -1,16 +1,16 @@
 """Checkpoints that retention has dropped while the trainer still has them. They are not to be sent again."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import replace
 
 from ckptsync import paths
-from ckptsync.detect.model import Save, Survey
+from ckptsync.detect.model import Save, Survey, TrainerPointer
 from ckptsync.detect.names import is_essential
 from ckptsync.protocol.run import Run
-from ckptsync.watch.scan import Scan
+from ckptsync.watch.scan import Scan, Stamp
 
-Copies = Mapping[str, Mapping[str, tuple[int, int]]]
-"""By id, the sizes and mtimes that a save's files have here, where those are not its manifest's."""
+Copies = Callable[[str], Mapping[str, Stamp]]
+"""Given a save's id: the sizes and mtimes that its files have here, if those are known."""
 
 
 def is_pruned(run: Run | None, save: Save, scan: Scan, copies: Copies, offered: Container[str] | None) -> bool:
@@ -18,7 +18,10 @@ def is_pruned(run: Run | None, save: Save, scan: Scan, copies: Copies, offered: 
     gone = run.pruned_names.get(save.path) if run else None
     if run is None or gone is None or save.path in (offered or ()):
         return False
-    finished_ns = max((mtime_ns for _, mtime_ns in copies.get(gone.id, {}).values()), default=gone.finished_ns)
+    if stamps := copies(gone.id):
+        here = [path for path in stamps if path in scan.nodes]
+        return bool(here) and all(scan.nodes[path].stamp == stamps[path] for path in here)
+    finished_ns = gone.finished_ns
     mtimes = {path: scan.nodes[path].mtime_ns for path in save.files if scan.nodes[path].kind == "file"}
     old = [path for path, mtime_ns in mtimes.items() if mtime_ns <= finished_ns]
     if len(old) == len(mtimes):
@@ -29,6 +32,11 @@ def is_pruned(run: Run | None, save: Save, scan: Scan, copies: Copies, offered: 
     return finished_ns in mtimes.values() and any(is_essential(paths.name(path)) for path in old)
 
 
+def linked_to(saves: Iterable[Save], pointers: Iterable[TrainerPointer]) -> set[str]:
+    named = {pointer.names[0] for pointer in pointers if pointer.kind == "symlink" and pointer.names}
+    return named | {path for save in saves for path in save.links}
+
+
 def sift(
     run: Run | None, survey: Survey, scan: Scan, copies: Copies, offered: Container[str] | None
 ) -> tuple[Survey, tuple[Save, ...]]:
@@ -36,6 +44,11 @@ def sift(
     if run is None or not run.pruned_names:
         return survey, ()
     gone = {save.path: save for save in survey.saves if is_pruned(run, save, scan, copies, offered)}
+    # What a link has since come to name is stored again.
+    wanted = sorted(linked_to([save for save in survey.saves if save.path not in gone], survey.pointers))
+    for path in wanted:
+        if path in gone and gone[path].state != "unfinished":
+            wanted += gone.pop(path).links
     # As in the sweep, a directory that holds a listed checkpoint keeps its loose files.
     swept = run.pruned_names.keys() - {parent for path in run.owners for parent in paths.parents(path)}
     saves = tuple(save for save in survey.saves if save.path not in gone)

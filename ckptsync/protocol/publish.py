@@ -36,13 +36,16 @@ class Publisher:
         self._trainer_pointers = TrainerPointers(ledger.remote)
         self._shown: dict[str, StoredTrainerPointer] = {}
 
-    async def checkpoint(self, run: Run, entry: Entry) -> None:
+    async def checkpoint(self, run: Run, entry: Entry, *, every_file: bool = False) -> None:
+        """With `every_file`, also those that took their plain names from the start, and may have been deleted."""
         manifest = await self._ledger.manifest(entry)
         earlier = await self._other_saves(run, entry)
         # Where nodes have one path, the plain name stays with the one that took it, or else goes to the lowest.
         ranked = sorted(manifest.files, key=lambda member: (member.took_plain_name, -member.node))
         shown = {member.plain_key: member for member in ranked if member.kind != "dir"}
-        members = {key: member for key, member in sorted(shown.items()) if earlier or not member.took_plain_name}
+        members = {
+            key: member for key, member in sorted(shown.items()) if every_file or earlier or not member.took_plain_name
+        }
         markers = [keys.plain(path) for path in manifest.markers if keys.plain(path) in members]
         stale = sorted(
             {member.plain_key for other in earlier for member in other.files if member.kind != "dir"} - members.keys()

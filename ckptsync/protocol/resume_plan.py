@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ckptsync.detect.model import Save
 from ckptsync.protocol.catalog import signature
 from ckptsync.protocol.epochs import comes_before, is_current, just_before, next_epoch, was_wiped
+from ckptsync.protocol.ordering import place_found
 from ckptsync.protocol.pointer import Entry, Order
 from ckptsync.protocol.run import Run
 from ckptsync.session import Look, Session
@@ -110,11 +111,10 @@ def _orders(
         # By the epoch, which all nodes see alike: one may have a record from a group that never formed.
         is_first = run is None or (session.group.rank and run.pointer.epoch == 1)
         older = unsent.keys() if is_whole or is_first or record is None else unsent.keys() & record.inherited.keys()
-        return {name: (0, save.finished_ns) for name, save in unsent.items() if name in older}
+        return place_found({name: save for name, save in unsent.items() if name in older}, 0, None)
     if is_whole and record and is_current(record, run) and not was_wiped(session, run, look):
-        return {
-            name: record.inherited.get(name, (run.pointer.epoch, save.finished_ns)) for name, save in unsent.items()
-        }
+        orders = place_found(unsent, run.pointer.epoch, run)
+        return {name: record.inherited.get(name, order) for name, order in orders.items()}
     # This directory fell behind, or belongs to a writer that was fenced: only what is plainly older may stay.
     base = run.latest
     return {

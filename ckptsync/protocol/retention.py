@@ -4,20 +4,20 @@ The writer and any number of `prune` processes may do this at once. A drop lands
 decided on, and that pointer then lists what is still to be deleted.
 """
 
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Final
 
 from ckptsync.errors import CkptsyncError, NoCheckpoint, UsageError
 from ckptsync.logger import log
 from ckptsync.protocol import keys, notes
-from ckptsync.protocol.choose import company_of, known_metrics
+from ckptsync.protocol.choose import Ask, find, known_metrics, links_of
 from ckptsync.protocol.labels import Label
 from ckptsync.protocol.ledger import Ledger
 from ckptsync.protocol.notes import Note
 from ckptsync.protocol.pointer import Entry, Pruned
-from ckptsync.protocol.policy import Policy
+from ckptsync.protocol.policy import Policy, Reasons, References, expired, reasons_to_keep
 from ckptsync.protocol.run import Run
 from ckptsync.protocol.sweep import Sweeper
 from ckptsync.protocol.trainer_pointers import TrainerPointers
@@ -34,33 +34,101 @@ _SWEEPS_AT_ONCE: Final = 4
 _FULL: Final = f"the pointer remembers {MOST_REMEMBERED} pruned checkpoints, which is the limit, so no more are pruned"
 
 
-async def due(remote: Remote, run: Run, policy: Policy) -> list[Entry]:
-    """What `policy` lets go of `run`, oldest first."""
-    protected = {entry.id for entry in (run.latest, *run.heads.values()) if entry}
-    if base := run.by_id.get(run.pointer.base or ""):
-        protected |= {base.id, *(run.owners[path].id for path in base.needs if path in run.owners)}
-    if not policy.expired(run, protected):
-        return []
-    # All that a restore would bring back: the trainer's pointers and its state name these.
-    return policy.expired(run, protected | {entry.id for entry in (await company_of(remote, run)).entries})
+class Decider:
+    """Reads what `reasons_to_keep` must know beside the pointer."""
+
+    def __init__(self, remote: Remote) -> None:
+        self._remote = remote
+        self._trainer_pointers = TrainerPointers(remote)
+        self._links: dict[str, tuple[str, ...]] = {}
+
+    async def due(self, run: Run, policy: Policy) -> list[Entry]:
+        """What the writer may let go of `run`, oldest first."""
+        if not expired(run, reasons_to_keep(run, policy)):
+            return []
+        return expired(run, reasons_to_keep(run, policy, await self._references(run)))
+
+    async def reasons(self, run: Run, policy: Policy, *, heeds_writer: bool) -> Reasons:
+        """For a process that is not the writer, and so leaves alone a series that its rules cannot judge."""
+        wait_for = (*policy.wait_for, *(run.pointer.wait_for if heeds_writer else ()))
+        references = await self._references(run)
+        if any(entry.pointers for entry in run.entries):
+            references = replace(references, pointers={**await self._named_in_the_mirror(run), **references.pointers})
+        return reasons_to_keep(run, replace(policy, wait_for=wait_for, saves_of_a_name=None), references)
+
+    async def _references(self, run: Run) -> References:
+        old = [entry for entry in run.entries if entry.links is None and entry.id not in self._links]
+        found = await each(old, partial(links_of, self._remote, run))
+        self._links.update(zip((entry.id for entry in old), found, strict=True))
+        return References(await self._named_by_pointers(run, run.live), self._links)
+
+    async def _named_by_pointers(self, run: Run, entries: list[Entry]) -> dict[str, str]:
+        pointers = await self._trainer_pointers.choose(entries, {entry.path for entry in run.live})
+        return {run.owners[name].id: pointer.path for pointer in pointers for name in pointer.names}
+
+    async def _named_in_the_mirror(self, run: Run) -> dict[str, str]:
+        """What the bucket's trainer pointers may still name, while the writer has commits to publish."""
+        noted = {item.key.removeprefix(keys.NOTES) for item in await self._remote.list(keys.NOTES)}
+        unpublished = {entry.id: entry.pointers[0].path for entry in run.live if entry.id in noted and entry.pointers}
+        published = [entry for entry in run.live if entry.id not in noted]
+        return unpublished | (await self._named_by_pointers(run, published) if unpublished else {})
 
 
-async def prune(ledger: Ledger, policy: Policy, *, heeds_writer: bool = True, dry_run: bool = False) -> list[Entry]:
-    """From a process that is not the writer, and so leaves alone a series that its rules cannot judge."""
+@dataclass(frozen=True)
+class Pruning:
+    removed: list[Entry]
+    reasons: Reasons
+    """Why each of the others stays."""
+
+
+async def prune(ledger: Ledger, policy: Policy, *, heeds_writer: bool = True, dry_run: bool = False) -> Pruning:
+    run, decider = await _stored_run(ledger), Decider(ledger.remote)
+    if run.entries and (unknown := policy.unknown_metrics(run)):
+        known = known_metrics(run.entries)
+        raise UsageError(f"--keep-best: no checkpoint has the metric {unknown[0]!r}, so none is pruned; {known}")
+    reasons: Reasons = {}
 
     async def decide(run: Run) -> list[Entry]:
-        wait_for = (*policy.wait_for, *(run.pointer.wait_for if heeds_writer else ()))
-        entries = await due(ledger.remote, run, replace(policy, wait_for=wait_for, saves_of_a_name=None))
-        named = await _named_in_the_mirror(ledger.remote, run) if any(entry.pointers for entry in entries) else ()
-        return [entry for entry in entries if entry.id not in named]
+        nonlocal reasons
+        reasons = await decider.reasons(run, policy, heeds_writer=heeds_writer)
+        return expired(run, reasons)
 
-    if await ledger.refresh() is None:
+    removed = await (decide(run) if dry_run else _drop_all(ledger, decide))
+    return Pruning(removed, reasons)
+
+
+async def remove(ledger: Ledger, ask: Ask, *, dry_run: bool = False) -> list[Entry]:
+    """Whatever the reasons to keep them: the user has named them."""
+    run = await _stored_run(ledger)
+    find(run, ask, ledger.remote.location)
+    ids = {entry.id for entry in run.entries if ask.matches(entry)}
+
+    async def decide(run: Run) -> list[Entry]:
+        entries = [entry for entry in run.oldest_first if entry.id in ids]
+        if run.latest and run.latest.id in ids:
+            raise UsageError(
+                f"{run.latest.path!r} ({run.latest.id}) is the latest checkpoint, and a trainer would resume from it; "
+                "first roll the run back with `ckptsync resume --step N`, or name another by its id"
+            )
+        if heirs := {entry.path for entry in entries} - {entry.path for entry in _without_heirs(run, entries)}:
+            raise UsageError(f"older saves of {min(heirs)!r} would take its place; give that path to remove them all")
+        return entries
+
+    entries = await decide(run)
+    names = {entry.path for entry in entries if run.owners[entry.path].id == entry.id}
+    for entry in (entry for entry in run.entries if entry.id not in ids):
+        for name in sorted(names.intersection(entry.links or ())):
+            log.warning("a checkpoint that stays links to one that goes", stays=entry.path, goes=name)
+    return entries if dry_run else await _drop_all(ledger, decide)
+
+
+async def _stored_run(ledger: Ledger) -> Run:
+    if (run := await ledger.refresh()) is None:
         raise NoCheckpoint(f"nothing has been synced to {ledger.remote.location} yet")
-    if ledger.run.entries and (unknown := policy.unknown_metrics(ledger.run)):
-        known = known_metrics(ledger.run.entries)
-        raise UsageError(f"--keep-best: no checkpoint has the metric {unknown[0]!r}, so none is pruned; {known}")
-    if dry_run:
-        return await decide(ledger.run)
+    return run
+
+
+async def _drop_all(ledger: Ledger, decide: Callable[[Run], Awaitable[list[Entry]]]) -> list[Entry]:
     dropped: list[Entry] = []
     while True:
         await _sweep(ledger, [gone for gone in ledger.run.pointer.pruned if not gone.swept])
@@ -70,15 +138,6 @@ async def prune(ledger: Ledger, policy: Policy, *, heeds_writer: bool = True, dr
         if len(run.pointer.pruned) >= MOST_REMEMBERED:
             raise CkptsyncError(f"{_FULL}; `ckptsync sync` forgets those that have left the trainer's disk")
         dropped += await _drop(ledger, run, entries)
-
-
-async def _named_in_the_mirror(remote: Remote, run: Run) -> set[str]:
-    """The ids of what the bucket's trainer pointers may still name, while the writer has commits to publish."""
-    noted = {item.key.removeprefix(keys.NOTES) for item in await remote.list(keys.NOTES)}
-    unpublished = {entry.id for entry in run.live if entry.id in noted and entry.pointers}
-    published = [entry for entry in run.live if entry.id not in noted]
-    shown = await TrainerPointers(remote).choose(published, run.owners) if unpublished else ()
-    return unpublished | {run.owners[name].id for pointer in shown for name in pointer.names}
 
 
 async def clear_leftovers(remote: Remote, *, dry_run: bool = False) -> dict[str, int]:
@@ -95,6 +154,7 @@ class Keeper:
     def __init__(self, ledger: Ledger, policy: Policy, is_on_disk: Callable[[str], bool]) -> None:
         self._ledger = ledger
         self._policy = policy
+        self._decider = Decider(ledger.remote)
         self._is_on_disk = is_on_disk
         self._seen = {gone.id for gone in ledger.run.pointer.pruned if gone.swept}
         self._said: set[str] = set()
@@ -104,12 +164,12 @@ class Keeper:
         ledger, wait_for = self._ledger, self._policy.wait_for
         await ledger.swap(lambda run: run if run.pointer.wait_for == wait_for else run.but(wait_for=wait_for))
         # A newer commit frees more, but the trainer pointers in the bucket do not name that one yet.
-        entries = await due(ledger.remote, published, self._policy)
+        entries = await self._decider.due(published, self._policy)
         ids = {entry.id for entry in entries}
         run = published
         while entries and not await _drop(ledger, run, entries) and ledger.run is not run:
             run = ledger.run
-            entries = [entry for entry in await due(ledger.remote, run, self._policy) if entry.id in ids]
+            entries = [entry for entry in await self._decider.due(run, self._policy) if entry.id in ids]
         await self._sweep()
         await ledger.swap(self._forgetting)
         self._explain(ledger.run)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ckptsync import paths
-from ckptsync.detect.numbers import guessed_step
+from ckptsync.detect.numbers import pattern, serial_number
 from ckptsync.protocol.pointer import Entry, Order, Outcome, Pointer, PointerRef, Pruned
 
 
@@ -66,10 +66,13 @@ class Run:
     def has_listed(self, save_id: str) -> bool:
         return save_id in self.by_id or save_id in self.pruned
 
+    def is_reused(self, path: str) -> bool:
+        return path in self.owners or path in self.pruned_names
+
     def is_retired(self, path: str, series: str, step: int | None) -> bool:
-        if series not in self.pointer.retired:
+        if _retired_key(series) not in self.pointer.retired:
             return False
-        highest, number = self.pointer.retired[series], _number_of(path, step)
+        highest, number = self.pointer.retired[_retired_key(series)], _number_of(path, step)
         return highest is None or number is None or number <= highest or path in self.pruned_names
 
     def is_fresh_name(self, path: str, series: str, step: int | None) -> bool:
@@ -118,11 +121,13 @@ class Run:
         return self._replacing({entry.id: entry.but(pointers=refs)})
 
     def rolled_back(self, base: Entry, cutoff: Order | None, damaged: Collection[str] = ()) -> "Run":
-        changed = {
-            entry.id: entry.but(abandoned=True)
-            for entry in self.live
-            if entry.id in damaged or (cutoff is not None and entry.order >= cutoff) or _outruns(entry, base)
-        }
+        """With `damaged` nobody asked for it, so the higher steps of an earlier try stay."""
+
+        def is_left_behind(entry: Entry) -> bool:
+            is_later = (cutoff is not None and entry.order >= cutoff) or entry.behind == base.id
+            return entry.id in damaged or is_later or (not damaged and _outruns(entry, base))
+
+        changed = {entry.id: entry.but(abandoned=True) for entry in self.live if is_left_behind(entry)}
         changed[base.id] = base.but(abandoned=False)
         pruned = tuple(
             gone.but(abandoned=True) if gone.finished_ns > base.finished_ns else gone for gone in self.pointer.pruned
@@ -130,9 +135,9 @@ class Run:
         return self.but(checkpoint=base, pruned=pruned)._replacing(changed)
 
     def retiring(self, path: str, series: str, step: int | None) -> "Run":
-        highest, number = self.pointer.retired.get(series, 0), _number_of(path, step)
+        highest, number = self.pointer.retired.get(_retired_key(series), 0), _number_of(path, step)
         highest = None if highest is None or number is None else max(highest, number)
-        return self.but(retired={**self.pointer.retired, series: highest})
+        return self.but(retired={**self.pointer.retired, _retired_key(series): highest})
 
     def without(self, dropped: Collection[Entry]) -> "Run":
         ids = {entry.id for entry in dropped}
@@ -141,6 +146,17 @@ class Run:
         for entry in dropped:
             run = run.retiring(entry.path, entry.series, entry.step)
         return run._replacing(self._predecessors_of(ids))
+
+    def losing(self, lost: Collection[Entry]) -> "Run":
+        """For checkpoints whose objects somebody else has deleted. Those that are still on disk are stored again."""
+        ids = {entry.id for entry in lost}
+        run = self.but(entry for entry in self.entries if entry.id not in ids)
+        if self.latest and self.latest.id in ids:
+            best = max(
+                run.entries, key=lambda each: (not each.abandoned, each.role == "resume", each.rank), default=None
+            )
+            run = run.but(checkpoint=best)
+        return run
 
     def _predecessors_of(self, ids: Collection[str]) -> dict[str, Entry]:
         """Each save that stays while its successor goes, with a note of where that was."""
@@ -157,9 +173,16 @@ class Run:
 
 
 def _outruns(entry: Entry, base: Entry) -> bool:
-    """An abandoned save may be younger than a higher step of another branch, which a trainer would find first."""
-    is_comparable = base.abandoned and entry.series == base.series and base.step is not None
-    return is_comparable and (entry.step or 0) > (base.step or 0)
+    """A save may be younger than a higher step of another try, which a trainer would find first."""
+    if not (base.abandoned or base.behind) or entry.series != base.series:
+        return False
+    return entry.reach is not None and base.reach is not None and entry.reach > base.reach
+
+
+def _retired_key(series: str) -> str:
+    """With every number taken out, as format 1 had it."""
+    directory, slash, name = series.rpartition("/")
+    return directory + slash + pattern(name)
 
 
 def _number_of(path: str, step: int | None) -> int | None:
@@ -167,7 +190,7 @@ def _number_of(path: str, step: int | None) -> int | None:
     name = paths.name(path)
     if not any(map(str.isdigit, name)):
         return None
-    return step if (number := guessed_step(name)) is None else number
+    return step if (number := serial_number(name)) is None else number
 
 
 def heads_of(oldest_first: Iterable[Entry]) -> dict[str, Entry]:

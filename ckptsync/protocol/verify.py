@@ -6,6 +6,7 @@ from typing import NoReturn
 from ckptsync.errors import Damaged
 from ckptsync.progress import Transfer
 from ckptsync.protocol import keys
+from ckptsync.protocol.choose import links_of
 from ckptsync.protocol.ledger import Ledger
 from ckptsync.protocol.manifest import Member
 from ckptsync.protocol.pointer import Entry, StoredTrainerPointer
@@ -36,6 +37,10 @@ async def verify(ledger: Ledger, mover: Mover, entry: Entry, found: Callable[[Da
         await each((member for member in manifest.files if member.kind == "file"), read_back, mover.width)
     finally:
         remote.progress.transfer = None
+    run = ledger.run
+    for path in await links_of(remote, run, entry):
+        if path not in run.owners:
+            found(Damaged(f"{entry.path!r} links to {path!r}, which is not stored"))
     for ref in entry.pointers:
         key = keys.trainer_pointer(entry.id, ref.sha256)
         try:

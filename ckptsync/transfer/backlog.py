@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ckptsync.detect.model import Save, TrainerPointer
-from ckptsync.protocol.pointer import Order
+from ckptsync.protocol.pointer import Entry, Order
 from ckptsync.protocol.run import Run
 from ckptsync.transfer.pins import Pin
 from ckptsync.watch.scan import Node, Scan
@@ -21,6 +21,8 @@ class Waiting:
     """The last that judged it finished."""
     pointers: dict[str, TrainerPointer] = field(default_factory=dict)
     """As they were when they named it. On a slow link they have moved on by the time it commits."""
+    behind: Entry | None = None
+    """A checkpoint of a higher step that the run already had."""
     pin: Pin | None = None
     is_pinning: bool = False
     is_confirmed: bool = False
@@ -92,7 +94,7 @@ class Backlog:
                 heads[waiting.save.series] = waiting
         needed = {path for entry in run.heads.values() for path in entry.needs}
         for head in heads.values():
-            needed.update(head.save.needs, *(pointer.names for pointer in head.pointers.values()))
+            needed.update(head.save.needs, head.save.links, *(pointer.names for pointer in head.pointers.values()))
         return {
             *heads.values(),
             *(each for each in self if each.save.path in needed and each.save.path not in run.owners),
@@ -107,7 +109,13 @@ class Backlog:
             turn = self._served.get(each.save.series, 0) if each in pressing else 0
             return not each.is_awaited, each not in pressing, turn
 
-        return sorted(ordered, key=group)
+        ordered.sort(key=group)
+        # What a save links to goes before it, or `latest` would name something that is not whole.
+        unstored = {each.save.path: each for each in reversed(ordered) if each.save.path not in run.owners}
+        chain = ordered[:1]
+        for each in chain:
+            chain += [found for path in each.save.links if (found := unstored.pop(path, None)) and not found.trouble]
+        return list(dict.fromkeys([*reversed(chain), *ordered]))
 
 
 def is_ahead(waiting: Waiting, run: Run) -> bool:

@@ -112,9 +112,13 @@ def _body(store: Store, disk: Disk, source: Source, block: Block, expected: str 
         yield Body(lambda: cast(BinaryIO, _Window(file, block)), block.length, checksum.digest()), sha256
 
 
-def hash_block(source: Source, block: Block, store: Store, disk: Disk) -> str:
+def hash_of(source: Source, block: Block, disk: Disk) -> str:
     with opened(disk, source) as file:
         return _hash(file, block)
+
+
+def hash_block(source: Source, block: Block, store: Store, disk: Disk) -> str:
+    return hash_of(source, block, disk)
 
 
 def put_whole(

@@ -77,7 +77,7 @@ class Mover:
 
         try:
             await each(cut(source.stamp.size, block_size), check, self.width)
-        except (SourceChanged, PermissionError):
+        except (SourceChanged, OSError):
             return False
         return True
 

@@ -1,12 +1,14 @@
 """Keeps a finished save's bytes readable after the trainer has deleted or overwritten them."""
 
 import itertools
+import resource
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ckptsync.disk import GONE, Disk
 from ckptsync.transfer.jobs import Source, SourceChanged, opened
+from ckptsync.watch.own_links import OwnLinks
 from ckptsync.watch.scan import Node
 
 
@@ -24,8 +26,10 @@ class Pin:
 
 
 class Pins:
-    def __init__(self, disk: Disk, root: str, directory: str, budget: int | None) -> None:
+    def __init__(self, disk: Disk, root: str, directory: str, budget: int | None, own_links: OwnLinks) -> None:
         self._disk = disk
+        self._own_links = own_links
+        self._open: set[str] = set()
         self._root = root
         self._directory = directory
         self._budget = budget
@@ -36,13 +40,14 @@ class Pins:
     def clear(self) -> None:
         self._disk.remove(self._directory)
 
-    def budget(self, held: int = 0) -> int:
-        """Never over half of what would be free but for the `held` bytes, so that the trainer has as much as we do."""
-        half = (self._disk.free_bytes(self._root) + held) // 2
+    def budget(self, returning: int = 0) -> int:
+        """Never over half of what is free or `returning`, so that the trainer has as much as we do."""
+        half = (self._disk.free_bytes(self._root) + returning) // 2
         return half if self._budget is None else min(half, self._budget)
 
     def unpinned(self, files: Mapping[str, Node]) -> dict[str, Source]:
-        return {path: Source(f"{self._root}/{path}", node.stamp) for path, node in files.items() if node.kind == "file"}
+        regular = (path for path, node in files.items() if node.kind == "file")
+        return {path: Source(f"{self._root}/{path}", files[path].stamp_on_disk) for path in regular}
 
     def saw_overwritten(self, name: str) -> None:
         self._seen_overwritten.add(name)
@@ -54,19 +59,29 @@ class Pins:
         """Blocks for as long as a copy takes. Raises `SourceChanged` unless all the files are as they were judged."""
         pin = Pin()
         directory = f"{self._directory}/{next(self._numbers)}"
-        pin.releases.append(lambda: self._disk.remove(directory))
         originals = self.unpinned(files)
+
+        def remove_links() -> None:
+            with self._own_links.moving(originals):
+                self._disk.remove(directory)
+
+        pin.releases.append(remove_links)
         try:
             # The instant pins come first, for all the files: rotation does not wait for a copy.
-            pin.sources = {
-                path: self._keep(source, f"{directory}/{number}", pin)
-                for number, (path, source) in enumerate(originals.items())
-            }
+            with self._own_links.moving(originals):
+                pin.sources = {
+                    path: self._keep(source, f"{directory}/{number}", pin)
+                    for number, (path, source) in enumerate(originals.items())
+                }
             in_place = [path for path in originals if is_reused and self._may_change_in_place(name, path, pin)]
             for number, path in enumerate(in_place):
                 kept = pin.sources[path]
                 pin.sources[path] = self._duplicate(kept, f"{directory}/copy-{number}")
-                pin.copied += 0 if pin.sources[path] is kept else kept.stamp.size
+                if pin.sources[path] is not kept:
+                    pin.copied += kept.stamp.size
+                    if kept.path.startswith(f"{directory}/"):
+                        with self._own_links.moving([path]):
+                            self._disk.remove(kept.path)
             for source in pin.sources.values():
                 with opened(self._disk, source):
                     pass
@@ -80,12 +95,16 @@ class Pins:
             with suppress(OSError):
                 self._disk.link(source.path, place)
                 return Source(place, source.stamp)
+            # With no descriptor left for a connection or a scan, nothing would ever commit.
+            if len(self._open) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
+                return source
             held, release = self._disk.hold(source.path)
         except GONE as error:
             raise SourceChanged from error
         except OSError:
             return source
-        pin.releases.append(release)
+        self._open.add(held)
+        pin.releases += [release, lambda: self._open.discard(held)]
         return Source(held, source.stamp)
 
     def _may_change_in_place(self, name: str, path: str, pin: Pin) -> bool:
@@ -112,6 +131,4 @@ class Pins:
         node = self._disk.node(place)
         if node is None or node.size != source.stamp.size:
             raise SourceChanged
-        if source.path.startswith(f"{self._directory}/"):
-            self._disk.remove(source.path)
         return Source(place, node.stamp)

@@ -31,4 +31,4 @@ class Glance:
 
 
 def _differs(now: Node | None, before: Node) -> bool:
-    return now is None or now.stamp != before.stamp
+    return now is None or (now.stamp, now.ctime_ns) != (before.stamp_on_disk, before.ctime_ns)

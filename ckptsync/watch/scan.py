@@ -28,10 +28,16 @@ class Node:
     """A symlink's text. An absolute link into the run directory is given as the relative link to the same place."""
     ctime_ns: int = field(default=0, compare=False)
     """Moves with every write, whatever the writer does to the mtime; and with a link or a chmod. 0 if it is unknown."""
+    old_mtime_ns: int | None = None
+    """The mtime on disk, of a file that got new bytes and kept it. `mtime_ns` is then when that happened."""
 
     @property
     def stamp(self) -> Stamp:
         return Stamp(self.size, self.mtime_ns)
+
+    @property
+    def stamp_on_disk(self) -> Stamp:
+        return Stamp(self.size, self.mtime_ns if self.old_mtime_ns is None else self.old_mtime_ns)
 
 
 @dataclass(frozen=True)

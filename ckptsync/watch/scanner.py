@@ -1,7 +1,7 @@
 """Walks the run directory. Scans are the truth; events only say when to take one."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Final
 
@@ -25,6 +25,17 @@ class Scanner:
 
     def scan(self, now: float) -> Scan:
         self._last = self._walk("", now)
+        return self._last
+
+    def redate(self, paths: Iterable[str], now: float) -> Scan:
+        """The last scan, with new mtimes for files whose bytes changed under their old ones. Later scans keep them."""
+        assert self._last is not None
+        nodes = dict(self._last.nodes)
+        for path in paths:
+            node = nodes[path]
+            mtime_ns = max(node.ctime_ns or int(now * 1e9), node.mtime_ns + 1)
+            nodes[path] = replace(node, mtime_ns=mtime_ns, old_mtime_ns=node.stamp_on_disk.mtime_ns, changed_at=now)
+        self._last = replace(self._last, nodes=nodes)
         return self._last
 
     def missed_files_of(self, save: Save, scan: Scan) -> bool:
@@ -92,4 +103,10 @@ class Scanner:
 
 
 def _state(node: Node) -> tuple[object, ...]:
-    return node.kind, node.size, node.mtime_ns, node.mode, node.target
+    return (
+        node.kind,
+        node.size,
+        node.mtime_ns if node.old_mtime_ns is None else node.old_mtime_ns,
+        node.mode,
+        node.target,
+    )

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from ckptsync.config import best
 from ckptsync.protocol.pointer import Entry, Pointer
-from ckptsync.protocol.policy import Policy
+from ckptsync.protocol.policy import Policy, expired, reasons_to_keep
 from ckptsync.protocol.run import Run
 
 pytestmark = pytest.mark.quick
@@ -25,7 +25,7 @@ def commit(run, *steps, name="step-{}", **fields):
 
 def kept(run, **rules):
     policy = Policy(**rules | {"keep_best": tuple(map(best, rules.get("keep_best", ())))})
-    gone = policy.expired(run, {entry.id for entry in run.heads.values()})
+    gone = expired(run, reasons_to_keep(run, policy))
     return [entry.step for entry in run.oldest_first if entry not in gone]
 
 
@@ -104,6 +104,36 @@ def test_a_name_stays_retired_when_its_record_is_forgotten_whatever_step_it_next
     assert run.is_fresh_name("slot-2", "slot-*", 300)
 
 
+def test_higher_steps_stay_until_a_rollback_abandons_them_or_the_run_passes_them():
+    run = commit(commit(EMPTY, 8000, 9000, 10000), 100, 200, 300, behind="e3")
+    assert kept(run, keep_last=2) == [9000, 10000, 200, 300]
+    assert "it has the highest step of its series" in reasons_to_keep(run, Policy(1))["e3"]
+    assert kept(commit(run, 10100, 10200), keep_last=2) == [10100, 10200]
+    assert kept(commit(run.rolled_back(run.by_id["e6"], None), 400), keep_last=1) == [400]
+    assert [each.step for each in run.rolled_back(run.by_id["e3"], None).live] == [8000, 9000, 10000]
+
+
+def test_a_fallback_from_damage_abandons_no_higher_step():
+    run = commit(commit(EMPTY, 9000), 10, 20, behind="e1")
+    fallen = run.rolled_back(run.by_id["e2"], run.cutoff(run.by_id["e2"]), damaged=["e3"])
+    assert [each.step for each in fallen.live] == [9000, 10]
+
+
+def test_steps_that_start_again_in_each_epoch_have_not_gone_back():
+    run = commit(commit(EMPTY, 100, 900, name="e", path="epoch1_step9.pt"), 100, name="e", path="epoch2_step1.pt")
+    assert [each.path for each in run.entries if each.id in reasons_to_keep(run, Policy(1))] == ["epoch2_step1.pt"]
+
+
+def test_links_keep_a_whole_chain_and_state_only_what_it_names():
+    linked = named = commit(EMPTY, 1)
+    for step in (2, 3, 4):
+        linked = commit(linked, step, links=(f"step-{step - 1}",) if step > 2 else ())
+        named = commit(named, step, needs=(f"step-{step - 1}",))
+    assert kept(linked, keep_last=1) == [2, 3, 4]
+    assert kept(named, keep_last=1) == [3, 4]
+    assert kept(named, keep_last=2) == [2, 3, 4]
+
+
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(
     saves=st.lists(st.tuples(st.sampled_from(["step-{}", "last"]), st.integers(0, 6), st.integers(0, 3)), min_size=1),
@@ -114,6 +144,6 @@ def test_pruning_as_it_goes_never_loses_the_best_nor_lets_a_name_fall_back(saves
     run, policy = EMPTY, Policy(last, every, (best("loss:min"),))
     for name, step, loss in saves:
         before = commit(run, step, name=name, metrics={"loss": loss})
-        run = before.without(policy.expired(before, {entry.id for entry in before.heads.values()}))
+        run = before.without(expired(before, reasons_to_keep(before, policy)))
         assert all(before.owners[path].id == entry.id for path, entry in run.owners.items())
     assert min(entry.metrics["loss"] for entry in run.entries) == min(loss for _, _, loss in saves)

@@ -11,7 +11,7 @@ from annotated_types import Ge
 
 from ckptsync import logger, session
 from ckptsync.group.messages import Part
-from ckptsync.protocol import heartbeat, ledger, loose, resume
+from ckptsync.protocol import heartbeat, ledger, loose, resume, same_bytes
 from ckptsync.protocol.documents import Document
 from ckptsync.protocol.manifest import Manifest, Member
 from ckptsync.stores import base
@@ -35,7 +35,7 @@ def _remembering_decode():
 def _allow_blocks_of(size):
     limits = Member.model_fields["block_size"].metadata
     limits[:] = [Ge(size) if isinstance(limit, Ge) else limit for limit in limits]
-    for model in (Member, Manifest, Part):
+    for model in (Member, Manifest, Part, same_bytes._Hashes):
         model.model_rebuild(force=True)
 
 
