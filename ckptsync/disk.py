@@ -17,6 +17,8 @@ from ckptsync.watch.scan import Kind, Node, Stamp
 
 GONE: Final = (FileNotFoundError, NotADirectoryError)
 _FICLONE: Final = 0x40049409
+# Some filesystems hold times that 64 bits of nanoseconds, and so a manifest, do not. This is the year 2255.
+_FURTHEST_NS: Final = 9 * 10**18
 _KINDS: Final[dict[int, Kind]] = {stat.S_IFREG: "file", stat.S_IFDIR: "dir", stat.S_IFLNK: "symlink"}
 
 
@@ -49,7 +51,7 @@ class Disk:
         # Behind a shield each of our own reads moves the ctime.
         ctime_ns = found.st_ctime_ns if kind == "file" and self.shield is None else 0
         changed_at = max(found.st_mtime, found.st_ctime)
-        return Node(kind, size, found.st_mtime_ns, found.st_mode & 0o777, changed_at, target, ctime_ns)
+        return Node(kind, size, _mtime_ns(found), found.st_mode & 0o777, changed_at, target, ctime_ns)
 
     def names(self, directory: str) -> list[str]:
         try:
@@ -90,7 +92,7 @@ class Disk:
 
     def stamp(self, file: BinaryIO) -> Stamp:
         found = os.fstat(file.fileno())
-        return Stamp(found.st_size, found.st_mtime_ns)
+        return Stamp(found.st_size, _mtime_ns(found))
 
     def read(self, path: str) -> bytes | None:
         try:
@@ -177,15 +179,23 @@ class Disk:
     def move(self, source: str, path: str) -> None:
         """Like `rename`, but also to another mount."""
         self.make_dirs(os.path.dirname(path))
-        shutil.move(source, path)
+        if not _is_directory(source):
+            shutil.move(source, path)
+            return
+        try:
+            os.rename(source, path)
+        except OSError:
+            _move_by_copying(source, path)
 
     def remove(self, path: str) -> None:
         """Remove a file or a tree of our own, if it is there."""
         with suppress(*GONE):
-            if os.path.isdir(path) and not os.path.islink(path):
-                shutil.rmtree(path, ignore_errors=True)
-            else:
+            if not _is_directory(path):
                 os.unlink(path)
+                return
+            for inner, is_directory in reversed(_tree(path)):
+                with suppress(OSError):
+                    (os.rmdir if is_directory else os.unlink)(inner)
 
     def remove_if_empty(self, directory: str) -> None:
         with suppress(OSError):
@@ -194,6 +204,39 @@ class Disk:
     def same_mount(self, first: str, second: str) -> bool:
         """Whether a rename can go between them. Two bind mounts of one filesystem share `st_dev`, and yet cannot."""
         return _mount_of(first)[0] == _mount_of(second)[0]
+
+
+def _mtime_ns(found: os.stat_result) -> int:
+    return max(-_FURTHEST_NS, min(found.st_mtime_ns, _FURTHEST_NS))
+
+
+def _is_directory(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _tree(top: str) -> list[tuple[str, bool]]:
+    """Each path, outer ones first, and whether it is a directory. `shutil` recurses, and fails on a deep tree."""
+    found = [(top, True)]
+    for path, is_directory in found:
+        if is_directory:
+            with suppress(OSError), os.scandir(path) as entries:
+                found += [(entry.path, entry.is_dir(follow_symlinks=False)) for entry in entries]
+    return found
+
+
+def _move_by_copying(source: str, path: str) -> None:
+    """Removes only what it has copied, so a directory that could not be listed stays, and is an error."""
+    tree = [(inner, path + inner.removeprefix(source), is_directory) for inner, is_directory in _tree(source)]
+    for inner, copy, is_directory in tree:
+        if is_directory:
+            os.mkdir(copy)
+        else:
+            shutil.copy2(inner, copy, follow_symlinks=False)
+    for inner, copy, is_directory in reversed(tree):
+        if is_directory:
+            shutil.copystat(inner, copy)
+    for inner, _, is_directory in reversed(tree):
+        (os.rmdir if is_directory else os.unlink)(inner)
 
 
 def hides_open_deletes(path: str) -> bool:

@@ -7,6 +7,10 @@ from collections.abc import Iterator
 from typing import Final
 
 MAX_PATH_BYTES: Final = 4096
+_LONGEST_NAME: Final = 255
+_DEEPEST_PATH: Final = 512
+# The system's limit is on the whole path, and a restore puts its staging directory in front.
+_LONGEST_SAFE_PATH: Final = MAX_PATH_BYTES - 512
 
 
 def is_inside(path: str) -> bool:
@@ -16,6 +20,25 @@ def is_inside(path: str) -> bool:
     except UnicodeError:
         return False
     return size <= MAX_PATH_BYTES and "\0" not in path and all(part not in ("", ".", "..") for part in path.split("/"))
+
+
+def why_refused(path: str) -> str:
+    """Why a restore does not even try this path; empty if it does."""
+    names = os.fsencode(path).split(b"/")
+    if len(names) > _DEEPEST_PATH or max(map(len, names)) > _LONGEST_NAME:
+        return f"it is too long; a path may have {_DEEPEST_PATH} names, of {_LONGEST_NAME} bytes each"
+    return ""
+
+
+def why_unrestorable(path: str) -> str:
+    """Why a writer must not call this path safe; empty if it may."""
+    if len(path) <= _LONGEST_NAME // 4:  # This is asked of every file at every scan.
+        return ""
+    if len(os.fsencode(path)) > _LONGEST_SAFE_PATH:
+        why = f"it is too long; a path may have {_LONGEST_SAFE_PATH} bytes"
+    else:
+        why = why_refused(path)
+    return why and f"{why}: shorten it, or leave it out with --exclude"
 
 
 def doubles_back(target: str) -> bool:

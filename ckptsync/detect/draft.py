@@ -1,8 +1,9 @@
 """One candidate on its own: which files are its own, and what is wrong with them."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Final
 
 from ckptsync.detect.claim import Candidate, Claim, some
@@ -16,6 +17,7 @@ from ckptsync.detect.names import (
     is_essential,
     is_helper,
     is_payload,
+    is_table,
     join,
     kind_of,
     parent,
@@ -23,6 +25,7 @@ from ckptsync.detect.names import (
 )
 from ckptsync.detect.numbers import numbers_in
 from ckptsync.detect.shape import Shape, is_by_product, name_within
+from ckptsync.paths import link_stays_inside, why_unrestorable
 from ckptsync.watch.excludes import final_name
 from ckptsync.watch.scan import Stamp
 
@@ -39,6 +42,8 @@ class Draft:
     reason: str = ""
     known: Known | None = None
     """The finished save that it still is."""
+    held: str = ""
+    """Why it cannot be judged yet."""
 
     @property
     def claim(self) -> Claim:
@@ -174,25 +179,41 @@ class Draft:
         return not any(is_helper(path) or self.disk.read(path, purpose) == "state" for path in self.files)
 
     def unreadable(self) -> str:
-        scan = self.disk.scan
-        denied = [path for path in self.files if path in self.disk.denied]
-        denied += [path for path in self.candidate.directories if path in scan.unreadable]
-        return f"no permission to read {some(denied)}" if denied else ""
+        """Why it cannot be stored so that it comes back."""
+        scan, directories = self.disk.scan, self.candidate.directories
+        if denied := [path for path in self.files if path in self.disk.denied]:
+            return f"no permission to read {some(denied)}"
+        causes = chain(
+            (
+                f"{path[:200]} could not be restored: {why}"
+                for path in (*self.files, *directories)
+                if (why := why_unrestorable(path))
+            ),
+            (f"cannot read {path[:200]}: {scan.unreadable[path]}" for path in directories if path in scan.unreadable),
+        )
+        return next(causes, "")
 
 
-def own_files(disk: Disk, candidate: Candidate, previous: Known | None, settle_ns: int, is_copied: bool) -> list[str]:
-    """Its files without logs, links that leave the run, and what was added after the save."""
+def own_files(
+    disk: Disk, candidate: Candidate, previous: Known | None, settle_ns: int, is_copied: bool, logs: Container[str]
+) -> list[str]:
+    """Its files without logs, links that leave the run, and what was added after the save.
+
+    `logs` are the tables that have shown themselves to be logs.
+    """
+    signal = candidate.claim.signal
     listed = {path for claim in candidate.claims for path in (*claim.listed, *claim.markers)}
     certain, doubtful = [], []
     for path in candidate.files:
-        if disk.nodes[path].kind == "symlink" and disk.link_target(path) is None:
+        if disk.nodes[path].kind == "symlink" and not link_stays_inside(path, disk.nodes[path].target or ""):
             continue
         was_its_own = previous and path in previous.files and not is_by_product(name_within(candidate.path, path))
         if was_its_own or path in listed:
             certain.append(path)
         elif kind_of(base(path)) != "log":
             doubtful.append(path)
-    signal = candidate.claim.signal
+        elif is_table(base(path)) and path not in logs and _precedes_a_signal(disk, candidate, path):
+            certain.append(path)
     state = {
         path
         for path in doubtful
@@ -212,3 +233,7 @@ def own_files(disk: Disk, candidate: Candidate, previous: Known | None, settle_n
         )
 
     return certain + [path for path in doubtful if belongs(path)]
+
+
+def _precedes_a_signal(disk: Disk, candidate: Candidate, path: str) -> bool:
+    return any(claim.signal and disk.nodes[path].mtime_ns <= claim.signal.mtime_ns for claim in candidate.claims)

@@ -9,7 +9,7 @@ from ckptsync.detect.claim import Candidate, Claim, some
 from ckptsync.detect.disk import Disk
 from ckptsync.detect.draft import Draft, own_files
 from ckptsync.detect.model import Context, Known
-from ckptsync.detect.names import base, is_essential, is_helper, is_payload, join, parent
+from ckptsync.detect.names import base, is_essential, is_helper, is_payload, is_table, join, parent
 from ckptsync.detect.numbers import guessed_step, numbers_in
 from ckptsync.detect.rewrite import Stamps
 from ckptsync.detect.shape import Shape
@@ -42,6 +42,10 @@ class NameMemory:
     """Its files when they last passed their checks, though they may not have settled."""
     mixed: Stamps | None = None
     """Its files when they first looked like two saves."""
+    outrun_at: float | None = None
+    """When a table of its last save was first seen to be newer than its marker."""
+    logs: set[str] = field(default_factory=set)
+    """The tables that stayed so."""
 
 
 @dataclass
@@ -78,8 +82,29 @@ class Judge:
                 if known is committed or not draft.stragglers():
                     return draft
         previous = self.previous(candidate.path)
-        files = own_files(self._disk, candidate, previous, self._settle_ns, self._may_be_copied(candidate))
-        return Draft(self._disk, candidate, files)
+        held = self._tables_in_doubt(candidate, previous, memory) if previous else ""
+        is_copied = self._may_be_copied(candidate)
+        files = own_files(self._disk, candidate, previous, self._settle_ns, is_copied, memory.logs)
+        return Draft(self._disk, candidate, files, held=held)
+
+    def _tables_in_doubt(self, candidate: Candidate, previous: Known, memory: NameMemory) -> str:
+        """A table of the last save that changes after the marker is a log, or the first file of the next save."""
+        nodes = self._disk.nodes
+        marked_ns = max((claim.signal.mtime_ns for claim in candidate.claims if claim.signal), default=None)
+        tables = (path for path in previous.files if is_table(base(path)) and self._disk.is_file(path))
+        late = [path for path in tables if marked_ns is not None and nodes[path].mtime_ns > marked_ns]
+        late = [path for path in late if path not in memory.logs and nodes[path].stamp != previous.files[path]]
+        if not late:
+            memory.outrun_at = None
+            return ""
+        memory.outrun_at = since = memory.outrun_at or self._disk.scan.at
+        is_same_save = (marked_ns or 0) <= previous.finished_ns
+        is_rewritten = is_same_save and any(nodes[path].size <= previous.files[path].size for path in late)
+        if is_rewritten or (self._context.trainer == "unknown" and self._disk.scan.at < since + self._settle):
+            self._wake_at(since + self._settle)
+            return f"{some([base(path) for path in late])} has changed since the save was finished"
+        memory.logs.update(late)
+        return ""
 
     def judge(self, series: str, drafts: Sequence[Draft]) -> None:
         """Sets the state of each, given oldest first."""
@@ -140,7 +165,7 @@ class Judge:
         lacks = next((claim.lacks for claim in reversed(draft.claims) if claim.lacks), "")
         if lacks or not draft.files:
             return lacks or "has no files yet"
-        return draft.under_way() or ("" if self._may_be_copied(draft.candidate) else draft.stale_signal())
+        return draft.held or draft.under_way() or ("" if self._may_be_copied(draft.candidate) else draft.stale_signal())
 
     def _doubt(self, draft: Draft, model: Shape | None, later: Sequence[Draft]) -> str:
         """What it lacks by comparison with its neighbours."""

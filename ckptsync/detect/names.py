@@ -62,7 +62,10 @@ _WEIGHTS_SUFFIXES: Final = TORCH_SUFFIXES | _set(
 )
 EXPORT_SUFFIXES: Final = _set(".onnx .gguf .nemo")
 _TEXT_SUFFIXES: Final = _set(".json .yaml .yml .toml .txt .md .ini .cfg .py .sh .jinja .xml .pbtxt .gin .ipynb")
-_LOG_SUFFIXES: Final = _set(".log .out .err .csv .tsv .jsonl .ndjson .wandb")
+_TABLE_SUFFIXES: Final = _set(".csv .tsv .jsonl .ndjson")
+_LOG_SUFFIXES: Final = _TABLE_SUFFIXES | _set(".log .out .err .wandb")
+_LOG_WORDS: Final = _set("log logs metrics history progress events loss losses stats scalars monitor results")
+_SAVED_TABLE_WORDS: Final = PART_WORDS | _set("data dataset iterator train trainer training rank")
 _MEDIA_SUFFIXES: Final = _set(
     ".png .jpg .jpeg .gif .webp .bmp .svg .tif .tiff .pdf .html .mp4 .webm .avi .wav .mp3 .flac .ply .obj "
     ".parquet .arrow .tfrecord"
@@ -89,6 +92,10 @@ def stem_words(name: str) -> frozenset[str]:
 def kind_of(name: str) -> Kind:
     stem, suffix = split_suffix(name)
     said = words(_METRIC.sub("", stem))
+    if suffix in _TABLE_SUFFIXES and said & {"vocab", "merges", "tokenizer"} and not said & _LOG_WORDS:
+        return "config"
+    if suffix in _TABLE_SUFFIXES and "state" in said and said <= _SAVED_TABLE_WORDS | COUNTER_WORDS:
+        return "text"
     if suffix in _LOG_SUFFIXES or "tfevents" in name or ".log." in name:
         return "log"
     if said & {"log", "logs", "stdout", "stderr"} and suffix in ("", ".txt", ".json"):
@@ -113,6 +120,11 @@ def kind_of(name: str) -> Kind:
         return "weights" if of_a_model or is_step or (said & SLOT_WORDS and suffix in (".h5", ".hdf5")) else "binary"
     is_named = said & CHECKPOINT_WORDS or (said & _MODEL_WORDS and said <= TRAINING_WORDS)
     return "weights" if is_named and numbers_in(name).counters and suffix != ".meta" else "binary"
+
+
+def is_table(name: str) -> bool:
+    """Whether only its format suggests a log. `order.csv` may as well be written once with each save."""
+    return kind_of(name) == "log" and split_suffix(name)[1] in _TABLE_SUFFIXES and not words(name) & _LOG_WORDS
 
 
 def is_media(name: str) -> bool:

@@ -1,9 +1,7 @@
 """The directory that a restore writes into. Nothing in it is overwritten, and nothing is written through a link."""
 
-import os
 import posixpath
 from collections.abc import Iterable
-from typing import Final
 
 from ckptsync import paths
 from ckptsync.disk import Disk
@@ -13,10 +11,6 @@ from ckptsync.protocol.pointer import StoredTrainerPointer
 from ckptsync.state import State
 from ckptsync.watch.scan import Node
 from ckptsync.watch.scanner import STAGING_NAME
-
-_LONGEST_NAME: Final = 255
-# Python makes and removes trees by recursion.
-_DEEPEST_PATH: Final = 512
 
 
 class Obstructed(CkptsyncError):
@@ -37,12 +31,8 @@ class Target:
         return self.disk.node(f"{self.root}/{path}")
 
     def check_way_to(self, path: str) -> None:
-        names = os.fsencode(path).split(b"/")
-        if len(names) > _DEEPEST_PATH or max(map(len, names)) > _LONGEST_NAME:
-            raise Obstructed(
-                f"cannot restore {path[:200]!r}: it is too long; "
-                f"a path may have {_DEEPEST_PATH} names, of {_LONGEST_NAME} bytes each"
-            )
+        if why := paths.why_refused(path):
+            raise Obstructed(f"cannot restore {path[:200]!r}: {why}")
         if path.partition("/")[0] == STAGING_NAME:
             raise Obstructed(f"cannot restore {path!r}: ckptsync keeps that name for itself")
         for parent in reversed(list(paths.parents(path))):
