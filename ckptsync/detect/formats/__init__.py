@@ -4,10 +4,21 @@ They use the standard library alone, unpickle nothing and read no tensor. Each m
 a file past one is `opaque`, and the readers raise `PastLimit`, a kind of `Malformed`.
 """
 
-from ckptsync.detect.formats import dcp, json_file, torch_zip
+from ckptsync.detect.formats import dcp, json_file, json_marker, torch_zip
 from ckptsync.detect.formats.choose import check
 from ckptsync.detect.formats.errors import CutShort, Malformed, PastLimit
 from ckptsync.detect.formats.torch_purpose import purpose
 from ckptsync.detect.formats.verdict import Verdict
 
-__all__ = ["CutShort", "Malformed", "PastLimit", "Verdict", "check", "dcp", "json_file", "purpose", "torch_zip"]
+__all__ = [
+    "CutShort",
+    "Malformed",
+    "PastLimit",
+    "Verdict",
+    "check",
+    "dcp",
+    "json_file",
+    "json_marker",
+    "purpose",
+    "torch_zip",
+]

@@ -76,6 +76,8 @@ def _choose_by_name(name: str, head: bytes) -> tuple[str, Check] | None:
         raise CutShort("it ends inside its first bytes" if head else "it is empty")
     if name.endswith(".safetensors") and safetensors.may_be_unstarted(head):
         raise CutShort("it has no header yet")
+    if name.endswith(".safetensors") and safetensors.may_have_a_huge_header(head):
+        return "safetensors", safetensors.check
     if name.endswith(_HDF5_NAMES):
         return "HDF5", hdf5.check
     return None

@@ -5,7 +5,7 @@ import re
 from typing import BinaryIO, Final
 
 from ckptsync.detect.formats.errors import PastLimit
-from ckptsync.detect.formats.reading import number, read_at
+from ckptsync.detect.formats.reading import number, read_at, require
 from ckptsync.detect.formats.verdict import Verdict, by_length
 
 MAGIC: Final = b"\x93NUMPY"
@@ -18,6 +18,7 @@ _SHAPE: Final = re.compile(rb"'shape': *\(((?:\d{1,19}(?:, *|(?=\)))){0,64})\)")
 def check(file: BinaryIO, size: int) -> Verdict:
     length_bytes = 2 if read_at(file, size, len(MAGIC), 1) == b"\x01" else 4
     header_bytes = number(read_at(file, size, 8, length_bytes))
+    require(size, 8 + length_bytes + header_bytes)
     if header_bytes > MAX_HEADER_BYTES:
         raise PastLimit(f"a header of {header_bytes} bytes")
     header = read_at(file, size, 8 + length_bytes, header_bytes)

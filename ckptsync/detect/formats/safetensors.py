@@ -20,6 +20,11 @@ def may_be_unstarted(head: bytes) -> bool:
     return b"\0\0\0\0{".startswith(head[4:]) or not any(head)
 
 
+def may_have_a_huge_header(head: bytes) -> bool:
+    """For a file of this name only: it begins with a length, or a header, as an encrypted file or a text does not."""
+    return head[6:8] == b"\0\0" or head[8:10] == b'{"'
+
+
 def check(file: BinaryIO, size: int) -> Verdict:
     header_bytes = number(read_at(file, size, 0, 8))
     if size < 8 + header_bytes:

@@ -4,7 +4,7 @@ import re
 from typing import BinaryIO, Final
 
 from ckptsync.detect.formats.errors import Malformed, PastLimit
-from ckptsync.detect.formats.reading import read_at
+from ckptsync.detect.formats.reading import read_at, require
 from ckptsync.detect.formats.verdict import Verdict
 
 MAX_HEADERS: Final = 200_000
@@ -49,6 +49,7 @@ def _length(field: bytes) -> int:
 
 def _extended_size(file: BinaryIO, size: int, at: int, length: int) -> int | None:
     """A member of 8 GiB or more has its length in a pax header before it."""
+    require(size, at + length)
     if length > MAX_EXTENDED_HEADER_BYTES:
         raise PastLimit(f"an extended header of {length} bytes")
     found = _EXTENDED_SIZE.search(read_at(file, size, at, length))

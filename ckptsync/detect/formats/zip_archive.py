@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import BinaryIO, Final
 
 from ckptsync.detect.formats.errors import CutShort, Malformed, PastLimit
-from ckptsync.detect.formats.reading import number, read_at
+from ckptsync.detect.formats.reading import number, read_at, require
 
 MAGIC: Final = b"PK\x03\x04"
 MAX_DIRECTORY_BYTES: Final = 64 << 20
@@ -50,6 +50,7 @@ def members(file: BinaryIO, size: int) -> dict[bytes, Member]:
         extra_at = name_at + name_bytes
         if _SEE_ZIP64 in (packed, start):
             _, packed, start = _widen(directory[extra_at : extra_at + extra_bytes], [unpacked, packed, start])
+        require(size, start + packed)
         found[directory[name_at:extra_at]] = Member(method, start, packed)
         if len(found) > MAX_MEMBERS:
             raise PastLimit(f"more than {MAX_MEMBERS} members")

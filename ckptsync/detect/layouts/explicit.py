@@ -4,7 +4,7 @@ from typing import BinaryIO, Final, NamedTuple
 
 from ckptsync.detect.claim import Claim, Signal, always, some
 from ckptsync.detect.disk import Disk
-from ckptsync.detect.formats import Malformed, json_file
+from ckptsync.detect.formats import Malformed, json_marker
 from ckptsync.detect.names import join
 from ckptsync.detect.numbers import as_step, finite_metrics
 
@@ -32,7 +32,7 @@ def claim(disk: Disk, directory: str) -> Claim | None:
         f"{some(wrong)} is missing or has another size than {MARKER} gives" if wrong else "",
         Signal(MARKER, disk.nodes[path].mtime_ns, listed.__contains__),
         markers=(path,),
-        listed=listed,
+        listed=listed or set(disk.below(directory)),  # Its list may be too large to read.
         accounts_for=always,
         step=marker.step,
         metrics=marker.metrics,
@@ -44,7 +44,8 @@ def _is_as_listed(disk: Disk, path: str, size: object) -> bool:
 
 
 def _parse(file: BinaryIO, size: int) -> _Marker:
-    document = json_file.load(file, size)
-    if not isinstance(document, dict) or not isinstance(sizes := document.get("files"), dict):
+    document = json_marker.load(file, size)
+    sizes = document.get("files", {} if isinstance(document, json_marker.Abridged) else None)
+    if not isinstance(sizes, dict):
         raise Malformed("no list of files")
     return _Marker(as_step(document.get("step")), finite_metrics(document.get("metrics")), sizes)

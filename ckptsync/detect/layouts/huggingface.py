@@ -7,7 +7,7 @@ from typing import BinaryIO, Final, NamedTuple
 
 from ckptsync.detect.claim import Claim, Signal, some
 from ckptsync.detect.disk import Disk
-from ckptsync.detect.formats import Malformed, json_file, torch_zip
+from ckptsync.detect.formats import json_marker, torch_zip
 from ckptsync.detect.names import base, is_helper, is_payload, join, kind_of, parent
 from ckptsync.detect.numbers import as_step, finite_metrics
 
@@ -146,8 +146,18 @@ def _missing_weights(disk: Disk, directory: str, names: Collection[str]) -> list
     missing = []
     for index in indexes:
         shards = disk.read(join(directory, index), _shards)
+        if shards is not None and not shards:
+            shards = _numbered_shards(index, names)
         missing += [index] if shards is None else [s for s in shards if not disk.is_present(join(directory, s))]
     return missing
+
+
+def _numbered_shards(index: str, names: Collection[str]) -> frozenset[str]:
+    """For an index that is too large to read: `model-00001-of-00003` says which others there are."""
+    found = (m for name in names if (m := _WEIGHTS.fullmatch(name)) and m[2] and index == f"{m[1]}{m[3]}.index.json")
+    m = next(found, None)
+    count = min(int(m[2]), _MOST_RANKS) if m else 0
+    return frozenset(f"{m[1]}-{shard + 1:05d}-of-{m[2]}{m[3]}" for shard in range(count) if m)
 
 
 def _world_size(file: BinaryIO, size: int) -> int | None:
@@ -155,20 +165,19 @@ def _world_size(file: BinaryIO, size: int) -> int | None:
 
 
 def _shards(file: BinaryIO, size: int) -> frozenset[str]:
-    document = json_file.load(file, size)
-    weight_map = document.get("weight_map") if isinstance(document, dict) else None
+    weight_map = json_marker.load(file, size).get("weight_map")
     return frozenset(map(str, weight_map.values())) if isinstance(weight_map, dict) else frozenset()
 
 
 def _state(file: BinaryIO, size: int) -> _State:
-    state = json_file.load(file, size)
-    if not isinstance(state, dict):
-        raise Malformed("not an object")
+    state = json_marker.load(file, size)
     step, best, history = (
         as_step(state.get("global_step")),
         state.get("best_model_checkpoint"),
         state.get("log_history"),
     )
+    if isinstance(state, json_marker.Abridged):
+        history = list(state.last_objects())
     metrics: dict[str, float] = {}
     for entry in history if isinstance(history, list) else ():
         # An earlier step's evaluation says nothing of these weights.

@@ -5,7 +5,7 @@ from typing import Final
 
 from ckptsync.detect.claim import Claim, Signal
 from ckptsync.detect.disk import Disk
-from ckptsync.detect.formats import json_file
+from ckptsync.detect.formats import json_marker
 from ckptsync.detect.names import base, join, parent
 from ckptsync.detect.numbers import as_step
 
@@ -28,8 +28,8 @@ def claim(disk: Disk, files: Sequence[str]) -> Claim | None:
     # `ModelCheckpoint` may be given the same name, and writes no marker.
     if marker not in disk.nodes and "backup" not in parent(marker).lower():
         return None
-    state = disk.read(marker, json_file.load)
-    if not isinstance(state, dict):
+    state = disk.read(marker, json_marker.load)
+    if state is None:
         return Claim("keras", f"{_MARKER} is {'not whole' if marker in disk.nodes else 'missing'}")
     signal = Signal(_MARKER, disk.nodes[marker].mtime_ns)
     return Claim("keras", signal=signal, markers=(marker,), step=as_step(state.get("epoch")))

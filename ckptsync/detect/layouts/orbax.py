@@ -4,7 +4,7 @@ from typing import Final
 
 from ckptsync.detect.claim import Claim, Signal, always
 from ckptsync.detect.disk import Disk
-from ckptsync.detect.formats import json_file
+from ckptsync.detect.formats import json_marker
 from ckptsync.detect.names import join
 from ckptsync.detect.numbers import finite_metrics
 
@@ -16,8 +16,8 @@ def claim(disk: Disk, directory: str) -> Claim | None:
     metadata = join(directory, _METADATA)
     if metadata not in disk.nodes:
         return None
-    state = disk.read(metadata, json_file.load)
-    if not isinstance(state, dict):
+    state = disk.read(metadata, json_marker.load)
+    if state is None:
         return Claim("orbax", f"{_METADATA} is not whole")
     markers = tuple(path for path in (metadata, join(directory, _COMMITTED)) if path in disk.nodes)
     # Where it cannot rename, Orbax writes under the final name, and this file first.
@@ -35,5 +35,5 @@ def claim(disk: Disk, directory: str) -> Claim | None:
         listed=data,
         sized={path for path in data if "/d/" in path},
         accounts_for=always,  # The number of data files differs from save to save.
-        metrics=finite_metrics(disk.read(join(directory, "metrics/metrics"), json_file.load)),
+        metrics=finite_metrics(disk.read(join(directory, "metrics/metrics"), json_marker.load)),
     )

@@ -6,7 +6,7 @@ from typing import BinaryIO, Final, NamedTuple
 
 from ckptsync.detect.claim import Claim, Signal, pointer_file
 from ckptsync.detect.disk import Disk
-from ckptsync.detect.formats import Malformed, json_file
+from ckptsync.detect.formats import Malformed, json_marker
 from ckptsync.detect.names import base, join, parent
 from ckptsync.detect.numbers import as_step, finite_metrics
 from ckptsync.detect.shape import is_by_product
@@ -14,6 +14,7 @@ from ckptsync.detect.shape import is_by_product
 TRACKER: Final = "checkpoint_manager_snapshot.json"
 _NAME: Final = re.compile(r"checkpoint_[0-9]{4}(?:[-_][0-9]{2}){5}\.[0-9]{6}")
 _RESULTS: Final = "checkpoint_results"
+_DIRECTORY: Final = "checkpoint_dir_name"
 _INDICES: Final = "checkpoint_report_indices"
 _LATEST: Final = "latest_checkpoint_result"
 
@@ -44,13 +45,16 @@ def claim(disk: Disk, directory: str) -> Claim | None:
         signal=Signal(TRACKER, disk.nodes[tracker].mtime_ns, lambda path: not is_by_product(base(path))),
         step=next((step for value in steps if (step := as_step(value)) is not None), None),
         metrics=finite_metrics(reported),
-        pointers=(pointer_file(tracker, json.dumps(alone)),),
+        pointers=(pointer_file(tracker, json.dumps(alone)),) if result else (),
     )
 
 
 def snapshot(file: BinaryIO, size: int) -> Snapshot:
-    document = json_file.load(file, size)
-    if not isinstance(document, dict) or not isinstance(results := document.get(_RESULTS), list):
+    document = json_marker.load(file, size)
+    if isinstance(document, json_marker.Abridged):
+        names = json_marker.texts_under(_DIRECTORY, file, size)
+        return Snapshot(tuple(sorted(names, reverse=True)), {name: n for n, name in enumerate(names)}, document)
+    if not isinstance(results := document.get(_RESULTS), list):
         raise Malformed("no list of checkpoints")
     positions = {name: position for position, result in enumerate(results) if (name := _directory(result))}
     latest = _directory(document.get(_LATEST))
@@ -58,7 +62,7 @@ def snapshot(file: BinaryIO, size: int) -> Snapshot:
 
 
 def _directory(result: object) -> str | None:
-    name = result.get("checkpoint_dir_name") if isinstance(result, dict) else None
+    name = result.get(_DIRECTORY) if isinstance(result, dict) else None
     return name if isinstance(name, str) else None
 
 

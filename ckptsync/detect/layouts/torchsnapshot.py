@@ -6,7 +6,7 @@ from typing import BinaryIO, Final, NamedTuple
 
 from ckptsync.detect.claim import Claim, Signal, some
 from ckptsync.detect.disk import Disk
-from ckptsync.detect.formats import Malformed, json_file
+from ckptsync.detect.formats import Malformed, json_marker
 from ckptsync.detect.names import RUN_WORDS, base, is_container, is_counted, is_dump_directory, join, kind_of, words
 from ckptsync.detect.numbers import as_step
 
@@ -79,8 +79,10 @@ def _is_begun(disk: Disk, directory: str) -> bool:
 
 
 def _listing(file: BinaryIO, size: int) -> _Listing:
-    document = json_file.load(file, size)
-    manifest = document.get("manifest") if isinstance(document, dict) else None
+    document = json_marker.load(file, size)
+    if isinstance(document, json_marker.Abridged):
+        return _Listing(dict.fromkeys(json_marker.texts_under("location", file, size), 0), None)
+    manifest = document.get("manifest")
     if not isinstance(manifest, dict):
         raise Malformed("no manifest")
     sizes: dict[str, int] = {}
