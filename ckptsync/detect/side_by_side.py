@@ -40,12 +40,13 @@ def group(weights: Iterable[str], others: Iterable[str]) -> list[list[str]]:
     saves = [members for found in groups.values() for members in found]
     numbered = [members for members in saves if numbers_in(members[0]).counters]
     by_stem = {stem: members for members in numbered for stem in (members[0], split_suffix(members[0])[0])}
+    by_model = {(key_of(members[0]), which_model(members[0])): members for members in saves}
     for name in others if groups else ():
         if kind_of(name) not in ("log", "dump") and (found := groups.get(key_of(name))):
             if namesake := by_stem.get(split_suffix(name)[0]):
                 namesake.append(name)
                 continue
-            owner = max(reversed(found), key=lambda members: which_model(members[0]) == which_model(name))
+            owner = by_model.get((key_of(name), which_model(name)), found[-1])
             if _accompanies(name, owner[0]):
                 owner.append(name)
     return saves
