@@ -42,14 +42,14 @@ class _Stage:
         shutil.rmtree(self._directory / "disk")
 
         _say("3. On a new machine, ckptsync brings the run back.")
-        self._perform("ckptsync", "resume", "disk/run", "bucket")
+        self._perform("ckptsync", "resume", "disk/run", "./bucket")
 
         _say("4. The trainer starts again, unchanged, and finds its checkpoint.")
         with self._watching() as watcher:
             self._perform("ckptsync.toy", "disk/run", *_TRAIN, "--step-seconds", "0.05")
             watcher.terminate()
             _require_success(watcher)
-        self._perform("ckptsync", "ls", "bucket")
+        self._perform("ckptsync", "ls", "./bucket")
 
         log = (self._directory / "disk/run/train.log").read_text()
         if "resumed from step" not in log or log.splitlines()[-1] != expected:
@@ -60,7 +60,7 @@ class _Stage:
     @contextmanager
     def _watching(self) -> Iterator[subprocess.Popen[bytes]]:
         self._heard.clear()
-        with self._started("ckptsync", "watch", "disk/run", "bucket", "--heartbeat", "0.5") as watcher:
+        with self._started("ckptsync", "watch", "disk/run", "./bucket", "--heartbeat", "0.5") as watcher:
             # On a busy machine the whole toy run could otherwise be over before the watcher had started.
             self._wait_for(" watching ", 1, watcher)
             yield watcher

@@ -8,6 +8,7 @@ from typing import Final, NoReturn
 
 from pydantic import Field
 
+from ckptsync.deletions import Deletions, Witness
 from ckptsync.errors import cause_of
 from ckptsync.logger import log
 from ckptsync.protocol.documents import Document
@@ -22,22 +23,25 @@ from ckptsync.world import Pulse, together, wait_at_most
 _QUIET_BEFORE_SENDING: Final = 0.5
 _PAUSE_AFTER_TROUBLE: Final = 30.0
 _SPOILED_TRIES: Final = 8
+# GCS takes one write a second to a name.
+_LEAST_BETWEEN_RECORDS: Final = 2.0
 # A large log is sent whole each time, so it waits this many times as long as the last sending took.
 _REST_FACTOR: Final = 4
 
-Version = tuple[int, int, int, str | None]
+Version = tuple[int, int, int, str | None, int]
 
 
 def _version(node: Node) -> Version:
-    return (node.size, 0 if node.kind == "dir" else node.mtime_ns, node.mode, node.target)
+    return (node.size, 0 if node.kind == "dir" else node.mtime_ns, node.mode, node.target, node.ctime_ns)
 
 
 class _Sent(Document):
-    """Spares a restart one request for every file."""
+    """Spares a restart one request for every file, and shows it what was deleted meanwhile."""
 
     run: str
     epoch: int
     files: dict[str, Version] = Field(default_factory=dict)
+    witnesses: dict[str, Witness] = Field(default_factory=dict)
 
 
 @dataclass
@@ -65,18 +69,25 @@ class Mirror:
         pointer = session.ledger.run.pointer
         self._tenure = _Sent(run=pointer.run, epoch=pointer.epoch)
         cached = session.state.load("loose", _Sent)
-        self._sent = dict(cached.files) if cached and cached.but(files={}) == self._tenure else {}
+        if cached is None or (cached.run, cached.epoch) != (pointer.run, pointer.epoch):
+            cached = self._tenure
+        self._sent = dict(cached.files)
+        self._deletions = Deletions(session, cached.witnesses)
+        self._deletions_awaited = asyncio.Event()
+        self._is_recording_awaited = False
         self._seen: dict[str, Node] = {}
         self._awaited = 0
         self._is_remembered = True
 
     @property
     def is_caught_up(self) -> bool:
-        return self._awaited == 0
+        return self._awaited == 0 and not (self._deletions_awaited.is_set() or self._is_recording_awaited)
 
     def update(self, scan: Scan, loose: Collection[str]) -> None:
         before, self._seen = self._seen, {path: scan.nodes[path] for path in loose}
-        present = self._seen.keys()
+        present, witnesses = self._seen.keys(), self._deletions.witnesses
+        self._deletions.saw(scan, present, (self._sent.keys() | before.keys()) - present)
+        self._is_remembered &= witnesses == self._deletions.witnesses
         for path in [path for path, change in self.changes.items() if path not in present and not change.is_sending]:
             self._release(self.changes.pop(path))
         for path in self._sent.keys() - present:
@@ -98,15 +109,30 @@ class Mirror:
         for change in self.changes.values():
             self._awaited += not change.is_awaited
             change.is_awaited, change.not_before = True, 0.0
+        if not self._deletions.is_recorded:
+            self._deletions_awaited.set()
         self._reschedule.set()
 
     def remember(self) -> None:
         if not self._is_remembered:
-            self._session.state.cache("loose", self._tenure.but(files=self._sent))
+            self._session.state.cache("loose", self._tenure.but(files=self._sent, witnesses=self._deletions.witnesses))
         self._is_remembered = True
 
     async def keep_mirroring(self) -> None:
-        await together(self._schedule(), *(self._send_due() for _ in range(self._session.link.slots)))
+        senders = (self._send_due() for _ in range(self._session.link.slots))
+        await together(self._schedule(), self._keep_recording_deletions(), *senders)
+
+    async def _keep_recording_deletions(self) -> NoReturn:
+        while True:
+            pause = max(_LEAST_BETWEEN_RECORDS, self._session.settings.loose_interval)
+            await wait_at_most(pause, self._deletions_awaited.wait())
+            self._is_recording_awaited = self._deletions_awaited.is_set()
+            self._deletions_awaited.clear()
+            if not self._deletions.is_recorded:
+                await self._deletions.record()
+            if self._is_recording_awaited:
+                self._is_recording_awaited = False
+                self._changed.fire()
 
     async def _schedule(self) -> NoReturn:
         while True:
@@ -148,6 +174,7 @@ class Mirror:
         try:
             if node.size > MAX_FILE_SIZE:
                 raise KeyRefused("a file may have at most 5 TiB")
+            await self._deletions.take_back(path)
             await self.store.put(path, node, is_new=path not in self._sent)
         except (SourceChanged, Conflict, NotFound):
             change.not_before = self._world.now() + _QUIET_BEFORE_SENDING

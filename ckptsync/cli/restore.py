@@ -18,7 +18,7 @@ def restore(
     step: Step = None,
     checkpoint: Named = None,
     best: BestBy = None,
-    everything: Annotated[bool, typer.Option("--all", help="Every checkpoint.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Every checkpoint and loose file.")] = False,
     only: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Just the files that match.")] = None,
     missing_ok: Annotated[bool, typer.Option("--missing-ok", help="Exit 0 if there is no such checkpoint.")] = False,
 ) -> None:

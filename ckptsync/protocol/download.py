@@ -29,8 +29,8 @@ async def download(
         await restorer.companions(as_then, [*company.entries, *(reversed(run.owners.values()) if everything else ())])
         if only is None:
             pointers = [each for each in company.pointers if all(name in restorer.restored for name in each.names)]
-    loose = LooseRestorer(ledger.remote, mover, target, extends=True)
-    await loose.restore(run, restorer.restored, restorer.files, only)
+    loose = LooseRestorer(ledger.remote, mover, target, extends=True, everything=everything)
+    await loose.restore(run, restorer.restored, {*restorer.files, *(each.path for each in pointers)}, only)
     if restorer.files or loose.found:
         await restorer.finish(pointers)
     elif only and chosen:

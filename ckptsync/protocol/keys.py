@@ -9,7 +9,8 @@ from ckptsync.watch.scan import Kind
 POINTER: Final = ".ckptsync/latest"
 NOTES: Final = ".ckptsync/notes/"
 ANSWERS: Final = ".ckptsync/group/answers/"
-RESERVED: Final = (".ckptsync/", "_epochs/", "_nodes/")
+NODES: Final = "_nodes/"
+RESERVED: Final = (".ckptsync/", "_epochs/", NODES)
 
 _SUFFIXES: Final[dict[Kind, str]] = {"symlink": ".symlink", "dir": ".emptydir", "file": ""}
 # What some store refuses or alters, or what would read as one of our own names. `%` alone stays as it is.
@@ -18,6 +19,7 @@ _UNSAFE: Final = re.compile(
     | %(?=~)
     | \.(?=/|\Z)
     | \.(?=(?:symlink|emptydir)(?:/|\Z))
+    | \.(?<=/\.)(?=ckptsync/latest\Z)
     | \A(?=(?:\.ckptsync|_epochs|_nodes)(?:/|\Z)).""",
     re.VERBOSE,
 )
@@ -66,7 +68,11 @@ def left_by(epoch: int, plain_key: str) -> str:
 
 
 def loose_of(rank: int) -> str:
-    return f"_nodes/{rank}/" if rank else ""
+    return f"{NODES}{rank}/" if rank else ""
+
+
+def deleted(rank: int) -> str:
+    return f".ckptsync/deleted/{rank}"
 
 
 def announcement(rank: int) -> str:

@@ -22,6 +22,9 @@ class Label:
     mode: Mode | None = None
     mtime_ns: Nanoseconds | None = None
     sha256: Sha256 | None = None
+    ctime_ns: Nanoseconds | None = None
+    rewritten: bool | None = None
+    """An earlier version of this loose file was kept aside, and the file has only been rewritten since, never grown."""
 
     @classmethod
     def of(cls, metadata: Metadata) -> "Label":

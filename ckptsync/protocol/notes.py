@@ -3,6 +3,7 @@
 The next writer, on any machine, finds what to finish or clear by listing the notes and nothing else.
 """
 
+import hashlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -82,10 +83,14 @@ async def copy(remote: Remote, source: str, seen: Stat, target: str, condition: 
         await remote.copy(source, seen, target, condition, metadata)
 
 
-async def keep_aside(remote: Remote, key: str, seen: Stat) -> None:
-    """Before an object is replaced that another epoch, or another tool, has left."""
+async def keep_aside(remote: Remote, key: str, seen: Stat) -> str:
+    """Before an object is replaced whose bytes would be lost. Gives the copy's key."""
     label = Label.of(seen.metadata)
     aside = keys.left_by(label.epoch, key)
+    if (found := await remote.stat(aside)) and (found.size, found.metadata) != (seen.size, seen.metadata):
+        # An earlier copy stays. The name comes from the object, so that a second try makes no third copy.
+        aside += f".{hashlib.sha256(seen.version.encode()).hexdigest()[:8]}"
     await copy(remote, key, seen, aside, Expect.ANYTHING, seen.metadata)
     if label.kind == "foreign":
         log.warning("moved aside an object that is not this run's", key=key, to=aside)
+    return aside

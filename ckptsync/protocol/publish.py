@@ -16,6 +16,7 @@ from ckptsync.protocol import keys, notes
 from ckptsync.protocol.labels import Label
 from ckptsync.protocol.ledger import Ledger
 from ckptsync.protocol.manifest import Manifest, Member
+from ckptsync.protocol.neighbours import Neighbours
 from ckptsync.protocol.pointer import Entry, StoredTrainerPointer
 from ckptsync.protocol.run import Run
 from ckptsync.protocol.trainer_pointers import TrainerPointers
@@ -34,6 +35,7 @@ class Publisher:
         self._ledger = ledger
         self._remote = ledger.remote
         self._trainer_pointers = TrainerPointers(ledger.remote)
+        self._neighbours = Neighbours(ledger.remote)
         self._shown: dict[str, StoredTrainerPointer] = {}
 
     async def checkpoint(self, run: Run, entry: Entry) -> None:
@@ -43,10 +45,12 @@ class Publisher:
         ranked = sorted(manifest.files, key=lambda member: (member.took_plain_name, -member.node))
         shown = {member.plain_key: member for member in ranked if member.kind != "dir"}
         members = {key: member for key, member in sorted(shown.items()) if earlier or not member.took_plain_name}
+        members = {key: members[key] for key in await self._neighbours.ours(members)}
         markers = [keys.plain(path) for path in manifest.markers if keys.plain(path) in members]
         stale = sorted(
             {member.plain_key for other in earlier for member in other.files if member.kind != "dir"} - members.keys()
         )
+        stale = await self._neighbours.ours(stale)
         seen = dict(zip([*members, *stale], await each([*members, *stale], self._remote.stat), strict=True))
         outdated = [key for key, member in members.items() if not await self._shows(seen[key], member, entry)]
         stale = [key for key in stale if (found := seen[key]) and Label.of(found.metadata).kind != "loose"]
@@ -87,7 +91,7 @@ class Publisher:
         present = {entry.path for entry in run.live}
         for pointer in await self._trainer_pointers.choose(run.live, present):
             key = keys.plain(pointer.path, pointer.kind)
-            if self._shown.get(key) == pointer:
+            if self._shown.get(key) == pointer or await self._neighbours.owner_of(key):
                 continue
             data = self._content(pointer)
             seen = await self._remote.stat(key)
@@ -127,7 +131,7 @@ class Publisher:
         """By what the bucket holds, not by `_shown`: an earlier process may have published them."""
         for pointer in await self._trainer_pointers.choose(run.saves_of[path], run.owners):
             key = keys.plain(pointer.path, pointer.kind)
-            seen = await self._remote.stat(key)
+            seen = None if await self._neighbours.owner_of(key) else await self._remote.stat(key)
             if seen and Label.of(seen.metadata).sha256 == hashlib.sha256(self._content(pointer)).hexdigest():
                 await self._ledger.refresh()
                 await self._remote.delete(key)

@@ -11,6 +11,7 @@ from ckptsync.protocol import keys
 from ckptsync.protocol.labels import Label
 from ckptsync.protocol.ledger import Ledger
 from ckptsync.protocol.manifest import Manifest, Member
+from ckptsync.protocol.neighbours import Neighbours
 from ckptsync.protocol.pointer import Entry, Pruned, StoredTrainerPointer
 from ckptsync.protocol.run import Run
 from ckptsync.world import each
@@ -21,6 +22,7 @@ class Sweeper:
         self._ledger = ledger
         self._remote = ledger.remote
         self._run = run
+        self._neighbours = Neighbours(ledger.remote)
         self._in_use = {place for path in run.owners for place in (path, *paths.parents(path))}
         self._pointers = {ref.path for entry in run.entries for ref in entry.pointers}
 
@@ -44,7 +46,7 @@ class Sweeper:
             pointer = await StoredTrainerPointer.load(self._remote, home)
             if pointer and pointer.path not in self._pointers:
                 key = keys.plain(pointer.path, pointer.kind)
-                found = await self._remote.stat(key)
+                found = None if await self._neighbours.owner_of(key) else await self._remote.stat(key)
                 if found and (label := Label.of(found.metadata)).kind == "published" and label.save is None:
                     await self._remote.delete(key)
 
@@ -63,7 +65,7 @@ class Sweeper:
             was_added = label.kind == "loose" and key in within
             # In a bucket that was copied without its metadata, only the manifest says whose an object is.
             was_copied = label.kind == "foreign" and key in members and (members[key].took_plain_name or key in within)
-            if label.save == gone.id or was_added or was_copied:
+            if label.save == gone.id or ((was_added or was_copied) and not await self._neighbours.owner_of(key)):
                 await self._remote.delete(key)
 
         markers = [key for path in (manifest.markers if manifest else ()) if (key := keys.plain(path)) in members]

@@ -1,7 +1,7 @@
 """Where a store is and how to talk to it: plain values, which a worker process can be given."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self, cast
 from urllib.parse import unquote
@@ -12,6 +12,10 @@ from ckptsync.stores.base import ChecksumKind
 Scheme = Literal["file", "s3", "gs", "az"]
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):/+(.*)", re.DOTALL)
+# `s3:bucket/x`, `s3//bucket/x`, `me@host:runs`, or a URL with a quote or an empty variable before it.
+_MISTYPED_URL = re.compile(
+    r"(?:s3[an]?|gc?s|az|azure|abfss?|wasbs?|r2|https?|file|arn)(?::|;?//)|[^/]*://|[^/@]+@[^/]+:", re.IGNORECASE
+)
 _FORMS = "use s3://bucket/prefix, gs://bucket/prefix, az://container/prefix or a directory's path"
 
 
@@ -22,6 +26,8 @@ class Location:
     """The bucket or container; for `file`, the directory's absolute path."""
     prefix: str = ""
     """Empty, or ends in `/`."""
+    may_mean_a_bucket: bool = field(default=False, compare=False, repr=False)
+    """It was typed like `bucket/x`, which is a directory but may be a URL that lacks its scheme."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -29,7 +35,10 @@ class Location:
             raise UsageError(f"the destination is empty: {_FORMS}")
         url = _URL.fullmatch(text.strip())
         if url is None:
-            return cls("file", str(Path(text).expanduser().resolve()))
+            if _MISTYPED_URL.match(text.strip()):
+                raise UsageError(f"the destination looks like a mistyped URL: {_FORMS}, which may begin with ./")
+            is_bare = not text.startswith(("/", ".", "~"))
+            return cls("file", str(Path(text).expanduser().resolve()), may_mean_a_bucket=is_bare)
         scheme, rest = url[1].lower(), url[2]
         if scheme == "file":
             return cls("file", str(Path("/", unquote(rest.removeprefix("localhost/"))).resolve()))
