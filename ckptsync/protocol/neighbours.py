@@ -13,7 +13,7 @@ from ckptsync.protocol import keys
 from ckptsync.protocol.ledger import Ledger
 from ckptsync.runtime import RealWorld
 from ckptsync.stores import open_store
-from ckptsync.stores.base import Denied, KeyRefused, Listed, StoreError
+from ckptsync.stores.base import Denied, KeyRefused, Listed, Store, StoreError
 from ckptsync.stores.remote import Remote
 
 _MOST_NAMED: Final = 5
@@ -85,13 +85,20 @@ class Neighbours:
         """The address of the other run that the key lies in."""
         for place in paths.parents(key):
             if place not in self._is_run:
-                try:
-                    self._is_run[place] = await self._remote.stat(f"{place}/{keys.POINTER}") is not None
-                except KeyRefused:
-                    self._is_run[place] = False
+                self._is_run[place] = await self._remote.request("stat", partial(_has_pointer, place))
             if self._is_run[place]:
                 return self._remote.location.url(place)
         return None
 
     async def ours(self, candidates: Collection[str]) -> list[str]:
         return [key for key in candidates if not await self.owner_of(key)]
+
+
+def _has_pointer(place: str, store: Store) -> bool:
+    try:
+        return store.stat(f"{place}/{keys.POINTER}") is not None
+    except StoreError as error:
+        # No pointer can be there: its key would be too long, or a file is named `.ckptsync`.
+        if type(error) in (StoreError, KeyRefused):
+            return False
+        raise

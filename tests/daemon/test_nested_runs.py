@@ -45,7 +45,7 @@ def test_a_pair_that_is_nested_already_leaves_each_other_alone(ckptsync, run, tm
 def test_a_copy_of_a_destination_in_the_run_directory_is_not_taken_for_another_run(ckptsync, run):
     save_file(run, "step_1.pt")
     (run / "copy/.ckptsync").mkdir(parents=True)
-    (run / "copy/.ckptsync/latest").write_bytes(b"{}")
+    (run / "copy/.ckptsync/latest").write_bytes(b"{}" + b" " * 100_000)
     (run / "copy/notes.txt").write_bytes(b"notes")
     ckptsync.sync(run)
     assert not Path(ckptsync.dest, "copy/.ckptsync/latest").exists()
