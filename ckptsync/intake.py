@@ -14,7 +14,6 @@ from ckptsync.progress import SkipReason
 from ckptsync.protocol.catalog import signature
 from ckptsync.protocol.ordering import Placed, Setback, higher_than, lowest_first, place, placed
 from ckptsync.protocol.pointer import Entry, Order, reach_of
-from ckptsync.protocol.pruned import linked_to
 from ckptsync.protocol.run import Run
 from ckptsync.session import Look, Session
 from ckptsync.state import EpochRecord
@@ -68,17 +67,15 @@ class Intake:
         self._skipped: list[Waiting] = []
         self._saves: tuple[Save, ...] = ()
         self._warned_of: set[str] = set()
-        self._stored_again: set[str] = set()
 
     async def update(self, look: Look) -> None:
         budget = await self._world.offload(partial(self.pins.budget, self._returning(look)))
         scan, on_disk, run = look.scan, set(), self._session.ledger.run
         self._saves = look.survey.saves
         unfinished = {save.path: save for save in look.survey.saves if save.state != "finished"}
-        linked = linked_to(look.survey.saves, look.survey.pointers)
         for save in lowest_first(save for save in look.survey.saves if save.state == "finished"):
             # It may have been pruned in the moment since the look.
-            if save.path not in linked and self._session.catalog.is_pruned(save, scan, self._session.offered):
+            if self._session.catalog.is_pruned(save, scan, self._session.offered):
                 continue
             if entry := self._session.catalog.entry_of(save, scan):
                 self._note_late_pointers(save, entry)
@@ -109,15 +106,10 @@ class Intake:
         return held + self._footprint.passing(sum(sizes) + temporary, max([0, *sizes, *(w.size for w in self.backlog)]))
 
     def _is_done(self, save: Save, name: str, run: Run) -> bool:
-        """Not if it has left the destination since, and is needed there. It is sent again once, and never in a loop."""
-        if name != self._committed.get(save.path):
-            return False
-        is_ours = self._session.group.rank == 0 and save.path not in self._given_up
-        if not is_ours or save.path in run.owners or (save.path in run.pruned_names and name in self._stored_again):
-            return True
-        self._stored_again.add(name)
-        del self._committed[save.path]
-        return False
+        """Not if it has left the destination since: somebody deleted it, or a link has come to need it."""
+        if self._session.group.rank == 0 and save.path not in self._given_up and save.path not in run.owners:
+            self._committed.pop(save.path, None)
+        return name == self._committed.get(save.path)
 
     def is_waiting(self, path: str) -> bool:
         return any(each.save.path == path for each in self.backlog)

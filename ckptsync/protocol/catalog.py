@@ -46,6 +46,8 @@ class Catalog:
         self._known: dict[str, Known | None] = {}
         self._scan: Scan | None = None
         self._comparer = comparer
+        self.linked: set[str] = set()
+        """The checkpoints that a symlink on disk leads into."""
 
     async def recognise(self, scan: Scan, *, is_first_look: bool) -> list[str]:
         """Find the stored saves on disk, whatever their times. Gives the files that have new bytes under old mtimes."""
@@ -133,10 +135,16 @@ class Catalog:
     def sift(self, survey: Survey, scan: Scan, offered: Container[str]) -> tuple[Survey, tuple[Save, ...]]:
         """Takes out what retention has dropped."""
         self._scan = scan
-        return pruned.sift(self._ledger.found, survey, scan, self._stamps, offered if self._group.rank else None)
+        survey, gone = pruned.sift(
+            self._ledger.found, survey, scan, self._stamps, offered if self._group.rank else None
+        )
+        self.linked = pruned.linked_to(survey.saves, survey.pointers)
+        return survey, gone
 
     def is_pruned(self, save: Save, scan: Scan, offered: Container[str]) -> bool:
-        return pruned.is_pruned(self._ledger.found, save, scan, self._stamps, offered if self._group.rank else None)
+        return save.path not in self.linked and pruned.is_pruned(
+            self._ledger.found, save, scan, self._stamps, offered if self._group.rank else None
+        )
 
     def has_path(self, path: str) -> bool:
         return self._scan is None or path in self._scan.nodes

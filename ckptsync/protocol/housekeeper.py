@@ -33,7 +33,7 @@ class Housekeeper:
         self._remote = session.remote
         self._changed = changed
         self._publisher = Publisher(session.ledger)
-        self._keeper = retention.Keeper(session.ledger, Policy.of(session.settings), session.catalog.has_path)
+        self._keeper = retention.Keeper(session.ledger, Policy.of(session.settings), session.catalog)
         self._published: dict[str, str] = {}
         self._to_close: list[Note] = []
         self._to_purge: list[Note] = []

@@ -59,7 +59,10 @@ class Member(Model):
 
     @property
     def plain_key(self) -> str:
-        return keys.plain(self.path, self.kind)
+        key = keys.plain(self.path, self.kind)
+        if self.key and self.key.endswith(f"/{keys.POINTER}"):  # Format 1 did not escape this name.
+            return key.removesuffix(keys.plain(f"x/{keys.POINTER}")[1:]) + f"/{keys.POINTER}"
+        return key
 
     @property
     def took_plain_name(self) -> bool:

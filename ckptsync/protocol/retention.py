@@ -7,7 +7,7 @@ decided on, and that pointer then lists what is still to be deleted.
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Final
+from typing import Final, Protocol
 
 from ckptsync.errors import CkptsyncError, NoCheckpoint, UsageError
 from ckptsync.logger import log
@@ -15,6 +15,7 @@ from ckptsync.protocol import keys, notes
 from ckptsync.protocol.choose import Ask, find, known_metrics, links_of
 from ckptsync.protocol.labels import Label
 from ckptsync.protocol.ledger import Ledger
+from ckptsync.protocol.neighbours import without_other_runs
 from ckptsync.protocol.notes import Note
 from ckptsync.protocol.pointer import Entry, Pruned
 from ckptsync.protocol.policy import Policy, Reasons, References, expired, reasons_to_keep
@@ -34,6 +35,14 @@ _SWEEPS_AT_ONCE: Final = 4
 _FULL: Final = f"the pointer remembers {MOST_REMEMBERED} pruned checkpoints, which is the limit, so no more are pruned"
 
 
+class OnDisk(Protocol):
+    @property
+    def linked(self) -> Collection[str]:
+        """The checkpoints that a symlink leads into, which may be in a save that is yet to commit."""
+
+    def has_path(self, path: str) -> bool: ...
+
+
 class Decider:
     """Reads what `reasons_to_keep` must know beside the pointer."""
 
@@ -42,11 +51,15 @@ class Decider:
         self._trainer_pointers = TrainerPointers(remote)
         self._links: dict[str, tuple[str, ...]] = {}
 
-    async def due(self, run: Run, policy: Policy) -> list[Entry]:
+    async def due(self, run: Run, policy: Policy, on_disk: OnDisk) -> list[Entry]:
         """What the writer may let go of `run`, oldest first."""
         if not expired(run, reasons_to_keep(run, policy)):
             return []
-        return expired(run, reasons_to_keep(run, policy, await self._references(run)))
+        references = await self._references(run)
+        linked = {run.owners[path].id: "a link on disk" for path in on_disk.linked if path in run.owners}
+        return expired(
+            run, reasons_to_keep(run, policy, replace(references, pointers={**linked, **references.pointers}))
+        )
 
     async def reasons(self, run: Run, policy: Policy, *, heeds_writer: bool) -> Reasons:
         """For a process that is not the writer, and so leaves alone a series that its rules cannot judge."""
@@ -142,7 +155,7 @@ async def _drop_all(ledger: Ledger, decide: Callable[[Run], Awaitable[list[Entry
 
 async def clear_leftovers(remote: Remote, *, dry_run: bool = False) -> dict[str, int]:
     """Delete what writers have set aside: replaced loose files, and unfinished saves. Gives each key's size."""
-    sizes = {item.key: item.size for item in await remote.list("_epochs/")}
+    sizes = {item.key: item.size for item in without_other_runs(await remote.list("_epochs/"))}
     if not dry_run:
         await each(sizes, remote.delete)
     return sizes
@@ -151,11 +164,11 @@ async def clear_leftovers(remote: Remote, *, dry_run: bool = False) -> dict[str,
 class Keeper:
     """The writer's retention."""
 
-    def __init__(self, ledger: Ledger, policy: Policy, is_on_disk: Callable[[str], bool]) -> None:
+    def __init__(self, ledger: Ledger, policy: Policy, on_disk: OnDisk) -> None:
         self._ledger = ledger
         self._policy = policy
         self._decider = Decider(ledger.remote)
-        self._is_on_disk = is_on_disk
+        self._on_disk = on_disk
         self._seen = {gone.id for gone in ledger.run.pointer.pruned if gone.swept}
         self._said: set[str] = set()
 
@@ -164,12 +177,12 @@ class Keeper:
         ledger, wait_for = self._ledger, self._policy.wait_for
         await ledger.swap(lambda run: run if run.pointer.wait_for == wait_for else run.but(wait_for=wait_for))
         # A newer commit frees more, but the trainer pointers in the bucket do not name that one yet.
-        entries = await self._decider.due(published, self._policy)
+        entries = await self._decider.due(published, self._policy, self._on_disk)
         ids = {entry.id for entry in entries}
         run = published
         while entries and not await _drop(ledger, run, entries) and ledger.run is not run:
             run = ledger.run
-            entries = [entry for entry in await self._decider.due(run, self._policy) if entry.id in ids]
+            entries = [entry for entry in await self._decider.due(run, self._policy, self._on_disk) if entry.id in ids]
         await self._sweep()
         await ledger.swap(self._forgetting)
         self._explain(ledger.run)
@@ -186,7 +199,7 @@ class Keeper:
 
     def _forgetting(self, run: Run) -> Run:
         def matters(gone: Pruned) -> bool:
-            is_here = run.pruned_names.get(gone.path) is gone and self._is_on_disk(gone.path)
+            is_here = run.pruned_names.get(gone.path) is gone and self._on_disk.has_path(gone.path)
             return is_here or not gone.swept or gone.id not in self._seen
 
         older, recent = run.pointer.pruned[:-RECENT_REMEMBERED], run.pointer.pruned[-RECENT_REMEMBERED:]

@@ -1,5 +1,6 @@
 """Walks the run directory. Scans are the truth; events only say when to take one."""
 
+import errno
 import posixpath
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Final
 from ckptsync.detect.model import Save
 from ckptsync.disk import Disk
 from ckptsync.errors import cause_of
-from ckptsync.paths import doubles_back, shown
+from ckptsync.paths import doubles_back, shown, why_unrestorable
 from ckptsync.watch.excludes import Excludes
 from ckptsync.watch.scan import Node, Scan
 
@@ -72,6 +73,8 @@ class Scanner:
         for name in names:
             path = f"{directory}/{name}" if directory else name
             try:
+                if why := why_unrestorable(path):
+                    raise OSError(errno.ENAMETOOLONG, why)
                 if path != STAGING_NAME and (node := self._disk.node(f"{self._root}/{path}")):
                     yield path, node
             except OSError as error:
