@@ -1,6 +1,7 @@
 """The watcher beside a script or a notebook."""
 
 import atexit
+import ctypes
 import os
 import subprocess
 import sys
@@ -50,6 +51,15 @@ class _Process:
         self._popen.wait()
 
 
+def _set_exit_code(code: int) -> None:
+    """Python ignores what an exit handler raises, and `os._exit` here would skip the other handlers and open files.
+
+    So the C library is asked to call `_exit` once the interpreter has finished.
+    """
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(code), None)
+
+
 class Sidecar(RunDir):
     """Runs `ckptsync watch` for as long as a `with` block lasts, or from `start` to `stop`.
 
@@ -68,9 +78,12 @@ class Sidecar(RunDir):
     def __enter__(self) -> Self:
         return self.start()
 
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        if failure is None:
+    def __exit__(self, kind: type[BaseException] | None, failure: BaseException | None, *_: object) -> None:
+        if kind is None:
             self._stop(succeeded=True)
+        elif isinstance(failure, SystemExit) and failure.code in (None, 0):
+            # Not `succeeded`: a signal's handler may have called `sys.exit` in the middle of a save.
+            self.stop()
         else:
             self._stop_quietly()
 
@@ -87,7 +100,7 @@ class Sidecar(RunDir):
             raise
         self.resume_from = None if name is None else self.path / name
         self._process = process
-        atexit.register(self._stop_quietly)
+        atexit.register(self._stop_at_exit)
         return self
 
     def stop(self) -> None:
@@ -99,11 +112,20 @@ class Sidecar(RunDir):
         with suppress(CkptsyncError, OSError):
             self.stop()
 
+    def _stop_at_exit(self) -> None:
+        try:
+            self.stop()
+        except (CkptsyncError, OSError) as error:
+            # An uncaught exception has its own exit code, but a prompt only remembers the last one that it showed.
+            if not hasattr(sys, "last_value") or hasattr(sys, "ps1"):
+                _set_exit_code(NotSafe.exit_code)
+            print(f"ckptsync: {error}", file=sys.stderr)
+
     def _stop(self, *, succeeded: bool) -> None:
         process, self._process = self._process, None
         if process is None or process.owner != os.getpid():
             return
-        atexit.unregister(self._stop_quietly)
+        atexit.unregister(self._stop_at_exit)
         try:
             process.send(succeeded)
             require_safe(process.receive())
