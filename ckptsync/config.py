@@ -1,12 +1,14 @@
 """The settings. A flag beats the environment, which beats the TOML file."""
 
 import difflib
+import json
 import os
 import re
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Final, Literal, NamedTuple
+from typing import Annotated, Final, Literal, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -52,8 +54,11 @@ def best(value: object) -> Best:
 
 
 def _several(value: object) -> object:
-    """A variable holds its values with commas or newlines between them."""
+    """A variable holds its values with commas or newlines between them, or as a JSON list if one has a comma."""
     if isinstance(value, str):
+        with suppress(ValueError):
+            if value.startswith('["'):
+                return json.loads(value)
         return [part.strip() for part in re.split(r"[,\n]", value) if part.strip()]
     return value
 
@@ -85,15 +90,21 @@ def _word(text: str) -> str:
 Word = Annotated[str, AfterValidator(_word)]
 Whole = Annotated[int, BeforeValidator(_not_a_switch)]
 Several = Annotated[tuple[str, ...], BeforeValidator(_several)]
-LocalPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
+LocalPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]
+"""Absolute, since a script may change its working directory."""
+
+_T = TypeVar("_T")
+_OWN: Final = object()
+Own = Annotated[_T, _OWN]
+"""An order to one command, which `run` does not hand on: a nested one would delete, resume or take our port by it."""
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     dest: str | None = None
-    resume: bool = False
-    take_over: Annotated[Whole, Field(ge=1)] | None = None
+    resume: Own[bool] = False
+    take_over: Own[Annotated[Whole, Field(ge=1)] | None] = None
     drain_timeout: Duration = 60.0
     state_dir: LocalPath | None = None
 
@@ -112,15 +123,15 @@ class Settings(BaseModel):
     join_timeout: Interval = 600.0
     node_timeout: Interval = 60.0
 
-    keep_last: Annotated[Whole, Field(ge=1)] | None = None
-    keep_every: Annotated[Whole, Field(ge=1)] | None = None
-    keep_best: Annotated[tuple[Annotated[Best, BeforeValidator(best)], ...], BeforeValidator(_several)] = ()
-    wait_for: Several = ()
+    keep_last: Own[Annotated[Whole, Field(ge=1)] | None] = None
+    keep_every: Own[Annotated[Whole, Field(ge=1)] | None] = None
+    keep_best: Own[Annotated[tuple[Annotated[Best, BeforeValidator(best)], ...], BeforeValidator(_several)]] = ()
+    wait_for: Own[Several] = ()
 
-    requeue: bool = False
-    restarts: Annotated[Whole, Field(ge=0)] = 0
-    stall_timeout: Interval | None = None
-    grace: Duration = 120.0
+    requeue: Own[bool] = False
+    restarts: Own[Annotated[Whole, Field(ge=0)]] = 0
+    stall_timeout: Own[Interval | None] = None
+    grace: Own[Duration] = 120.0
 
     workers: Annotated[Whole, Field(ge=1, le=64)] | None = None
     nice: Annotated[Whole, Field(ge=0, le=19)] = 10
@@ -137,10 +148,10 @@ class Settings(BaseModel):
     retry_for: Duration = 30.0
     heartbeat: Annotated[Interval, Field(le=40)] = 3.0
 
-    metrics: Annotated[Address, BeforeValidator(_address)] | None = None
+    metrics: Own[Annotated[Address, BeforeValidator(_address)] | None] = None
     log_format: Annotated[Literal["text", "json"], BeforeValidator(_lower)] = "text"
-    verdict_file: LocalPath | None = None
-    fence_file: LocalPath | None = None
+    verdict_file: Own[LocalPath | None] = None
+    fence_file: Own[LocalPath | None] = None
 
     @property
     def rules(self) -> Rules:
@@ -181,6 +192,24 @@ def load_settings(flags: Mapping[str, object]) -> Settings:
         # The value is not echoed: a secret may have been pasted into the wrong place.
         cause = _unknown(name) if first["type"] == "extra_forbidden" else first["msg"].removeprefix("Value error, ")
         raise UsageError(f"{shown(where)}: {cause[0].lower()}{cause[1:]}") from None
+
+
+def handed_on(settings: Settings) -> dict[str, str]:
+    """Our environment, with every setting that was given and is not `Own`, so that a child reaches the same store."""
+
+    def text(value: object) -> str:
+        if not isinstance(value, tuple):
+            return str(value)
+        return joined if _several(joined := ",".join(value)) == list(value) else json.dumps(value)
+
+    ours = {
+        _PREFIX + name.upper(): text(value)
+        for name, value in settings
+        if name in settings.model_fields_set and value is not None and _OWN not in Settings.model_fields[name].metadata
+    }
+    if file := _variables().get("config"):
+        ours[f"{_PREFIX}CONFIG"] = str(Path(os.path.expanduser(str(file))).absolute())
+    return {name: value for name, value in os.environ.items() if name.upper() not in ours} | ours
 
 
 def _variables() -> dict[str, object]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from ckptsync import signals
+from ckptsync.config import handed_on
 from ckptsync.errors import CkptsyncError, NotOurs, NotSafe
 from ckptsync.group.joining import is_knocked, knock
 from ckptsync.job.command import Command
@@ -124,11 +125,9 @@ class Supervisor:
             "CKPTSYNC_NODES": self._session.group.nodes,
             "CKPTSYNC_NODE_RANK": self._session.group.rank,
             # So that `flush` and the Python API find this watcher and its destination without being told.
-            "CKPTSYNC_STATE_DIR": self._settings.state_dir and self._settings.state_dir.resolve(),
             "CKPTSYNC_DEST": self._session.remote.location,
-            "CKPTSYNC_ENDPOINT_URL": self._settings.endpoint_url,
         }
-        return {name: str(value) for name, value in {**os.environ, **ours}.items() if value is not None}
+        return {name: str(value) for name, value in {**handed_on(self._settings), **ours}.items() if value is not None}
 
     async def _attend(self, command: Command, sidecar: Sidecar) -> int | None:
         """Until the command exits. If we had to stop it: the exit code that stands in for its own, or 0 for none."""
