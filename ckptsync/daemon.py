@@ -14,6 +14,7 @@ from ckptsync.config import Settings
 from ckptsync.disk import Disk, Shield, hides_open_deletes
 from ckptsync.errors import UsageError
 from ckptsync.group.launcher import with_place
+from ckptsync.group.restart import keep_vouching
 from ckptsync.life import Life
 from ckptsync.logger import log
 from ckptsync.progress import Progress
@@ -45,9 +46,9 @@ async def attached(run_dir: Path, settings: Settings, progress: Progress, *, for
             "and the trainer's deletion of a checkpoint can fail while that is being read"
         )
     with ExitStack() as stack:
-        stack.enter_context(locked(root, run_dir))
+        lock_dir = stack.enter_context(locked(root, run_dir))
         remote = stack.enter_context(connected(location, settings, progress, disk, for_ever=for_ever))
-        session = Session(remote, str(run_dir), State.of(disk, root, location), settings)
+        session = Session(remote, str(run_dir), State.of(disk, root, location, lock_dir), settings)
         log.info("starting", run_dir=str(run_dir), destination=str(location))
         _allow_many_open_files()
         stack.enter_context(_observed(settings, progress))
@@ -56,12 +57,21 @@ async def attached(run_dir: Path, settings: Settings, progress: Progress, *, for
 
 async def watch(life: Life) -> Verdict:
     """`Life.watch`, prompted by file events, and answering `flush`."""
-    root = life.session.state.root
+    root = life.session.state.lock_dir
     verdict: Verdict = await race(
-        life.watch(), _relay_events(life), flushes.keep_answering(root, life.flush), _give_way_until_the_drain(life)
+        life.watch(),
+        _relay_events(life),
+        flushes.keep_answering(root, life.flush),
+        _give_way_until_the_drain(life),
+        _vouch(life),
     )
     flushes.answer(flushes.pending(root), verdict)
     return verdict
+
+
+async def _vouch(life: Life) -> None:
+    await life.is_writer.wait()
+    await keep_vouching(life.session, life.stopping)
 
 
 async def _give_way_until_the_drain(life: Life) -> None:

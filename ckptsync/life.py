@@ -7,9 +7,12 @@ from typing import Final, NoReturn
 
 from ckptsync.coordinator import Coordinator
 from ckptsync.errors import CkptsyncError, NotOurs
+from ckptsync.group import relay
 from ckptsync.group.joining import group_ended, hear_knock
-from ckptsync.group.passenger import Passenger
+from ckptsync.group.passenger import HANDED_OVER, Passenger
+from ckptsync.group.restart import is_job_running
 from ckptsync.logger import log
+from ckptsync.no_room import is_full, no_room
 from ckptsync.protocol.choose import Ask
 from ckptsync.protocol.epochs import become_writer
 from ckptsync.protocol.heartbeat import Verdict
@@ -46,7 +49,15 @@ class Life:
 
         async def restore() -> ResumePoint | None:
             await self._probe()
-            return await resume(self.session, ask)
+            try:
+                return await resume(self.session, ask)
+            except OSError as error:
+                if not is_full(error):
+                    raise
+                raise CkptsyncError(
+                    f"cannot resume: {no_room(error, f'{self.session.root} or its state')}. "
+                    "`ckptsync sync` needs no room, and stores what is there"
+                ) from error
 
         async def interrupted() -> NoReturn:
             await self.stopping.wait()
@@ -63,9 +74,24 @@ class Life:
             log.info("ready to resume", checkpoint=point.path, step=point.step)
         return point
 
+    async def resume_unless_running(self) -> None:
+        """For `watch --resume`, which a supervisor starts again with the same words while the job trains on."""
+
+        async def is_running() -> bool:
+            await self._probe()
+            return await is_job_running(self.session)
+
+        async def stopped() -> None:
+            await self.stopping.wait()
+
+        if await race(is_running(), stopped()):
+            log.info("not resuming, since this directory's job is still running; carrying on as its watcher")
+        else:
+            await self.resume(Ask())
+
     async def hand_over(self) -> None:
         """After a `resume` with no `watch` in this process: spares the next writer a wait for our heartbeat."""
-        await self._say_last_word(Verdict(safe=True, lines=("resumed; no watcher has started since",)))
+        await self._say_last_word(HANDED_OVER)
 
     async def watch(self) -> Verdict:
         """Until `stop`, and then for as long as the drain takes."""
@@ -120,19 +146,20 @@ class Life:
         await self._probe()
         record = await become_writer(self.session, self.session.settings.take_over)
         group = self.session.group
-        self._coordinator = coordinator = (
-            Passenger(self.session)
-            if group.rank in group.sharing
-            else Coordinator(self.session, record, self.rescan, self._trainer)
-        )
+        own = None if group.rank in group.sharing else Coordinator(self.session, record, self.rescan, self._trainer)
+        has_a_part = group.rank == 0 or group.rank in group.others
+        self._coordinator = coordinator = own if own and has_a_part else Passenger(self.session, own)
         self.is_writer.set()
 
         async def until_drained() -> None:
             await race(self.stopping.wait(), task(coordinator))
-            if self.stopping.is_set():
-                await coordinator.drain()
+            # The exit code of a group that has ended is 4, so a node 0 that was replaced is not waited for.
+            if self.stopping.is_set() and (draining := own if self._has_group_ended else coordinator):
+                await draining.drain()
 
-        await race(coordinator.work(), until_drained(), self._mind_the_group())
+        has_passengers = group.rank == 0 and len(group.others) < group.nodes - 1
+        answering = [relay.keep_answering(self.session, self.flush)] if has_passengers else []
+        await race(coordinator.work(), until_drained(), self._mind_the_group(), *answering)
 
     async def _mind_the_group(self) -> None:
         """What is under way may still commit, so the end of the group is a drain like any other."""

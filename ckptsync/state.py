@@ -14,6 +14,8 @@ from pydantic import Field
 
 from ckptsync.disk import Disk
 from ckptsync.errors import CkptsyncError, Damaged, NotOurs, UsageError
+from ckptsync.logger import log
+from ckptsync.no_room import is_full
 from ckptsync.protocol import keys
 from ckptsync.protocol.documents import Document, Id, Model
 from ckptsync.protocol.pointer import Order
@@ -92,12 +94,19 @@ def state_root(run_dir: Path, state_dir: Path | None) -> str:
 
 
 @contextmanager
-def locked(root: str, run_dir: Path) -> Iterator[None]:
-    """Keeps a second ckptsync on this machine off the run directory."""
-    lock = filelock.FileLock(f"{root}/lock", timeout=0.3, thread_local=False)  # `is_locked` holds it for a moment.
+def locked(root: str, run_dir: Path) -> Iterator[str]:
+    """Keeps a second ckptsync on this machine off the run directory. Gives the directory that holds the lock."""
+    place, spare = root, spare_root(root)
     try:
-        os.makedirs(root, exist_ok=True)
-        lock.acquire()
+        if spare and is_locked(spare):
+            raise filelock.Timeout(spare)
+        try:
+            lock = _acquired(root)
+        except OSError as error:
+            if not is_full(error) or (spare := spare_root(root, create=True)) is None:
+                raise
+            place, lock = spare, _acquired(spare)
+            log.warning("the disk is full, so the lock is kept in memory", state=root, lock=place)
     except filelock.Timeout:
         raise NotOurs(
             f"another ckptsync is already at work on {run_dir}; "
@@ -106,9 +115,30 @@ def locked(root: str, run_dir: Path) -> Iterator[None]:
     except OSError as error:
         raise CkptsyncError(f"cannot keep state in {root}: {error.strerror}; give a writable --state-dir") from error
     try:
-        yield
+        yield place
     finally:
         lock.release()
+
+
+def _acquired(directory: str) -> filelock.BaseFileLock:
+    os.makedirs(directory, exist_ok=True)
+    lock = filelock.FileLock(f"{directory}/lock", timeout=0.3, thread_local=False)  # `is_locked` holds it for a moment.
+    lock.acquire()
+    return lock
+
+
+def spare_root(root: str, *, create: bool = False) -> str | None:
+    """Where the lock and flush requests go if the disk has no room even for `root`."""
+    home = f"/dev/shm/ckptsync-{os.getuid()}"
+    with suppress(OSError):
+        if create:
+            os.makedirs(home, 0o700, exist_ok=True)
+        # Another user who had made it could answer a flush.
+        if os.lstat(home).st_uid == os.getuid():
+            # Containers that share their memory may have different disks under one path.
+            device = next(place for place in Path(root).parents if place.exists()).stat().st_dev
+            return f"{home}/{device}{root}"
+    return None
 
 
 def node_root(root: str, rank: int) -> str:
@@ -117,7 +147,7 @@ def node_root(root: str, rank: int) -> str:
 
 
 def is_locked(root: str) -> bool:
-    if not os.path.isdir(root):
+    if not os.path.isfile(f"{root}/lock"):
         return False
     try:
         with filelock.FileLock(f"{root}/lock", blocking=False):
@@ -126,17 +156,22 @@ def is_locked(root: str) -> bool:
         return True
 
 
-@dataclass(frozen=True)
+@dataclass
 class State:
     disk: Disk
     root: str
     """For the run directory."""
     own: str
     """For the run directory and one destination."""
+    lock_dir: str
+    """Where `flush` finds this process."""
+    has_joined: bool = False
+    """Whether this process joined the epoch, and so has been there for all of it."""
+    _unwritten: EpochRecord | None = None
 
     @classmethod
-    def of(cls, disk: Disk, root: str, location: Location) -> Self:
-        return cls(disk, root, f"{root}/{_hashed(location.url())}")
+    def of(cls, disk: Disk, root: str, location: Location, lock_dir: str | None = None) -> Self:
+        return cls(disk, root, f"{root}/{_hashed(location.url())}", lock_dir or root)
 
     @property
     def pins(self) -> str:
@@ -156,10 +191,30 @@ class State:
 
     def record(self) -> EpochRecord | None:
         """A record that cannot be read vouches for nothing, which is the safe way to be wrong."""
-        return self.load("epoch", EpochRecord)
+        return self._unwritten or self.load("epoch", EpochRecord)
 
     def keep_record(self, record: EpochRecord) -> None:
         self.disk.write(f"{self.own}/epoch.json", record.encode())
+        self._unwritten = None
+
+    def keep_record_if_room(self, record: EpochRecord) -> bool:
+        """A full disk must not stop the uploads that would make it safe to empty. False if only memory holds it."""
+        try:
+            if record != self.load("epoch", EpochRecord):
+                self.keep_record(record)
+        except OSError as error:
+            if not is_full(error):
+                raise
+            if self._unwritten is None:
+                log.warning(
+                    "the disk is full; checkpoints are stored all the same, but until the epoch record can be "
+                    "written, a later start may not know this directory and ask for --take-over",
+                    state=self.own,
+                )
+            self._unwritten = record
+            return False
+        self._unwritten = None
+        return True
 
     def load(self, name: str, kind: type[Kept]) -> Kept | None:
         path = f"{self.own}/{name}.json"
@@ -169,4 +224,6 @@ class State:
 
     def cache(self, name: str, document: Document) -> None:
         with suppress(OSError):  # A full disk must not stop the uploads.
+            if self._unwritten:
+                self.keep_record(self._unwritten)
             self.disk.write(f"{self.own}/{name}.json", document.encode())

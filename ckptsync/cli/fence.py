@@ -34,5 +34,5 @@ async def staying_if_fenced(life: Life, watching: Awaitable[Verdict]) -> Verdict
         refusal = Verdict(safe=False, lines=(f"NOT safe: {error}",))
     session.progress.ready = False
     log.info("fenced; staying until SIGTERM", fence_file=str(fence_file))
-    await race(life.stopping.wait(), flushes.keep_answering(session.state.root, lambda: asyncio.sleep(0, refusal)))
+    await race(life.stopping.wait(), flushes.keep_answering(session.state.lock_dir, lambda: asyncio.sleep(0, refusal)))
     raise typer.Exit(NotOurs.exit_code)

@@ -13,6 +13,7 @@ import typer
 from ckptsync import signals
 from ckptsync.cli.options import GENERAL, Flag
 from ckptsync.errors import CkptsyncError, NotSafe, cause_of
+from ckptsync.no_room import is_full, no_room
 from ckptsync.paths import shown
 
 if TYPE_CHECKING:
@@ -114,6 +115,8 @@ def _hidden(module: str) -> Iterator[None]:
 
 
 def _described(error: OSError) -> str:
+    if is_full(error):
+        return no_room(error, "what this command writes: its directory, its state or its output")
     return f"{error.filename}: {cause_of(error)}" if error.filename else cause_of(error)
 
 

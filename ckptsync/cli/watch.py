@@ -16,12 +16,11 @@ def watch(settings: "Settings", run_dir: RunDir, dest: OptionalDest = None) -> N
     from ckptsync.cli.fence import staying_if_fenced
     from ckptsync.cli.writer import live
     from ckptsync.life import Life
-    from ckptsync.protocol.choose import Ask
     from ckptsync.protocol.heartbeat import Verdict
 
     async def task(life: Life) -> Verdict:
         if settings.resume:
-            await life.resume(Ask())
+            await life.resume_unless_running()
         return await daemon.watch(life)
 
     conclude(settings, live(run_dir, settings, lambda life: staying_if_fenced(life, task(life)), for_ever=True))

@@ -12,6 +12,7 @@ from ckptsync.group import messages
 from ckptsync.group.messages import Announcement, Offers
 from ckptsync.group.place import named
 from ckptsync.logger import log
+from ckptsync.no_room import is_full
 from ckptsync.protocol import keys
 from ckptsync.protocol.heartbeat import last_of
 from ckptsync.protocol.run import Run
@@ -161,6 +162,7 @@ class Applicant:
                 raise _did_not_join(session, missing)
             await asyncio.sleep(_interval(session) / 2)
         session.regroup(run.pointer.sharing)
+        session.state.has_joined = True
         return run
 
     async def may_start(self, epoch: int) -> bool:
@@ -197,7 +199,12 @@ class Applicant:
     def _present(self) -> Iterator[None]:
         disk, place = self._world.disk, _presence_place(self._session, is_resuming=self._said.is_resuming)
         if place:
-            disk.append(f"{place}/{self.member}", b"")
+            try:
+                disk.append(f"{place}/{self.member}", b"")
+            except OSError as error:
+                # Unnoticed, a shared directory is only stored twice. But two resumes of it would undo each other.
+                if self._said.is_resuming or not is_full(error):
+                    raise
         try:
             yield
         finally:

@@ -71,7 +71,7 @@ class Sidecar:
         async def refuse() -> Verdict:
             return _not_safe(cause)
 
-        await flushes.keep_answering(self._session.state.root, refuse)
+        await flushes.keep_answering(self._session.state.lock_dir, refuse)
 
 
 def _not_safe(cause: str) -> Verdict:

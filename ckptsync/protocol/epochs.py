@@ -55,17 +55,20 @@ async def become_writer(session: Session, take_over: int | None) -> EpochRecord:
         carries_on, record = await _decide(session, run, record, take_over)
         if session.group.rank:
             return await _follow(session, record, carries_on)
-        if run and carries_on:
-            opened = run.but(nonce=session.world.token())
-        else:
-            opened = next_epoch(session, run, (record.member, *await roll.call()))
+        others = () if carries_on else await roll.call()
         if session.ledger.found is not run:
             continue
         # Before the swap, or a kill between the two would leave an epoch that no directory can claim.
-        session.state.keep_record(record)
+        if not session.state.keep_record_if_room(record) and not carries_on:
+            # The older record that stays on disk must not pass for this epoch's.
+            record = record.but(member=session.world.token())
+        if run and carries_on:
+            opened = run.but(nonce=session.world.token())
+        else:
+            opened = next_epoch(session, run, (record.member, *others))
         if await session.ledger.open(opened):
             record = record.but(run=opened.pointer.run)
-            session.state.keep_record(record)
+            session.state.keep_record_if_room(record)
             return record
 
 
@@ -73,10 +76,10 @@ async def _follow(session: Session, record: EpochRecord, carries_on: bool) -> Ep
     if not carries_on:
         applicant = Applicant(session, is_resuming=False)
         record = record.but(member=applicant.member)
-        session.state.keep_record(record)
+        session.state.keep_record_if_room(record)
         run: Run = await race(applicant.listing(), applicant.keep_announcing())
         record = record.but(run=run.pointer.run)
-        session.state.keep_record(record)
+        session.state.keep_record_if_room(record)
     session.ledger.member = record.member
     return record
 

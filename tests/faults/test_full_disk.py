@@ -1,6 +1,8 @@
-"""Restores onto a small tmpfs, in a mount namespace of the test's own."""
+"""Syncs from and restores onto a small tmpfs, in a mount namespace of the test's own."""
 
+import itertools
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -16,7 +18,7 @@ from tests.support.servers import missing
 class SmallDisk:
     def __init__(self, cli, place):
         place.mkdir()
-        script = 'mount -t tmpfs -o size=32m small "$0" && echo mounted && exec sleep 3600'
+        script = 'mount -t tmpfs -o size=32m,nr_inodes=200 small "$0" && echo mounted && exec sleep 3600'
         if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
             missing("a kernel that allows user namespaces")
         holder = cli.spawn("unshare", "-rm", "sh", "-c", script, place)
@@ -27,6 +29,13 @@ class SmallDisk:
 
     def fill(self, size):
         (self.seen_from_here / "filler").write_bytes(bytes(size))
+
+    def fill_up(self, *, inodes):
+        with suppress(OSError):
+            self.fill(32 << 20)
+        with suppress(OSError):
+            for number in itertools.count() if inodes else ():
+                (self.seen_from_here / f"filler-{number}").touch()
 
 
 @pytest.fixture
@@ -75,3 +84,30 @@ def test_what_was_fetched_of_a_damaged_checkpoint_makes_room_for_the_one_before(
     put(store, "step-2/weights", read(store, "step-2/weights")[: 3 * MIN_PART_SIZE])
     assert ckptsync.under(*disk.entrance).resume(disk.path / "run").events("DAMAGED")
     assert not differing(tree(disk.seen_from_here / "run"), files)
+
+
+@pytest.mark.parametrize("inodes", [False, True])
+def test_a_first_sync_and_a_watcher_store_what_is_on_a_full_disk(cli, local_bucket, disk, inodes):
+    ckptsync, run = cli.on(local_bucket).with_env(**MARKED).under(*disk.entrance), disk.path / "run"
+    files = save(disk.seen_from_here / "run", "step-1")
+    disk.fill_up(inodes=inodes)
+    assert ckptsync.sync(run).events("the disk is full")
+    assert not differing(ckptsync.restored(), files)
+    assert ckptsync.resume(run, code=1).events("make room")
+
+    watcher = ckptsync.watch(run)
+    ckptsync.run("flush", run, "--timeout", "60")
+    assert ckptsync.sync(run, code=4).events("already at work")
+    watcher.stop()
+
+
+def test_a_flush_is_answered_after_the_disk_has_filled_up(cli, local_bucket, disk):
+    ckptsync, run = cli.on(local_bucket).with_env(**MARKED).under(*disk.entrance), disk.path / "run"
+    watcher = ckptsync.watch(run)
+    files = save(disk.seen_from_here / "run", "step-1")
+    watcher.wait_for("committed")
+    ckptsync.run("flush", run)
+    disk.fill_up(inodes=True)
+    for _ in range(2):
+        ckptsync.run("flush", run, "--timeout", "60")
+    assert not differing(ckptsync.restored(), files)
