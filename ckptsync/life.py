@@ -16,7 +16,10 @@ from ckptsync.no_room import is_full, no_room
 from ckptsync.protocol.choose import Ask
 from ckptsync.protocol.epochs import become_writer
 from ckptsync.protocol.heartbeat import Verdict
+from ckptsync.protocol.ledger import PointerLost
 from ckptsync.protocol.neighbours import require_own_place
+from ckptsync.protocol.ordering import Setback
+from ckptsync.protocol.repair import repair
 from ckptsync.protocol.resume import ResumePoint, resume
 from ckptsync.session import Session, Trainer
 from ckptsync.world import race, together, wait_at_most
@@ -72,6 +75,8 @@ class Life:
             log.info("nothing to resume: this is a first start")
         else:
             log.info("ready to resume", checkpoint=point.path, step=point.step)
+        if setback := Setback.of(self.session.ledger.run):
+            log.warning(str(setback))
         return point
 
     async def resume_unless_running(self) -> None:
@@ -118,6 +123,16 @@ class Life:
         await self.session.remote.retrying("probe", self.session.world.probe)
         await require_own_place(self.session.ledger)
 
+    async def _mend_pointer(self) -> None:
+        """A directory that has written the run has its state to go by. Anyone else must ask for a repair."""
+        record = self.session.state.record()
+        try:
+            await self.session.ledger.refresh()
+        except PointerLost:
+            if record is None or record.run is None or self.session.group.nodes > 1:
+                raise
+            await repair(self.session.ledger)
+
     async def _write(self, task: Callable[[Writer], Awaitable[None]]) -> Verdict:
         session = self.session
         # Until the first scan nothing is known to be safe, and a store that is down from the start must show.
@@ -144,6 +159,7 @@ class Life:
 
     async def _work(self, task: Callable[[Writer], Awaitable[None]]) -> None:
         await self._probe()
+        await self._mend_pointer()
         record = await become_writer(self.session, self.session.settings.take_over)
         group = self.session.group
         own = None if group.rank in group.sharing else Coordinator(self.session, record, self.rescan, self._trainer)

@@ -44,6 +44,8 @@ class Unfinished:
             self._note({**self._files.keys, save.path: tuple(sorted(keys))})
             if files and all(await each(files, store)):
                 self.kept.add(save.path)
+        # One that names no checkpoint is published nowhere, and may be no pointer at all.
+        await each((pointer.path for pointer in look.survey.pointers if not pointer.names), store)
 
     async def clear(self, path: str) -> None:
         """For a save that has committed after all."""

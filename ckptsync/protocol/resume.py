@@ -10,7 +10,7 @@ from ckptsync.group.joining import Applicant, Roll, knock
 from ckptsync.group.on_disk import borrowed_from, left_behind, parts_on_disk
 from ckptsync.logger import log
 from ckptsync.protocol import notes
-from ckptsync.protocol.choose import Ask, Company, before, company_of, find
+from ckptsync.protocol.choose import Ask, Company, before, company_of, find, with_linked
 from ckptsync.protocol.heartbeat import LONGEST_WAIT
 from ckptsync.protocol.manifest import Manifest, Member
 from ckptsync.protocol.notes import Note
@@ -169,10 +169,8 @@ async def _plan(session: Session, run: Run | None, choice: Choice) -> tuple[Plan
 def _require_readable(session: Session, look: Look) -> None:
     for save in look.survey.saves:
         if save.state == "unreadable":
-            raise CkptsyncError(
-                f"cannot judge {session.root}/{paths.shown(save.path)}: {save.reason}; "
-                "run ckptsync as the trainer's user"
-            )
+            way_on = "; run ckptsync as the trainer's user" if save.reason.startswith("no permission") else ""
+            raise CkptsyncError(f"cannot judge {session.root}/{paths.shown(save.path)}: {save.reason}{way_on}")
 
 
 async def _note_renamed(session: Session, run: Run | None, opened: Run) -> None:
@@ -197,7 +195,8 @@ async def _carry_out(session: Session, plan: Plan, look: Look) -> Plan:
             await restorer.checkpoint(run.latest)
         except Damaged as error:
             raise _BaseDamaged(str(error)) from error
-    named = [run.owners[path] for path in (plan.local_point.needs if plan.local_point else ()) if path in run.owners]
+    needed = (*plan.local_point.needs, *plan.local_point.links) if plan.local_point else ()
+    named = await with_linked(session.remote, run, (run.owners[path] for path in needed if path in run.owners))
     await restorer.companions(run, [*wanted, *(entry for entry in named if entry.path not in plan.staying)])
 
     present = {path: each.order for path, each in plan.staying.items()}

@@ -105,3 +105,12 @@ tests:
       - {eval_time: 14m, expr: &gone 'count by (run) (ALERTS{alertname="CkptsyncGoneWhileBehind", alertstate="firing"})'}
       - {eval_time: 18m, expr: *gone, exp_samples: [{labels: '{run="lost"}', value: 1}]}
       - {eval_time: 47m, expr: *gone}
+
+  - name: the step goes backwards, until the run is rolled back to the higher one
+    interval: 1m
+    input_series:
+      - {series: 'ckptsync_steps_behind{run="restarted"}', values: 0x4 8990x5 0x5}
+    promql_expr_test:
+      - {eval_time: 4m, expr: &went-back 'count by (run) (ALERTS{alertname="CkptsyncStepWentBack", alertstate="firing"})'}
+      - {eval_time: 5m, expr: *went-back, exp_samples: [{labels: '{run="restarted"}', value: 1}]}
+      - {eval_time: 12m, expr: *went-back}

@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -110,8 +110,11 @@ class Training:
 
 
 @contextlib.contextmanager
-def training(trainer: Trainer, run_dir: Path, *, held: bool = False) -> Iterator[Training]:
-    """Starts the trainer, and kills it on the way out. If `held`, it waits before step 8 and freezes when released."""
+def training(trainer: Trainer, run_dir: Path, *, held: bool = False, under: Sequence[str] = ()) -> Iterator[Training]:
+    """Starts the trainer, and kills it on the way out. If `held`, it waits before step 8 and freezes when released.
+
+    `under` is a command that the trainer's own is appended to.
+    """
     require(*trainer.needs.split())
     script, *options = trainer.command.split()
     argv = [str(HERE / "scripts" / script), str(run_dir), *options]
@@ -121,10 +124,10 @@ def training(trainer: Trainer, run_dir: Path, *, held: bool = False) -> Iterator
             paths = {name: str(scratch / name) for name in ("waiting", "go", "frozen")} | {"run_dir": str(run_dir)}
             env["TRAINER_FREEZE"] = json.dumps(dataclasses.asdict(trainer.freeze) | paths | {"step": HELD_STEP})
         with (scratch / "output").open("wb") as output:
-            if trainer.is_on_torch and not trainer.isolated:
+            if trainer.is_on_torch and not (trainer.isolated or under):
                 process = Forked(argv, _environment(), env, scratch / "output")
             else:
-                command = [*(_isolation() if trainer.isolated else []), sys.executable, *argv]
+                command = [*(_isolation() if trainer.isolated else under), sys.executable, *argv]
                 process = subprocess.Popen(
                     command, env=_environment() | env, cwd=scratch, stdout=output, stderr=output, process_group=0
                 )
@@ -141,8 +144,8 @@ def training(trainer: Trainer, run_dir: Path, *, held: bool = False) -> Iterator
         assert not refused.exists(), f"the trainer tried to reach {refused.read_text()}"
 
 
-def train(trainer: Trainer, run_dir: Path) -> Outcome:
-    with training(trainer, run_dir) as running:
+def train(trainer: Trainer, run_dir: Path, under: Sequence[str] = ()) -> Outcome:
+    with training(trainer, run_dir, under=under) as running:
         return running.outcome()
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -99,3 +100,31 @@ def test_a_stop_between_saves_and_a_wiped_disk(name, ckptsync, run_dir, uninterr
     else:
         watcher.stop()
         assert ckptsync.json("latest")["step"] == trainer.calls_step_12
+
+
+def test_the_readmes_run_line_takes_the_hugging_face_trainer_through_a_kill_and_a_wipe(
+    ckptsync, run_dir, uninterrupted
+):
+    trainer, variables = TRAINERS["hf"], [f"{name}={value}" for name, value in ckptsync.env.items()]
+    line = [
+        "env",
+        *variables,
+        sys.executable,
+        "-m",
+        "ckptsync",
+        "run",
+        run_dir,
+        ckptsync.dest,
+        "--keep-last",
+        "2",
+        "--",
+    ]
+    with training(trainer, run_dir, held=True, under=line) as running:
+        running.wait_until_held()
+        ckptsync.run("flush", run_dir)
+        running.release_until_frozen(trainer.freeze)
+    wipe(run_dir)
+    assert train(trainer, run_dir, under=line) == Outcome(resumed_from=6, weights=uninterrupted("hf"))
+    # The one that the run last resumed from stays too.
+    assert ckptsync.listed() == ["checkpoint-6", "checkpoint-9", "checkpoint-12"]
+    ckptsync.run("verify", ckptsync.dest, "--all")
