@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ckptsync.api.run_dir import RunDir, Save
     from ckptsync.api.sidecar import Sidecar
     from ckptsync.errors import CkptsyncError, Damaged, NoCheckpoint, NotOurs, NotSafe, UsageError
-    from ckptsync.protocol.pointer import Timing
+    from ckptsync.format.pointer import Timing
 
 __all__ = [
     "Checkpoint",
@@ -36,7 +36,7 @@ _MODULES = {
     "Save": "api.run_dir",
     "Sidecar": "api.sidecar",
     "Status": "api.destination",
-    "Timing": "protocol.pointer",
+    "Timing": "format.pointer",
 }
 
 if not TYPE_CHECKING:  # A type checker that saw it would accept any misspelt name.

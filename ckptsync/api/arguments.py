@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, SupportsFloat, SupportsIndex
 
-from ckptsync.config import Settings, load_settings
+from ckptsync.base.log import to_host
 from ckptsync.detect.numbers import as_step, finite_metrics
 from ckptsync.errors import UsageError
-from ckptsync.logger import to_host
-from ckptsync.protocol.choose import Ask
+from ckptsync.history.choose import Ask
+from ckptsync.settings import Settings, load_settings
 
 Place = str | os.PathLike[str]
 

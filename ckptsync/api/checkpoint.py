@@ -12,16 +12,17 @@ from typing import BinaryIO, Final, Self, SupportsFloat, TypeVar
 from ckptsync.api.arguments import Place, metrics_of, several
 from ckptsync.api.engine import Engine, Work
 from ckptsync.api.remote_file import RemoteFile
+from ckptsync.base.log import log
+from ckptsync.base.tasks import each
+from ckptsync.daemon.reader import Reader
 from ckptsync.detect.model import Role
 from ckptsync.errors import Damaged, NoCheckpoint, UsageError
-from ckptsync.logger import log
-from ckptsync.protocol import evaluators, in_place
-from ckptsync.protocol.manifest import Member
-from ckptsync.protocol.pointer import Entry, Outcome
-from ckptsync.reading import Reader
-from ckptsync.state import run_directory
-from ckptsync.transfer.blocks import Block
-from ckptsync.world import each
+from ckptsync.format.blocks import Block
+from ckptsync.format.manifest import Member
+from ckptsync.format.pointer import Entry, Outcome
+from ckptsync.history import evaluators
+from ckptsync.restore import remote_read
+from ckptsync.workspace.state import run_directory
 
 T = TypeVar("T")
 
@@ -97,7 +98,7 @@ class Checkpoint:
 
         def fetch(blocks: Sequence[Block]) -> list[bytes]:
             return self._read(
-                lambda source: each(blocks, partial(in_place.read_block, source.ledger.remote, self.id, member))
+                lambda source: each(blocks, partial(remote_read.read_block, source.ledger.remote, self.id, member))
             )
 
         return io.BufferedReader(RemoteFile(member, fetch))
@@ -105,7 +106,7 @@ class Checkpoint:
     def url(self, timeout: float = 60.0) -> str:
         """Where tools that read buckets find it whole. Just after its commit, this waits for its marker to appear."""
         return self._engine.location.url(
-            self._read(lambda source: in_place.locate(source.ledger, self._entry, timeout))
+            self._read(lambda source: remote_read.locate(source.ledger, self._entry, timeout))
         )
 
     def ack(self, metrics: Mapping[str, SupportsFloat] | None = None, *, consumer: str | None = None) -> None:

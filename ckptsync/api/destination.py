@@ -8,18 +8,19 @@ from typing import Final, Literal, Self, SupportsFloat, overload
 from ckptsync.api.arguments import Place, ask_of, settings_of, several, step_of, timeout_of
 from ckptsync.api.checkpoint import Checkpoint
 from ckptsync.api.engine import Engine
+from ckptsync.daemon.reader import Reader
 from ckptsync.errors import NoCheckpoint, UsageError
-from ckptsync.protocol import ending, evaluators, retention
-from ckptsync.protocol.choose import Ask, find
-from ckptsync.protocol.ending import WriterState
-from ckptsync.protocol.heartbeat import last_of
-from ckptsync.protocol.ordering import Setback
-from ckptsync.protocol.pointer import Entry, Timing
-from ckptsync.protocol.policy import Policy, Reasons
-from ckptsync.protocol.repair import repair
-from ckptsync.protocol.run import Run
-from ckptsync.reading import Reader
-from ckptsync.state import run_directory
+from ckptsync.format.pointer import Entry, Timing
+from ckptsync.format.run import Run
+from ckptsync.history import ending, evaluators
+from ckptsync.history.choose import Ask, find
+from ckptsync.history.ending import WriterState
+from ckptsync.history.heartbeat import last_of
+from ckptsync.history.ordering import Setback
+from ckptsync.history.repair import repair
+from ckptsync.retention import pruning
+from ckptsync.retention.policy import Policy, Reasons
+from ckptsync.workspace.state import run_directory
 
 _POLL: Final = 1.0
 
@@ -207,7 +208,7 @@ class Destination:
 
     def _prune(self, policy: Policy, *, wait: bool, dry_run: bool) -> tuple[list[Checkpoint], Reasons]:
         call = self._engine.run if dry_run else self._engine.amend
-        done = call(lambda source: retention.prune(source.ledger, policy, heeds_writer=wait, dry_run=dry_run))
+        done = call(lambda source: pruning.prune(source.ledger, policy, heeds_writer=wait, dry_run=dry_run))
         return [self._wrap(entry) for entry in sorted(done.removed, key=lambda entry: entry.rank)], done.reasons
 
     def remove(self, step: int | None = None, *, name: str | None = None, dry_run: bool = False) -> list[Checkpoint]:
@@ -215,7 +216,7 @@ class Destination:
         if not (ask := ask_of(step, name)):
             raise UsageError("say which checkpoint to remove: give its step, or its path or id")
         call = self._engine.run if dry_run else self._engine.amend
-        return list(map(self._wrap, call(lambda source: retention.remove(source.ledger, ask, dry_run=dry_run))))
+        return list(map(self._wrap, call(lambda source: pruning.remove(source.ledger, ask, dry_run=dry_run))))
 
     def repair(self) -> bool:
         """Build a deleted or damaged pointer again from the manifests. False if it was sound."""
@@ -228,7 +229,7 @@ class Destination:
 
     def clear_leftovers(self, *, dry_run: bool = False) -> dict[str, int]:
         """Delete all under `_epochs/`: unfinished saves, and loose files that were replaced. Gives each key's size."""
-        return self._engine.run(lambda source: retention.clear_leftovers(source.ledger.remote, dry_run=dry_run))
+        return self._engine.run(lambda source: pruning.clear_leftovers(source.ledger.remote, dry_run=dry_run))
 
     def status(self) -> Status:
         """Raises `NoCheckpoint` if nothing has been synced yet."""

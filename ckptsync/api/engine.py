@@ -8,13 +8,13 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from typing import Final, TypeVar
 
-from ckptsync.config import Settings
+from ckptsync.base.log import is_guest, log, to_host
+from ckptsync.base.progress import Progress
+from ckptsync.daemon.reader import Reader, reader
 from ckptsync.errors import UsageError
-from ckptsync.logger import is_guest, log, to_host
-from ckptsync.progress import Progress
-from ckptsync.protocol.heartbeat import last_of
-from ckptsync.protocol.run import Run
-from ckptsync.reading import Reader, reader
+from ckptsync.format.run import Run
+from ckptsync.history.heartbeat import last_of
+from ckptsync.settings import Settings
 
 T = TypeVar("T")
 Work = Callable[[Reader], Awaitable[T]]

@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
-from ckptsync.protocol.manifest import Member
-from ckptsync.transfer.blocks import Block
+from ckptsync.format.blocks import Block
+from ckptsync.format.manifest import Member
 
 _MOST_BYTES_AT_ONCE: Final = 64 << 20
 # A format's index and its data are read in turn, and the index may straddle two blocks.

@@ -6,16 +6,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import SupportsFloat
 
-from ckptsync import flushes, paths
 from ckptsync.api import staging
 from ckptsync.api.arguments import Place, metrics_of, settings_of, step_of, timeout_of
 from ckptsync.api.destination import Destination
 from ckptsync.api.engine import Engine
+from ckptsync.base import paths
+from ckptsync.daemon import flush_requests
+from ckptsync.disk.excludes import compile_excludes
 from ckptsync.errors import NotSafe, UsageError
-from ckptsync.protocol.heartbeat import Verdict
-from ckptsync.protocol.pointer import Entry, Pruned
-from ckptsync.state import default_destination, run_directory, state_root
-from ckptsync.watch.excludes import compile_excludes
+from ckptsync.format.pointer import Entry, Pruned
+from ckptsync.history.heartbeat import Verdict
+from ckptsync.workspace.state import default_destination, run_directory, state_root
 
 
 class RunDir:
@@ -82,7 +83,7 @@ class RunDir:
         require_safe(self._flush(timeout))
 
     def _flush(self, timeout: float | None) -> Verdict:
-        return flushes.ask(state_root(self.path, self._settings.state_dir), self.path, timeout_of(timeout))
+        return flush_requests.ask(state_root(self.path, self._settings.state_dir), self.path, timeout_of(timeout))
 
     def _checked(self, name: str | None, step: int | None) -> str:
         if name is None and step is None:

@@ -8,22 +8,23 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Final
 
-from ckptsync import daemon, logs, signals
+from ckptsync.base import log_output, signals
+from ckptsync.base.log import log
+from ckptsync.base.progress import Progress
+from ckptsync.base.tasks import race
 from ckptsync.cli.frame import report
-from ckptsync.config import Settings
+from ckptsync.daemon import watcher
 from ckptsync.errors import CkptsyncError
-from ckptsync.life import Life
-from ckptsync.logger import log
-from ckptsync.progress import Progress
-from ckptsync.protocol.choose import Ask
-from ckptsync.protocol.heartbeat import Verdict
-from ckptsync.world import race
+from ckptsync.history.choose import Ask
+from ckptsync.history.heartbeat import Verdict
+from ckptsync.settings import Settings
+from ckptsync.sync.writer import Life
 
 _TICK: Final = 0.1
 
 
 async def _serve(parent: Connection, parent_id: int, run_dir: Path, settings: Settings) -> Verdict:
-    async with daemon.attached(run_dir, settings, Progress(), for_ever=False) as session:
+    async with watcher.attached(run_dir, settings, Progress(), for_ever=False) as session:
         life = Life(session)
 
         async def obey() -> None:
@@ -38,7 +39,7 @@ async def _serve(parent: Connection, parent_id: int, run_dir: Path, settings: Se
 
         async def work() -> Verdict:
             point = await life.resume(Ask()) if settings.resume else None
-            watching = asyncio.ensure_future(daemon.watch(life))
+            watching = asyncio.ensure_future(watcher.watch(life))
             await race(life.is_writer.wait(), asyncio.shield(watching))
             if life.is_writer.is_set():
                 # Only now: a wrong address should fail the start, and not leave a notebook hanging.
@@ -59,7 +60,7 @@ def main(parent: Connection, parent_id: int) -> None:
     # A scheduler signals every process of a job, and the parent's last save comes after that.
     signals.ignore()
     run_dir, settings = parent.recv()
-    logs.configure(settings.log_format)
+    log_output.configure(settings.log_format)
     try:
         verdict = asyncio.run(_serve(parent, parent_id, run_dir, settings))
     except (CkptsyncError, OSError) as error:

@@ -13,7 +13,7 @@ from typing import Final
 
 import filelock
 
-from ckptsync import paths
+from ckptsync.base import paths
 from ckptsync.detect.layouts.explicit import MARKER
 from ckptsync.errors import UsageError
 

@@ -2,7 +2,7 @@
 
 import gc
 
-from ckptsync import signals
+from ckptsync.base import signals
 
 
 def main() -> None:

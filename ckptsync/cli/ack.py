@@ -7,7 +7,7 @@ from ckptsync.cli.options import READING, WRITING, Dest, Named, Step
 from ckptsync.errors import UsageError
 
 if TYPE_CHECKING:
-    from ckptsync.config import Settings
+    from ckptsync.settings import Settings
 
 
 @command(*READING, *WRITING)

@@ -3,12 +3,12 @@ from typing import TYPE_CHECKING
 from ckptsync.cli.frame import command
 
 if TYPE_CHECKING:
-    from ckptsync.config import Settings
+    from ckptsync.settings import Settings
 
 
 @command()
 def demo(settings: "Settings") -> None:
     """With no set-up: a toy run is synced, killed, wiped and resumed."""
-    from ckptsync.demo import play
+    from ckptsync.cli.demo_script import play
 
     play()

@@ -7,7 +7,7 @@ from ckptsync.cli.options import MOVING, READING, WRITING, Dest, Json
 from ckptsync.errors import UsageError
 
 if TYPE_CHECKING:
-    from ckptsync.config import Settings
+    from ckptsync.settings import Settings
 
 # Someone is waiting for the answer, and a store that is down is one.
 _IMPATIENT: Final = {"retry_for": 3.0, "request_timeout": 10.0}
@@ -30,11 +30,11 @@ def doctor(
     """
     import json
 
-    from ckptsync.disk import Disk
-    from ckptsync.doctor import Doctor, Finding
-    from ckptsync.paths import shown
-    from ckptsync.progress import Progress
-    from ckptsync.runtime import connected
+    from ckptsync.base.paths import shown
+    from ckptsync.base.progress import Progress
+    from ckptsync.cli.doctor_checks import Doctor, Finding
+    from ckptsync.daemon.machine import connected
+    from ckptsync.disk.files import Disk
 
     amount = _bytes_in(size)
     defaults = {name: value for name, value in _IMPATIENT.items() if name not in settings.model_fields_set}
@@ -58,7 +58,7 @@ def doctor(
 def _bytes_in(text: str) -> int:
     from pydantic import TypeAdapter, ValidationError
 
-    from ckptsync.units import Size
+    from ckptsync.base.units import Size
 
     try:
         if (size := int(TypeAdapter(Size).validate_python(text))) <= _LARGEST_SIZE:

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Final
 
 from ckptsync.api.checkpoint import Checkpoint
+from ckptsync.base.log import log
+from ckptsync.base.units import counted
 from ckptsync.cli.frame import complete
 from ckptsync.errors import Damaged, NoCheckpoint, UsageError
 from ckptsync.job.command import Command
-from ckptsync.logger import log
-from ckptsync.units import counted
 
 _PAUSE_AFTER_FAILURE: Final = 1.0
 _TIME_TO_STOP: Final = 10.0

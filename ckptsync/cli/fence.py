@@ -9,13 +9,13 @@ from collections.abc import Awaitable
 
 import typer
 
-from ckptsync import flushes
+from ckptsync.base.log import log
+from ckptsync.base.tasks import race
 from ckptsync.cli.frame import report_failure
+from ckptsync.daemon import flush_requests
 from ckptsync.errors import NotOurs, cause_of
-from ckptsync.life import Life
-from ckptsync.logger import log
-from ckptsync.protocol.heartbeat import Verdict
-from ckptsync.world import race
+from ckptsync.history.heartbeat import Verdict
+from ckptsync.sync.writer import Life
 
 
 async def staying_if_fenced(life: Life, watching: Awaitable[Verdict]) -> Verdict:
@@ -34,5 +34,7 @@ async def staying_if_fenced(life: Life, watching: Awaitable[Verdict]) -> Verdict
         refusal = Verdict(safe=False, lines=(f"NOT safe: {error}",))
     session.progress.ready = False
     log.info("fenced; staying until SIGTERM", fence_file=str(fence_file))
-    await race(life.stopping.wait(), flushes.keep_answering(session.state.lock_dir, lambda: asyncio.sleep(0, refusal)))
+    await race(
+        life.stopping.wait(), flush_requests.keep_answering(session.state.lock_dir, lambda: asyncio.sleep(0, refusal))
+    )
     raise typer.Exit(NotOurs.exit_code)

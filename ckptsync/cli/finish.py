@@ -4,7 +4,7 @@ from ckptsync.cli.frame import command
 from ckptsync.cli.options import READING, WRITING, Dest, Timeout, duration
 
 if TYPE_CHECKING:
-    from ckptsync.config import Settings
+    from ckptsync.settings import Settings
 
 
 @command(*READING, *WRITING)

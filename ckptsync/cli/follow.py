@@ -8,7 +8,7 @@ from ckptsync.cli.wait import POLL
 from ckptsync.errors import CkptsyncError, UsageError
 
 if TYPE_CHECKING:
-    from ckptsync.config import Settings
+    from ckptsync.settings import Settings
 
 
 @command(POLL, *MOVING, *READING, *WRITING)

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Final, TypeVar
 
 import typer
 
-from ckptsync import signals
+from ckptsync.base import signals
+from ckptsync.base.paths import shown
 from ckptsync.cli.options import GENERAL, Flag
+from ckptsync.disk.full import is_full, no_room
 from ckptsync.errors import CkptsyncError, NotSafe, cause_of
-from ckptsync.no_room import is_full, no_room
-from ckptsync.paths import shown
 
 if TYPE_CHECKING:
-    from ckptsync.config import Settings
-    from ckptsync.progress import Progress
-    from ckptsync.protocol.heartbeat import Verdict
+    from ckptsync.base.progress import Progress
+    from ckptsync.history.heartbeat import Verdict
+    from ckptsync.settings import Settings
 
 T = TypeVar("T")
 
@@ -79,18 +79,18 @@ def _parameter(flag: Flag) -> inspect.Parameter:
 def _run(body: Callable[..., None], flags: dict[str, Any], arguments: dict[str, Any]) -> None:
     # structlog would load rich for a renderer that is not used, which takes a fifth of the start-up.
     with _hidden("rich"):
-        from ckptsync import logs
-    from ckptsync.config import Settings, load_settings
+        from ckptsync.base import log_output
+    from ckptsync.settings import Settings, load_settings
 
     def unchecked(name: str) -> Any:
         return flags.get(name) or os.environ.get(f"CKPTSYNC_{name.upper()}") or None
 
     # An error in the settings must itself reach the verdict file, and a collector that takes only JSON.
     settings = Settings(verdict_file=unchecked("verdict_file"))
-    logs.configure(unchecked("log_format") or "text")
+    log_output.configure(unchecked("log_format") or "text")
     try:
         settings = load_settings(flags)
-        logs.configure(settings.log_format)
+        log_output.configure(settings.log_format)
         body(settings, **arguments)
         sys.stdout.flush()
     except BrokenPipeError:
@@ -121,7 +121,7 @@ def _described(error: OSError) -> str:
 
 
 def report_failure(settings: "Settings", message: str) -> None:
-    from ckptsync.logger import log
+    from ckptsync.base.log import log
 
     log.error(message)
     _write_verdict(settings, [message])
@@ -129,7 +129,7 @@ def report_failure(settings: "Settings", message: str) -> None:
 
 def report(settings: "Settings", verdict: "Verdict") -> None:
     """Say what is safe and what is not, as the last lines."""
-    from ckptsync.logger import log
+    from ckptsync.base.log import log
 
     for line in verdict.lines:
         (log.error if line.startswith("NOT safe") else log.info)(line)
@@ -151,12 +151,12 @@ def _write_verdict(settings: "Settings", lines: Sequence[str]) -> None:
 
 @contextmanager
 def shown_progress(settings: "Settings", *, live: bool = True) -> Iterator["Progress"]:
-    from ckptsync.progress import Progress
+    from ckptsync.base.progress import Progress
 
     progress = Progress()
     # A script's `ckptsync watch &` has no stdin, and shares the terminal with a trainer's own progress bar.
     if live and os.isatty(0) and os.isatty(2) and settings.log_format == "text":
-        from ckptsync.live_view import live_view
+        from ckptsync.cli.live_view import live_view
 
         with live_view(progress):
             yield progress

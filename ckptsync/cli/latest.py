@@ -4,7 +4,7 @@ from ckptsync.cli.frame import command, print_path
 from ckptsync.cli.options import READING, BestBy, Dest, Json
 
 if TYPE_CHECKING:
-    from ckptsync.config import Settings
+    from ckptsync.settings import Settings
 
 
 @command(*READING)

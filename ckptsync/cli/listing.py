@@ -6,14 +6,14 @@ from datetime import UTC, datetime
 from ckptsync.api.checkpoint import Checkpoint
 from ckptsync.api.destination import Destination
 from ckptsync.api.engine import Engine
-from ckptsync.config import Settings
-from ckptsync.paths import shown
-from ckptsync.progress import Progress
-from ckptsync.protocol import keys
-from ckptsync.protocol.in_place import plain_key
-from ckptsync.protocol.pointer import Entry
+from ckptsync.base.paths import shown
+from ckptsync.base.progress import Progress
+from ckptsync.base.units import shown_size
+from ckptsync.format import keys
+from ckptsync.format.pointer import Entry
+from ckptsync.restore.remote_read import plain_key
+from ckptsync.settings import Settings
 from ckptsync.stores.spec import Location
-from ckptsync.units import shown_size
 
 
 def destination(settings: Settings, progress: Progress | None = None) -> Destination:

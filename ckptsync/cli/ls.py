@@ -4,7 +4,7 @@ from ckptsync.cli.frame import command
 from ckptsync.cli.options import READING, Dest, Json
 
 if TYPE_CHECKING:
-    from ckptsync.config import Settings
+    from ckptsync.settings import Settings
 
 
 @command(*READING)
@@ -12,8 +12,8 @@ def ls(settings: "Settings", dest: Dest = None, as_json: Json = False) -> None:
     """List the committed checkpoints, oldest first."""
     import json
 
+    from ckptsync.base.log import log
     from ckptsync.cli import listing
-    from ckptsync.logger import log
 
     with listing.destination(settings) as stored:
         found = stored.checkpoints()

@@ -26,7 +26,7 @@ def duration(flag: str, text: str | None) -> float | None:
     """For a flag that is not a setting."""
     from pydantic import TypeAdapter, ValidationError
 
-    from ckptsync.units import Duration
+    from ckptsync.base.units import Duration
 
     try:
         return None if text is None else float(TypeAdapter(Duration).validate_python(text))

@@ -2,15 +2,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Final
 
+from ckptsync.base.paths import shown
 from ckptsync.cli.frame import command
 from ckptsync.cli.options import DETECTING, Json, RunDir
 from ckptsync.errors import UsageError
-from ckptsync.paths import shown
 
 if TYPE_CHECKING:
-    from ckptsync.config import Settings
     from ckptsync.detect.model import Save, Survey
-    from ckptsync.watch.scan import Scan
+    from ckptsync.disk.scan import Scan
+    from ckptsync.settings import Settings
 
 _MOST_SERIES: Final = 20
 _MOST_OF_A_SERIES: Final = 3
@@ -25,10 +25,10 @@ def plan(settings: "Settings", run_dir: RunDir, as_json: Json = False) -> None:
 
     from ckptsync.detect import Detector
     from ckptsync.detect.model import Context
-    from ckptsync.disk import Disk
-    from ckptsync.state import run_directory
-    from ckptsync.watch.excludes import compile_excludes
-    from ckptsync.watch.scanner import Scanner
+    from ckptsync.disk.excludes import compile_excludes
+    from ckptsync.disk.files import Disk
+    from ckptsync.disk.scanner import Scanner
+    from ckptsync.workspace.state import run_directory
 
     root, disk = run_directory(run_dir), Disk()
     if not root.exists():
@@ -41,7 +41,7 @@ def plan(settings: "Settings", run_dir: RunDir, as_json: Json = False) -> None:
 
 def _latest(survey: "Survey") -> str | None:
     """What is only settling counts, since a sync would wait for it."""
-    from ckptsync.protocol.ordering import place_found
+    from ckptsync.history.ordering import place_found
 
     whole = [save for save in survey.saves if save.state in ("finished", "settling")]
     orders = place_found({save.path: save for save in whole}, 0, None)
@@ -130,7 +130,7 @@ def _loose(scan: "Scan", paths: Sequence[str]) -> list[str]:
 
 
 def _amount(scan: "Scan", paths: Sequence[str]) -> str:
-    from ckptsync.units import shown_size
+    from ckptsync.base.units import shown_size
 
     count = len(_files(scan, paths))
     return f"{count} file{'s' * (count != 1)}, {shown_size(_size(scan, paths))}"

@@ -6,7 +6,7 @@ from ckptsync.cli.frame import command
 from ckptsync.cli.options import READING, RETENTION, WRITING, Dest, Json, Named, Step
 
 if TYPE_CHECKING:
-    from ckptsync.config import Settings
+    from ckptsync.settings import Settings
 
 
 @command(*RETENTION, *READING, *WRITING)
@@ -30,10 +30,10 @@ def prune(
     """
     import json
 
+    from ckptsync.base.log import log
+    from ckptsync.base.paths import shown
     from ckptsync.cli import listing
-    from ckptsync.logger import log
-    from ckptsync.paths import shown
-    from ckptsync.protocol.policy import Policy, Reasons
+    from ckptsync.retention.policy import Policy, Reasons
 
     policy, is_named = Policy.of(settings), step is not None or checkpoint is not None
     with listing.destination(settings) as stored:

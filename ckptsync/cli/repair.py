@@ -4,14 +4,14 @@ from ckptsync.cli.frame import command
 from ckptsync.cli.options import READING, WRITING, Dest
 
 if TYPE_CHECKING:
-    from ckptsync.config import Settings
+    from ckptsync.settings import Settings
 
 
 @command(*READING, *WRITING)
 def repair(settings: "Settings", dest: Dest = None) -> None:
     """Build a deleted or damaged pointer again from the manifests, and list the checkpoints. Deletes nothing."""
+    from ckptsync.base.log import log
     from ckptsync.cli import listing
-    from ckptsync.logger import log
 
     with listing.destination(settings) as stored:
         if not stored.repair():

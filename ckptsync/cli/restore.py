@@ -7,7 +7,7 @@ from ckptsync.cli.options import MOVING, READING, STATE, BestBy, Dest, Named, St
 from ckptsync.errors import NoCheckpoint, UsageError
 
 if TYPE_CHECKING:
-    from ckptsync.config import Settings
+    from ckptsync.settings import Settings
 
 
 @command(*STATE, *MOVING, *READING)
@@ -27,7 +27,7 @@ def restore(
     Prints its local path. A file in a checkpoint's way is moved aside; a loose file that differs is left as it is.
     """
     from ckptsync.cli.listing import destination
-    from ckptsync.state import run_directory
+    from ckptsync.workspace.state import run_directory
 
     if "://" in directory:
         raise UsageError("DIR must be a local directory, and comes after the destination: restore s3://b/p ./copy")

@@ -4,7 +4,7 @@ from ckptsync.cli.frame import command, print_path
 from ckptsync.cli.options import WRITER, BestBy, Named, OptionalDest, RunDir, Step
 
 if TYPE_CHECKING:
-    from ckptsync.config import Settings
+    from ckptsync.settings import Settings
 
 
 @command(*WRITER, drains=True)
@@ -23,8 +23,8 @@ def resume(
     from pathlib import Path
 
     from ckptsync.cli.writer import live
-    from ckptsync.life import Life
-    from ckptsync.protocol.choose import Ask
+    from ckptsync.history.choose import Ask
+    from ckptsync.sync.writer import Life
 
     ask = Ask.of(step, checkpoint, best)
 

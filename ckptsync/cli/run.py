@@ -8,7 +8,7 @@ from ckptsync.cli.options import RETENTION, SYNCING, WRITER, Flag, RunDir
 from ckptsync.errors import UsageError
 
 if TYPE_CHECKING:
-    from ckptsync.config import Settings
+    from ckptsync.settings import Settings
 
 _JOB: Final = (
     Flag("requeue", None, "On SIGUSR1 or SIGUSR2: let CMD save, make that safe, and requeue the SLURM or LSF job."),
@@ -35,13 +35,13 @@ def run(settings: "Settings", run_dir: RunDir, words: _Words = None) -> None:
     import signal
     from functools import partial
 
-    from ckptsync import signals
-    from ckptsync.daemon import attached
+    from ckptsync.base import signals
+    from ckptsync.daemon.watcher import attached
     from ckptsync.job.command import require_runnable
     from ckptsync.job.orphans import reap_as_init
     from ckptsync.job.schedulers import requeue_command
     from ckptsync.job.supervisor import Job, Supervisor
-    from ckptsync.state import run_directory
+    from ckptsync.workspace.state import run_directory
 
     dest, argv = _split(words or [])
     settings = settings.model_copy(update={"dest": settings.dest if dest is None else dest, "take_over": None})

@@ -4,7 +4,7 @@ from ckptsync.cli.frame import command, complete
 from ckptsync.cli.options import READING, Dest, Json
 
 if TYPE_CHECKING:
-    from ckptsync.config import Settings
+    from ckptsync.settings import Settings
 
 
 @command(*READING)
@@ -13,7 +13,7 @@ def status(settings: "Settings", dest: Dest = None, as_json: Json = False) -> No
     import json
 
     from ckptsync.cli.status_report import Report
-    from ckptsync.reading import reader
+    from ckptsync.daemon.reader import reader
 
     with reader(settings) as source:
         report = complete(Report.of(source.ledger))

@@ -7,17 +7,17 @@ from typing import Final, Self
 
 import humanize
 
+from ckptsync.base.paths import shown
+from ckptsync.base.units import counted, shown_size
 from ckptsync.cli import listing
 from ckptsync.errors import NoCheckpoint
-from ckptsync.paths import shown
-from ckptsync.protocol.ending import WriterState, writer_state
-from ckptsync.protocol.heartbeat import Heartbeat, last_of
-from ckptsync.protocol.ledger import Ledger
-from ckptsync.protocol.ordering import Setback
-from ckptsync.protocol.pointer import Timing
-from ckptsync.protocol.run import Run
+from ckptsync.format.pointer import Timing
+from ckptsync.format.run import Run
+from ckptsync.history.ending import WriterState, writer_state
+from ckptsync.history.heartbeat import Heartbeat, last_of
+from ckptsync.history.ordering import Setback
+from ckptsync.history.pointer_store import Ledger
 from ckptsync.stores.spec import Location
-from ckptsync.units import counted, shown_size
 
 _OUTCOMES: Final = ("done", "skipped", "failed", "pending")
 _MOST_RANKS: Final = 32

@@ -7,7 +7,7 @@ from ckptsync.cli.options import MOVING, READING, Dest, Json, Named, Step
 from ckptsync.errors import Damaged, UsageError
 
 if TYPE_CHECKING:
-    from ckptsync.config import Settings
+    from ckptsync.settings import Settings
 
 _FLAWS_SHOWN: Final = 10
 
@@ -24,13 +24,13 @@ def verify(
     """Read the newest checkpoint back, or others, and check every hash. Exits 6 on damage."""
     import json
 
+    from ckptsync.base.paths import shown
     from ckptsync.cli import listing
-    from ckptsync.paths import shown
-    from ckptsync.protocol.choose import Ask, before, find
-    from ckptsync.protocol.download import newest_good
-    from ckptsync.protocol.pointer import Entry
-    from ckptsync.protocol.verify import flaws_of
-    from ckptsync.reading import Reader, reader
+    from ckptsync.daemon.reader import Reader, reader
+    from ckptsync.format.pointer import Entry
+    from ckptsync.history.choose import Ask, before, find
+    from ckptsync.restore.download import newest_good
+    from ckptsync.restore.verify import flaws_of
 
     ask = Ask(step, checkpoint)
     if everything and ask:

@@ -6,7 +6,7 @@ from ckptsync.cli.frame import command, print_path
 from ckptsync.cli.options import READING, Dest, Flag, Json, Timeout, duration
 
 if TYPE_CHECKING:
-    from ckptsync.config import Settings
+    from ckptsync.settings import Settings
 
 
 POLL = Flag("poll", "DURATION", "The longest time between two looks at the destination (1s).")

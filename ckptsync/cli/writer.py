@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from ckptsync import signals
+from ckptsync.base import signals
 from ckptsync.cli.frame import shown_progress
-from ckptsync.config import Settings
-from ckptsync.daemon import attached
-from ckptsync.life import Life
-from ckptsync.state import run_directory
+from ckptsync.daemon.watcher import attached
+from ckptsync.settings import Settings
+from ckptsync.sync.writer import Life
+from ckptsync.workspace.state import run_directory
 
 T = TypeVar("T")
 

@@ -6,18 +6,18 @@ from dataclasses import replace
 
 from ckptsync.detect import flags, rewrite
 from ckptsync.detect.claim import Candidate, Claim
+from ckptsync.detect.completeness import Judge, Memory
 from ckptsync.detect.describe import describe, role_of, with_pointers
-from ckptsync.detect.disk import Disk, Readings
 from ckptsync.detect.draft import Draft
 from ckptsync.detect.find import Finder
-from ckptsync.detect.judge import Judge, Memory
 from ckptsync.detect.links import linked
 from ckptsync.detect.model import Context, Known, Opener, Rules, Save, Survey, TrainerPointer
 from ckptsync.detect.names import base, is_payload
 from ckptsync.detect.numbers import guessed_step
 from ckptsync.detect.pointers import Places, links_into_saves, read_pointer
-from ckptsync.detect.standstill import Standstill
-from ckptsync.watch.scan import Scan
+from ckptsync.detect.tree import Disk, Readings
+from ckptsync.detect.unchanged import Standstill
+from ckptsync.disk.scan import Scan
 
 
 class Detector:

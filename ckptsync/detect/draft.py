@@ -6,8 +6,8 @@ from functools import cached_property
 from itertools import chain
 from typing import Final
 
+from ckptsync.base.paths import link_stays_inside, why_unrestorable
 from ckptsync.detect.claim import Candidate, Claim, some
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.formats import Verdict, purpose
 from ckptsync.detect.model import Known, State
 from ckptsync.detect.names import (
@@ -25,9 +25,9 @@ from ckptsync.detect.names import (
 )
 from ckptsync.detect.numbers import numbers_in
 from ckptsync.detect.shape import Shape, is_by_product, name_within
-from ckptsync.paths import link_stays_inside, why_unrestorable
-from ckptsync.watch.excludes import final_name
-from ckptsync.watch.scan import Stamp
+from ckptsync.detect.tree import Disk
+from ckptsync.disk.excludes import final_name
+from ckptsync.disk.scan import Stamp
 
 # State that follows a save by longer than this was added by someone else.
 _AFTERTHOUGHT_NS: Final = 600 * 10**9

@@ -4,17 +4,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Final
 
+from ckptsync.base.paths import parents
 from ckptsync.detect import follower, formats, layouts, names, side_by_side
 from ckptsync.detect.claim import Candidate, Claim
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.flags import Globs
 from ckptsync.detect.layouts import accelerate, explicit, huggingface, keras, marked, nemo, tensorflow
 from ckptsync.detect.model import Known
 from ckptsync.detect.names import base, is_counted, is_helper, is_payload, join, kind_of, parent, words
 from ckptsync.detect.numbers import numbers_in, pattern, serial_number, series_now, series_of, split_suffix
 from ckptsync.detect.shape import is_by_product
-from ckptsync.paths import parents
-from ckptsync.watch.excludes import final_name
+from ckptsync.detect.tree import Disk
+from ckptsync.disk.excludes import final_name
 
 # Experiment trackers keep copies of checkpoints, and links to them. Packages ship weights.
 NOT_SEARCHED: Final = ("wandb", "mlruns", "site-packages")

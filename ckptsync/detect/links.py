@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Collection, Iterable
 
-from ckptsync import paths
+from ckptsync.base import paths
 from ckptsync.detect.names import base, is_payload, parent
 from ckptsync.detect.side_by_side import key_of
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import BinaryIO, Literal
 
-from ckptsync.watch.scan import Stamp
+from ckptsync.disk.scan import Stamp
 
 Opener = Callable[[str], AbstractContextManager[BinaryIO]]
 """Opens a file of the run directory for reading, or raises `OSError`. Detection has no other way to the disk."""

@@ -6,14 +6,14 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Final
 
+from ckptsync.base.paths import parents
 from ckptsync.detect import names
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.find import NOT_SEARCHED
 from ckptsync.detect.layouts import megatron, ray, tensorflow
 from ckptsync.detect.model import TrainerPointer
 from ckptsync.detect.names import base, join, kind_of, parent
 from ckptsync.detect.numbers import guessed_step, series_of, split_suffix
-from ckptsync.paths import parents
+from ckptsync.detect.tree import Disk
 
 _LARGEST: Final = 4096
 _SUFFIXES: Final = ("", ".txt", ".dat", ".ptr", ".path", ".link", ".ref", ".tag", ".latest", ".last")

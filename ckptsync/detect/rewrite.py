@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Final, Literal
 
 from ckptsync.detect.claim import some
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.draft import Draft
 from ckptsync.detect.model import Known
 from ckptsync.detect.names import base, is_essential, is_helper, kind_of
 from ckptsync.detect.numbers import numbers_in
 from ckptsync.detect.shape import is_by_product
-from ckptsync.watch.scan import Stamp
+from ckptsync.detect.tree import Disk
+from ckptsync.disk.scan import Stamp
 
 Stamps = Mapping[str, Stamp]
 

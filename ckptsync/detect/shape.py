@@ -7,7 +7,7 @@ from typing import Final
 
 from ckptsync.detect.names import base, is_dump_directory, kind_of
 from ckptsync.detect.numbers import pattern
-from ckptsync.watch.scan import Stamp
+from ckptsync.disk.scan import Stamp
 
 _PAGE: Final = 4096
 _LEAST_COMPARED: Final = 512

@@ -12,12 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
+from ckptsync.base.log import log
+from ckptsync.base.paths import shown
+from ckptsync.base.tasks import wait_at_most
+from ckptsync.base.threads import Threads
 from ckptsync.errors import CkptsyncError
 from ckptsync.job import keeper
-from ckptsync.logger import log
-from ckptsync.paths import shown
-from ckptsync.threads import Threads
-from ckptsync.world import wait_at_most
 
 # The keeper's command line must not name ckptsync, in a path either. `pkill -f ckptsync` would signal both of us, which
 # would pass for a signal to everyone, and the command would never get it.

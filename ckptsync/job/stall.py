@@ -3,8 +3,8 @@
 import asyncio
 from typing import Final
 
-from ckptsync.session import Session
-from ckptsync.watch.scanner import Scanner
+from ckptsync.disk.scanner import Scanner
+from ckptsync.workspace.workspace import Session
 
 _LOOKS: Final = 8
 

@@ -9,22 +9,22 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Final
 
-from ckptsync import signals
-from ckptsync.config import handed_on
+from ckptsync.base import signals
+from ckptsync.base.log import log
+from ckptsync.base.tasks import Pulse, race, wait_at_most
 from ckptsync.errors import CkptsyncError, NotOurs, NotSafe
-from ckptsync.group.joining import is_knocked, knock
+from ckptsync.format.run import Run
+from ckptsync.history.choose import Ask
+from ckptsync.history.heartbeat import Verdict, last_of
 from ckptsync.job.command import Command
 from ckptsync.job.schedulers import requeue
-from ckptsync.job.sidecar import Sidecar
 from ckptsync.job.stall import until_stalled
-from ckptsync.life import Life
-from ckptsync.logger import log
-from ckptsync.protocol.choose import Ask
-from ckptsync.protocol.heartbeat import Verdict, last_of
-from ckptsync.protocol.resume import ResumePoint
-from ckptsync.protocol.run import Run
-from ckptsync.session import Session
-from ckptsync.world import Pulse, race, wait_at_most
+from ckptsync.job.watcher import Sidecar
+from ckptsync.nodes.joining import is_knocked, knock
+from ckptsync.resume.takeover import ResumePoint
+from ckptsync.settings import handed_on
+from ckptsync.sync.writer import Life
+from ckptsync.workspace.workspace import Session
 
 STALLED: Final = 124
 """The exit code, as `timeout` has it."""

@@ -3,7 +3,7 @@
 import threading
 
 from ckptsync.stores.base import Store
-from ckptsync.stores.s3_signing import Access, Ask, FindAccess
+from ckptsync.stores.s3.signing import Access, Ask, FindAccess
 from ckptsync.stores.single_writer import SingleWriter
 from ckptsync.stores.spec import StoreSpec
 
@@ -24,7 +24,7 @@ def access_finder(spec: StoreSpec) -> FindAccess:
     def find(ask: Ask) -> Access:
         nonlocal finder
         with lock:
-            from ckptsync.stores.s3_access import AccessFinder
+            from ckptsync.stores.s3.access import AccessFinder
 
             finder = finder or AccessFinder(spec)
             return finder(ask)
@@ -36,18 +36,18 @@ def _adapter(spec: StoreSpec, find_access: FindAccess) -> Store:
     # Each SDK costs over half a second and 40 MiB to import.
     match spec.location.scheme:
         case "file":
-            from ckptsync.stores.local import LocalStore
+            from ckptsync.stores.local.store import LocalStore
 
             return LocalStore(spec)
         case "s3":
-            from ckptsync.stores.s3 import S3Store
+            from ckptsync.stores.s3.store import S3Store
 
             return S3Store(spec, find_access)
         case "gs":
-            from ckptsync.stores.gcs import GcsStore
+            from ckptsync.stores.gcs.store import GcsStore
 
             return GcsStore(spec)
         case "az":
-            from ckptsync.stores.azure import AzureStore
+            from ckptsync.stores.azure.store import AzureStore
 
             return AzureStore(spec)

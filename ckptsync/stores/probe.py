@@ -5,7 +5,7 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from ckptsync.logger import log
+from ckptsync.base.log import log
 from ckptsync.stores import open_store
 from ckptsync.stores.base import (
     SCRATCH,
@@ -20,7 +20,7 @@ from ckptsync.stores.base import (
     Transient,
     Version,
 )
-from ckptsync.stores.s3_signing import FindAccess
+from ckptsync.stores.s3.signing import FindAccess
 from ckptsync.stores.spec import StoreSpec
 
 # GCS takes one write a second to a name.

@@ -1,1 +1,1 @@
-"""Pins, the queue, worker processes and hashing: how bytes get from the disk to the store and back."""
+"""Moves blocks between the disk and a store, in worker processes, and retries."""

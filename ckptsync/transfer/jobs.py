@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Final, cast
 
-from ckptsync.disk import GONE, Disk
+from ckptsync.disk.files import GONE, Disk
+from ckptsync.disk.scan import Stamp
+from ckptsync.format.blocks import Block
 from ckptsync.stores.base import (
     DIGEST,
     MIN_PART_SIZE,
@@ -20,8 +22,6 @@ from ckptsync.stores.base import (
     Store,
     new_checksum,
 )
-from ckptsync.transfer.blocks import Block
-from ckptsync.watch.scan import Stamp
 
 _CHUNK: Final = 1 << 20
 

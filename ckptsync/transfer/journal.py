@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ckptsync.disk import Disk
+from ckptsync.disk.files import Disk
 
 
 @dataclass

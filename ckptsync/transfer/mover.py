@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Final
 
+from ckptsync.base.log import log
+from ckptsync.base.tasks import each
 from ckptsync.errors import CkptsyncError, Damaged
-from ckptsync.logger import log
+from ckptsync.format.blocks import Block, block_size_for, cut
 from ckptsync.stores.base import (
     DIGEST,
     CannotCopy,
@@ -21,14 +23,12 @@ from ckptsync.stores.base import (
     StoreError,
     UploadGone,
 )
-from ckptsync.stores.remote import Remote
 from ckptsync.transfer import jobs
-from ckptsync.transfer.blocks import Block, block_size_for, cut
+from ckptsync.transfer.client import Remote
 from ckptsync.transfer.jobs import Source, SourceChanged
 from ckptsync.transfer.journal import Journal, Parts
 from ckptsync.transfer.link import Lane, Link
 from ckptsync.transfer.reuse import Basis
-from ckptsync.world import each
 
 _FRESH_STARTS: Final = 5
 

@@ -12,14 +12,14 @@ from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Final, TypeVar
 
-from ckptsync.courtesy import lower_priority
-from ckptsync.disk import Disk
-from ckptsync.logger import log
+from ckptsync.base.log import log
+from ckptsync.daemon.priority import lower_priority
+from ckptsync.disk.files import Disk
 from ckptsync.stores.base import Transient
-from ckptsync.stores.s3_signing import FindAccess
+from ckptsync.stores.s3.signing import FindAccess
 from ckptsync.stores.spec import StoreSpec
 from ckptsync.transfer import worker
-from ckptsync.world import Job
+from ckptsync.transfer.runtime import Job
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final
 
+from ckptsync.format.blocks import Block
 from ckptsync.stores.base import Stat
-from ckptsync.transfer.blocks import Block
 
 _FAILURES_BORNE: Final = 3
 _MOST_SAMPLES: Final = 8

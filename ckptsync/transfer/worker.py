@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any, Final, cast
 
 from ckptsync.errors import CkptsyncError
 from ckptsync.stores import open_store
-from ckptsync.stores.s3_signing import Access, Ask
+from ckptsync.stores.s3.signing import Access, Ask
 from ckptsync.transfer.jobs import SourceChanged
 
 if TYPE_CHECKING:
-    from ckptsync.world import Job
+    from ckptsync.transfer.runtime import Job
 
 # A scheduler signals every process of a job at once, and that is just when the drain needs its workers.
 IGNORED_SIGNALS: Final = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)

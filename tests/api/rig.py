@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 import ckptsync
-from ckptsync import daemon
-from ckptsync.config import Settings
-from ckptsync.life import Life
-from ckptsync.progress import Progress
-from ckptsync.protocol.choose import Ask
-from ckptsync.runtime import RealWorld
+from ckptsync.base.progress import Progress
+from ckptsync.daemon import watcher
+from ckptsync.daemon.machine import RealWorld
+from ckptsync.history.choose import Ask
+from ckptsync.settings import Settings
+from ckptsync.sync.writer import Life
 from ckptsync.transfer.pool import Pool
 from tests.support import layouts
 from tests.support.cli import tree
@@ -54,7 +54,7 @@ class Rig:
     def _live(self, task, settings: dict):
         async def main():
             given = Settings(dest=self.bucket.url, **_QUICK | settings)
-            async with daemon.attached(self.run, given, Progress(), for_ever=False) as session:
+            async with watcher.attached(self.run, given, Progress(), for_ever=False) as session:
                 return await task(Life(session))
 
         return asyncio.run(main())
@@ -80,7 +80,7 @@ class Rig:
         started, stop, outcome, lives = threading.Event(), threading.Event(), [], []
 
         async def task(life: Life):
-            watching = asyncio.ensure_future(daemon.watch(life))
+            watching = asyncio.ensure_future(watcher.watch(life))
             lives.append(life)
             while not stop.is_set() and not watching.done():
                 if life.session.progress.ready:

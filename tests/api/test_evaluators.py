@@ -11,7 +11,7 @@ import pytest
 
 import ckptsync
 from ckptsync.stores.base import StoreError, Transient
-from ckptsync.stores.local import LocalStore
+from ckptsync.stores.local.store import LocalStore
 from tests.api.rig import weights
 from tests.support import layouts
 from tests.support.objects import put

@@ -16,10 +16,10 @@ import pytest
 
 import ckptsync
 from ckptsync.cli import listing
-from ckptsync.protocol import keys
-from ckptsync.protocol.publish import Publisher
+from ckptsync.format import keys
+from ckptsync.history.publish import Publisher
 from ckptsync.stores.base import MIN_PART_SIZE, Denied, StoreError
-from ckptsync.stores.local import LocalStore
+from ckptsync.stores.local.store import LocalStore
 from ckptsync.stores.spec import Location
 from tests.api.rig import weights
 from tests.support import layouts

@@ -11,7 +11,7 @@ from pathlib import Path
 from ckptsync import cli
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__, "ckptsync.cli.app", "ckptsync.cli.writer", "ckptsync.stores.s3"])
+_context.set_forkserver_preload([__name__, "ckptsync.cli.app", "ckptsync.cli.writer", "ckptsync.stores.s3.store"])
 
 
 def ckptsync(*arguments):

@@ -10,9 +10,9 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from ckptsync.config import Settings
-from ckptsync.protocol.choose import Ask
-from ckptsync.reading import reader
+from ckptsync.daemon.reader import reader
+from ckptsync.history.choose import Ask
+from ckptsync.settings import Settings
 from tests.campaign import trainer
 from tests.campaign.processes import Child, ckptsync
 from tests.support.servers import wait_until

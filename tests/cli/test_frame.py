@@ -11,7 +11,7 @@ import typer
 
 from ckptsync.cli import options
 from ckptsync.cli.app import app
-from ckptsync.config import Settings
+from ckptsync.settings import Settings
 from tests.daemon.runs import save_file
 from tests.support.cli import PATIENCE
 
@@ -24,7 +24,7 @@ def test_help_imports_nothing_heavy(cli, arguments, typer_needs):
     helped = cli.spawn(sys.executable, "-X", "importtime", "-m", "ckptsync", *arguments).wait()
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in helped.stderr.splitlines()}
     heavy = {"boto3", "botocore", "google", "azure", "pydantic", "structlog", "watchdog", "rich", "asyncio", "torch"}
-    assert "typer" in imported and imported & heavy <= typer_needs and "ckptsync.config" not in helped.stderr
+    assert "typer" in imported and imported & heavy <= typer_needs and "ckptsync.settings" not in helped.stderr
     assert helped.stdout.startswith("Usage: ckptsync")
 
 

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from ckptsync.config import Address, Settings, load_settings
 from ckptsync.errors import UsageError
+from ckptsync.settings import Address, Settings, load_settings
 
 pytestmark = pytest.mark.quick
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from ckptsync import flushes
-from ckptsync.state import state_root
+from ckptsync.daemon import flush_requests
+from ckptsync.workspace.state import state_root
 from tests.support.cli import PATIENCE, Cli, tree
 from tests.support.files import dcp_metadata, torch_zip
 from tests.support.proxy import Proxy, Reset
@@ -48,7 +48,7 @@ def wipe(run: Path) -> None:
 
 def flush(run: Path) -> None:
     """`ckptsync flush`, without the second that a process takes to start."""
-    verdict = flushes.ask(state_root(run, None), run, PATIENCE)
+    verdict = flush_requests.ask(state_root(run, None), run, PATIENCE)
     assert verdict.safe, verdict.lines
 
 

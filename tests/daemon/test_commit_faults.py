@@ -7,9 +7,9 @@ import threading
 
 import pytest
 
-from ckptsync.config import Settings
-from ckptsync.protocol.choose import Ask
-from ckptsync.reading import reader
+from ckptsync.daemon.reader import reader
+from ckptsync.history.choose import Ask
+from ckptsync.settings import Settings
 from tests.daemon.runs import MIB, flush, is_part, save_shards, slow
 from tests.support.cli import tree
 from tests.support.proxy import Reset

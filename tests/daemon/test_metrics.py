@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from ckptsync.config import Settings
-from ckptsync.metrics import serving
-from ckptsync.progress import Progress
+from ckptsync.base.progress import Progress
+from ckptsync.daemon.metrics import serving
+from ckptsync.settings import Settings
 from tests.daemon.runs import METRICS, flush, outage, save_file, save_shards, slow, wipe
 from tests.support.servers import free_port
 

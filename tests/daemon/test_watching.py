@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from ckptsync.disk import Disk
-from ckptsync.watch.excludes import compile_excludes
-from ckptsync.watch.scanner import Scanner
+from ckptsync.disk.excludes import compile_excludes
+from ckptsync.disk.files import Disk
+from ckptsync.disk.scanner import Scanner
 from tests.daemon.machines import with_inotify_watches
 from tests.daemon.runs import MIB, flush, is_part, is_running, save_file, save_shards
 from tests.support.proxy import Hang, first

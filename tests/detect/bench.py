@@ -7,8 +7,8 @@ from typing import BinaryIO
 
 from ckptsync.detect import Detector
 from ckptsync.detect.model import Context, Known, Rules, Save, Survey
-from ckptsync.watch.excludes import compile_excludes
-from ckptsync.watch.scan import Node, Scan
+from ckptsync.disk.excludes import compile_excludes
+from ckptsync.disk.scan import Node, Scan
 from tests.support.layouts import Operations, write
 
 SETTLE = 10.0

@@ -9,8 +9,8 @@ import pytest
 from ckptsync.detect import Detector
 from ckptsync.detect.layouts import explicit
 from ckptsync.detect.model import Context, Known, Rules
-from ckptsync.watch.excludes import compile_excludes
-from ckptsync.watch.scan import Node, Scan
+from ckptsync.disk.excludes import compile_excludes
+from ckptsync.disk.scan import Node, Scan
 from tests.support import files, layouts
 
 DIRECTORIES = f"""checkpoint-1 checkpoint-2 checkpoints checkpoint_1 step-1 step-2 1 0 last best model optimizer batched

@@ -10,7 +10,7 @@ import pytest
 
 from ckptsync.detect import Detector
 from ckptsync.detect.model import Context, Rules
-from ckptsync.watch.scan import Node, Scan
+from ckptsync.disk.scan import Node, Scan
 from tests.support import files, layouts
 
 WEIGHTS = files.torch_zip(0)

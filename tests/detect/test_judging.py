@@ -7,7 +7,7 @@ from itertools import islice
 
 import pytest
 
-from ckptsync.watch.excludes import compile_excludes
+from ckptsync.disk.excludes import compile_excludes
 from tests.detect.bench import SETTLE, Bench
 from tests.support import files, layouts
 

@@ -12,8 +12,8 @@ import pytest
 
 from ckptsync.detect import formats
 from ckptsync.detect.formats import json_file, opcodes
-from ckptsync.disk import Disk
-from ckptsync.protocol.manifest import Member
+from ckptsync.disk.files import Disk
+from ckptsync.format.manifest import Member
 from tests.detect.bench import SETTLE, Bench
 from tests.support import layouts
 

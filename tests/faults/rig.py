@@ -11,16 +11,16 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from ckptsync.config import Settings
-from ckptsync.disk import Disk
-from ckptsync.progress import Progress
-from ckptsync.protocol import keys
-from ckptsync.protocol.choose import Ask
-from ckptsync.protocol.ledger import Ledger
-from ckptsync.reading import Reader
-from ckptsync.runtime import RealWorld
+from ckptsync.base.progress import Progress
+from ckptsync.daemon.machine import RealWorld
+from ckptsync.daemon.reader import Reader
+from ckptsync.disk.files import Disk
+from ckptsync.format import keys
+from ckptsync.history.choose import Ask
+from ckptsync.history.pointer_store import Ledger
+from ckptsync.settings import Settings
 from ckptsync.stores.base import MIN_PART_SIZE, NotFound
-from ckptsync.stores.remote import Remote
+from ckptsync.transfer.client import Remote
 from ckptsync.transfer.link import Link
 from ckptsync.transfer.mover import Mover
 from tests.support.cli import tree

@@ -10,10 +10,10 @@ from dataclasses import replace
 
 import pytest
 
-from ckptsync.disk import Disk
+from ckptsync.disk.files import Disk
+from ckptsync.format.blocks import Block
 from ckptsync.stores.base import MIN_PART_SIZE, Conflict, Expect, StoreError
 from ckptsync.transfer import jobs
-from ckptsync.transfer.blocks import Block
 from ckptsync.transfer.jobs import Source
 from ckptsync.transfer.journal import Journal
 from ckptsync.transfer.mover import Upload

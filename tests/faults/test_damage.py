@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from ckptsync.errors import Damaged
-from ckptsync.protocol import keys
-from ckptsync.protocol.verify import flaws_of
+from ckptsync.format import keys
+from ckptsync.restore.verify import flaws_of
 from tests.faults.rig import MARKED, TWO_PARTS, committed, differing, in_process, restored, save
 from tests.support.cli import tree
 from tests.support.objects import put, read

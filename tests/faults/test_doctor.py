@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from ckptsync.doctor import Doctor
-from ckptsync.protocol import keys
+from ckptsync.cli.doctor_checks import Doctor
+from ckptsync.format import keys
 from tests.faults.rig import in_process, is_download, is_part, unfinished_uploads
 from tests.support.objects import put
 from tests.support.proxy import FlipReplyByte, Refuse, Reset, RewriteHeaders, first

@@ -6,7 +6,7 @@ import time
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from ckptsync.protocol import keys
+from ckptsync.format import keys
 from tests.faults.rig import (
     FOUR_PARTS,
     MARKED,

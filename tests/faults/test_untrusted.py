@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from structlog.testing import capture_logs
 
-from ckptsync import paths
+from ckptsync.base import paths
 from ckptsync.errors import CkptsyncError, Damaged
-from ckptsync.protocol import keys
-from ckptsync.protocol.documents import NewerFormat
-from ckptsync.protocol.manifest import Manifest
-from ckptsync.protocol.pointer import Pointer
+from ckptsync.format import keys
+from ckptsync.format.documents import NewerFormat
+from ckptsync.format.manifest import Manifest
+from ckptsync.format.pointer import Pointer
 from tests.faults.rig import restored
 from tests.support.cli import tree
 from tests.support.objects import put

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from ckptsync.config import Settings
 from ckptsync.errors import UsageError
-from ckptsync.group.launcher import with_place
+from ckptsync.nodes.launcher import with_place
+from ckptsync.settings import Settings
 from tests.support.cli import tree
 
 STEP = {"SLURM_STEP_ID": "0", "SLURM_NODEID": "2", "SLURM_STEP_NUM_NODES": "4", "SLURM_JOB_NUM_NODES": "8"}

@@ -1,7 +1,7 @@
 import json
 import sys
 
-from ckptsync.config import Settings
+from ckptsync.settings import Settings
 
 SCRIPT = """
 import ckptsync, os, sys

@@ -164,7 +164,7 @@ def test_values_that_cannot_work_are_refused(values, cause):
 
 def test_every_option_and_variable_is_a_setting():
     """ckptsync ignores a variable that it does not know, so nothing else would notice a renamed one."""
-    from ckptsync.config import Settings
+    from ckptsync.settings import Settings
 
     options = json.loads((CHART / "values.schema.json").read_text())["properties"]["options"]["propertyNames"]["enum"]
     group = RUN | {"nodes": 2, "runDir": "/data", "options": dict.fromkeys(options, "1")}

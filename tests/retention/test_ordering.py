@@ -5,7 +5,7 @@ from itertools import permutations
 import pytest
 
 from ckptsync.detect.model import Save
-from ckptsync.protocol.ordering import Placed, Setback, higher_than, place, place_found
+from ckptsync.history.ordering import Placed, Setback, higher_than, place, place_found
 from tests.retention.test_rules import EMPTY, commit
 
 pytestmark = pytest.mark.quick

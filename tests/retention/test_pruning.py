@@ -9,9 +9,10 @@ import threading
 import pytest
 
 import ckptsync
-from ckptsync.protocol import keys, retention
+from ckptsync.format import keys
+from ckptsync.retention import pruning
 from ckptsync.stores.base import Denied, StoreError
-from ckptsync.stores.local import LocalStore
+from ckptsync.stores.local.store import LocalStore
 from tests.api.rig import weights
 from tests.support import layouts
 from tests.support.cli import tree
@@ -30,7 +31,7 @@ def test_the_bucket_stays_bounded_and_nothing_is_stray(any_rig):
 
 
 def test_fifty_checkpoints_leave_three_and_a_pointer_that_stops_growing(rig, monkeypatch):
-    monkeypatch.setattr(retention, "RECENT_REMEMBERED", 4)
+    monkeypatch.setattr(pruning, "RECENT_REMEMBERED", 4)
     with rig.watching(keep_last=3):
         for step in range(1, 51):
             rig.save(step)
@@ -62,7 +63,7 @@ def test_each_kind_of_checkpoint_goes_whole(rig, layout, others):
 
 @pytest.mark.quick
 def test_one_that_is_still_on_disk_is_not_sent_again_by_any_later_writer(rig, monkeypatch):
-    monkeypatch.setattr(retention, "RECENT_REMEMBERED", 1)
+    monkeypatch.setattr(pruning, "RECENT_REMEMBERED", 1)
     rig.save(1, 2, 3, 4)
     rig.sync(keep_last=1)
     assert rig.sync().commits == 0
@@ -266,7 +267,7 @@ def test_a_bucket_copied_without_metadata_is_pruned_and_a_strangers_object_stays
 
 
 def test_more_are_pruned_than_one_swap_may_drop(rig, monkeypatch):
-    monkeypatch.setattr(retention, "MOST_UNSWEPT", 2)
+    monkeypatch.setattr(pruning, "MOST_UNSWEPT", 2)
     rig.save(*range(1, 9))
     rig.sync(keep_last=5)
     assert rig.steps() == [4, 5, 6, 7, 8]

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckptsync.config import best
-from ckptsync.protocol.pointer import Entry, Pointer
-from ckptsync.protocol.policy import Policy, expired, reasons_to_keep
-from ckptsync.protocol.run import Run
+from ckptsync.format.pointer import Entry, Pointer
+from ckptsync.format.run import Run
+from ckptsync.retention.policy import Policy, expired, reasons_to_keep
+from ckptsync.settings import best
 
 pytestmark = pytest.mark.quick
 

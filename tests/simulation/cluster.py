@@ -4,9 +4,9 @@ import asyncio
 import itertools
 import random
 
-from ckptsync.config import Settings
 from ckptsync.errors import GroupEnded
-from ckptsync.protocol.choose import Ask
+from ckptsync.history.choose import Ask
+from ckptsync.settings import Settings
 from tests.simulation.disk import RUN, Volume
 from tests.simulation.loop import Clock, Loop, Violation, require
 from tests.simulation.miniature import miniature

@@ -6,7 +6,7 @@ import os
 from asyncio import CancelledError
 from contextlib import nullcontext
 
-from ckptsync.watch.scan import Node, Stamp
+from ckptsync.disk.scan import Node, Stamp
 
 RUN = "/scratch/run"
 _TICK_NS = 4_000_000

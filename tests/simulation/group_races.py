@@ -3,7 +3,7 @@
 import asyncio
 from unittest import mock
 
-from ckptsync.group import lead
+from ckptsync.nodes import node_0
 from ckptsync.stores.base import NotFound
 from tests.simulation import guards
 from tests.simulation.disk import RUN
@@ -18,7 +18,7 @@ _ANSWERS = ".ckptsync/group/answers/"
 @race(guards.files_are_only_ever_created, "P2: step-1/random_state.bin .* lost", Style("marker", clashes=True))
 async def two_nodes_upload_one_path_with_different_bytes(sim):
     # As in a checkpoint with more files than node 0's call can name.
-    with mock.patch.object(lead, "_MOST_TAKEN", 0):
+    with mock.patch.object(node_0, "_MOST_TAKEN", 0):
         job = await sim.started(2, saves=1)
     await sim.check_restore(job.trainer.last)
 

@@ -5,32 +5,35 @@ from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
-from ckptsync import life
 from ckptsync.detect import rewrite
+from ckptsync.detect.completeness import Judge
 from ckptsync.detect.draft import Draft
-from ckptsync.detect.judge import Judge
-from ckptsync.early.stream import Stream
-from ckptsync.group import lead, window
-from ckptsync.group.follower import Follower
-from ckptsync.group.lead import Lead
-from ckptsync.intake import Intake
-from ckptsync.protocol import bases, commit, keys, resume, retention
-from ckptsync.protocol.catalog import Catalog
-from ckptsync.protocol.choose import before
-from ckptsync.protocol.commit import Attempt, StartOver
-from ckptsync.protocol.labels import Label
-from ckptsync.protocol.ledger import Ledger
-from ckptsync.protocol.loose import LooseStore
-from ckptsync.protocol.pointer import Pointer
-from ckptsync.protocol.publish import Publisher
-from ckptsync.protocol.run import Run
-from ckptsync.protocol.sweep import Sweeper
-from ckptsync.session import Session
-from ckptsync.state import State
+from ckptsync.format import keys
+from ckptsync.format.blocks import digest_of
+from ckptsync.format.labels import Label
+from ckptsync.format.pointer import Pointer
+from ckptsync.format.run import Run
+from ckptsync.history.choose import before
+from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.publish import Publisher
+from ckptsync.nodes import node_0, window
+from ckptsync.nodes.follower import Follower
+from ckptsync.nodes.node_0 import Lead
+from ckptsync.resume import takeover
+from ckptsync.retention import pruning
+from ckptsync.retention.sweep import Sweeper
 from ckptsync.stores.base import Body, Expect, Transient
-from ckptsync.stores.remote import DIGEST, Remote
+from ckptsync.sync import writer
 from ckptsync.transfer import jobs, mover
-from ckptsync.transfer.blocks import digest_of
+from ckptsync.transfer.client import DIGEST, Remote
+from ckptsync.upload import attempt, reuse
+from ckptsync.upload.admission import Intake
+from ckptsync.upload.attempt import Attempt, StartOver
+from ckptsync.upload.early.stream import Stream
+from ckptsync.upload.loose_store import LooseStore
+from ckptsync.workspace.index import Catalog
+from ckptsync.workspace.state import State
+from ckptsync.workspace.workspace import Session
 
 GUARDS = {}
 
@@ -117,7 +120,7 @@ def files_are_only_ever_created():
     def upload(real, source, key, condition, *rest):
         return real(source, key, Expect.ANYTHING, *rest)
 
-    return [_around(commit, "Upload", upload)]
+    return [_around(attempt, "Upload", upload)]
 
 
 @guard
@@ -143,7 +146,7 @@ def a_swap_is_resent_until_answered():
                 raise StartOver from None
             return found.stat.version
 
-    return [_around(Remote, "write", write), _instead(retention, "retire", _nothing)]
+    return [_around(Remote, "write", write), _instead(pruning, "retire", _nothing)]
 
 
 @guard
@@ -161,7 +164,7 @@ def a_fenced_watcher_exits():
         run = await session.ledger.refresh()
         return await real(session, run.pointer.epoch if run else None)
 
-    return [_around(life, "become_writer", become_writer)]
+    return [_around(writer, "become_writer", become_writer)]
 
 
 @guard
@@ -267,7 +270,7 @@ def a_reused_source_names_the_previous_checkpoint():
     def of(metadata):
         return SimpleNamespace(kind=mock.ANY, save=mock.ANY, node=mock.ANY)
 
-    return [_instead(bases, "Label", SimpleNamespace(of=of))]
+    return [_instead(reuse, "Label", SimpleNamespace(of=of))]
 
 
 @guard
@@ -309,12 +312,12 @@ def no_files_needs_a_file_list():
 
 @guard
 def parts_are_checked_against_the_file_list():
-    return [_instead(lead, "lacks", lambda *_: [])]
+    return [_instead(node_0, "lacks", lambda *_: [])]
 
 
 @guard
 def nodes_resume_the_epochs_base():
-    return [_instead(resume, "_base", lambda run: run.latest)]
+    return [_instead(takeover, "_base", lambda run: run.latest)]
 
 
 @guard
@@ -322,12 +325,12 @@ def no_node_falls_back_alone():
     async def restore_base(real, session, run, member):
         try:
             return await real(session, run, member)
-        except resume._BaseDamaged:
+        except takeover._BaseDamaged:
             older = before(run, run.latest)[0]
             plan = await real(session, run.rolled_back(older, run.cutoff(older)), member)
             return replace(plan, local_point=older)
 
-    return [_around(resume, "_restore_base", restore_base)]
+    return [_around(takeover, "_restore_base", restore_base)]
 
 
 @guard

@@ -9,12 +9,14 @@ from unittest import mock
 
 from annotated_types import Ge
 
-from ckptsync import logger, session
-from ckptsync.group.messages import Part
-from ckptsync.protocol import heartbeat, ledger, loose, resume, same_bytes
-from ckptsync.protocol.documents import Document
-from ckptsync.protocol.manifest import Manifest, Member
+from ckptsync.format.documents import Document
+from ckptsync.format.manifest import Manifest, Member
+from ckptsync.format.messages import Part
+from ckptsync.history import heartbeat, pointer_store
+from ckptsync.resume import takeover
 from ckptsync.stores import base
+from ckptsync.upload import loose_store
+from ckptsync.workspace import same_bytes, workspace
 from tests.simulation.trainer import PART_SIZE
 
 PAGE_ENTRIES = 3
@@ -22,7 +24,7 @@ WAIT_FOR_A_LIVE_WRITER = 12.0
 
 
 @cache
-def _excludes(patterns, compile_excludes=session.compile_excludes):
+def _excludes(patterns, compile_excludes=workspace.compile_excludes):
     return cache(compile_excludes(patterns))
 
 
@@ -48,9 +50,9 @@ def shrunk():
             for name, module in list(sys.modules.items()):
                 if name.startswith("ckptsync.") and hasattr(module, "MIN_PART_SIZE"):
                     stack.enter_context(mock.patch.object(module, "MIN_PART_SIZE", PART_SIZE))
-            stack.enter_context(mock.patch.object(ledger, "PAGE_ENTRIES", PAGE_ENTRIES))
-            stack.enter_context(mock.patch.object(resume, "LONGEST_WAIT", WAIT_FOR_A_LIVE_WRITER))
-            stack.enter_context(mock.patch.object(loose, "_LARGEST_SENT_UNASKED", PART_SIZE))
+            stack.enter_context(mock.patch.object(pointer_store, "PAGE_ENTRIES", PAGE_ENTRIES))
+            stack.enter_context(mock.patch.object(takeover, "LONGEST_WAIT", WAIT_FOR_A_LIVE_WRITER))
+            stack.enter_context(mock.patch.object(loose_store, "_LARGEST_SENT_UNASKED", PART_SIZE))
             _allow_blocks_of(PART_SIZE)
             stack.callback(_allow_blocks_of, real_size)
         yield
@@ -64,10 +66,10 @@ def miniature(seed, on_log, is_shrunk):
     levels = {level: partial(log, level) for level in ("debug", "info", "warning", "error")}
     with ExitStack() as stack:
         stack.enter_context(shrunk() if is_shrunk else nullcontext())
-        stack.enter_context(mock.patch.object(session, "compile_excludes", _excludes))
+        stack.enter_context(mock.patch.object(workspace, "compile_excludes", _excludes))
         stack.enter_context(_remembering_decode())
         stack.enter_context(mock.patch.object(heartbeat, "os", SimpleNamespace(getpid=lambda: 1)))
-        stack.enter_context(mock.patch.object(logger, "_OWN", SimpleNamespace(**levels)))
+        stack.enter_context(mock.patch.object(log, "_OWN", SimpleNamespace(**levels)))
         stack.callback(random.setstate, random.getstate())
         random.seed(seed)  # The retry layer draws its jitter from the global generator.
         yield

@@ -3,20 +3,20 @@
 import asyncio
 from functools import partial
 
+from ckptsync.base.progress import Progress
 from ckptsync.errors import CkptsyncError
-from ckptsync.life import Life
-from ckptsync.progress import Progress
-from ckptsync.protocol import retention
-from ckptsync.protocol.choose import Ask
-from ckptsync.protocol.download import download
-from ckptsync.protocol.policy import Policy
-from ckptsync.protocol.target import Target
-from ckptsync.session import Session
-from ckptsync.state import State
+from ckptsync.history.choose import Ask
+from ckptsync.restore.download import download
+from ckptsync.restore.target import Target
+from ckptsync.retention import pruning
+from ckptsync.retention.policy import Policy
 from ckptsync.stores.base import Transient
-from ckptsync.stores.remote import Remote
 from ckptsync.stores.spec import Location
+from ckptsync.sync.writer import Life
 from ckptsync.transfer import jobs
+from ckptsync.transfer.client import Remote
+from ckptsync.workspace.state import State
+from ckptsync.workspace.workspace import Session
 from tests.simulation.disk import RUN, Disk
 from tests.simulation.loop import Loop, Violation
 from tests.simulation.store import Connection
@@ -194,7 +194,7 @@ class Process:
             self.point = await download(session.ledger, session.mover, target, self._ask, everything=False, only=None)
             return
         if self.command == "prune":
-            await retention.prune(session.ledger, Policy.of(self._settings))
+            await pruning.prune(session.ledger, Policy.of(self._settings))
             return
         if self.command == "swap":
             await session.ledger.refresh()

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ckptsync.protocol.choose import Ask
+from ckptsync.history.choose import Ask
 from ckptsync.stores.base import Expect
 from tests.simulation import guards
 from tests.simulation.cluster import Simulation

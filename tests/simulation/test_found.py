@@ -6,8 +6,8 @@ import json
 from copy import copy
 from dataclasses import replace
 
-from ckptsync.protocol.labels import Label
-from ckptsync.protocol.notes import Note, NotedSave
+from ckptsync.format.labels import Label
+from ckptsync.history.pending_work import Note, NotedSave
 from ckptsync.stores.base import Expect
 from tests.simulation.cluster import Simulation
 from tests.simulation.disk import RUN

@@ -9,11 +9,11 @@ import time
 
 import pytest
 
-from ckptsync.courtesy import default_workers
-from ckptsync.disk import Disk
-from ckptsync.watch.excludes import compile_excludes
-from ckptsync.watch.glance import MOST_FILES, Glance
-from ckptsync.watch.scanner import Scanner
+from ckptsync.daemon.priority import default_workers
+from ckptsync.disk.excludes import compile_excludes
+from ckptsync.disk.files import Disk
+from ckptsync.disk.glance import MOST_FILES, Glance
+from ckptsync.disk.scanner import Scanner
 from tests.support.cli import tree
 from tests.support.files import torch_zip
 from tests.support.proxy import Proxy

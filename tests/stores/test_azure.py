@@ -13,7 +13,7 @@ import pytest
 from azure.storage.blob import ContainerClient, generate_container_sas
 
 from ckptsync.errors import UsageError
-from ckptsync.stores import azure
+from ckptsync.stores.azure import store as azure
 from ckptsync.stores.base import (
     MAX_PARTS,
     MIN_PART_SIZE,
@@ -99,7 +99,7 @@ def test_discard_spares_an_object_that_lands_just_before_it(azure_bucket: Bucket
 @pytest.fixture
 def interrupted_copy(bucket: Bucket, relay: Relay, monkeypatch: pytest.MonkeyPatch) -> Stat:
     """Of three blocks, the first two have been copied."""
-    monkeypatch.setattr(azure, "COPY_BLOCK_SIZE", MIN_PART_SIZE // 2)
+    monkeypatch.setattr(store, "COPY_BLOCK_SIZE", MIN_PART_SIZE // 2)
     store = bucket.open(connections=1)
     seen = Stat(len(LARGE), put(store, "source", LARGE))
     relay.intercept = lambda call: Answer(503) if len(block_copies(relay)) == 3 else None

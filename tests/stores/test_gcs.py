@@ -13,19 +13,8 @@ from google.api_core import exceptions as google
 from google.auth.credentials import AnonymousCredentials
 from google.cloud import storage
 
-from ckptsync.stores.base import (
-    MAX_PARTS,
-    Body,
-    Conflict,
-    Denied,
-    Expect,
-    Listed,
-    Stat,
-    Store,
-    Transient,
-    UploadGone,
-)
-from ckptsync.stores.gcs_pieces import MAX_SOURCES, Piece, plan
+from ckptsync.stores.base import MAX_PARTS, Body, Conflict, Denied, Expect, Listed, Stat, Store, Transient, UploadGone
+from ckptsync.stores.gcs.pieces import MAX_SOURCES, Piece, plan
 from tests.support.gcs_objects import GcsBucket
 from tests.support.gcs_server import GcsServer
 from tests.support.local_http import Answer, Call

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from ckptsync.stores import s3
 from ckptsync.stores.base import (
     MIN_PART_SIZE,
     Conflict,
@@ -22,6 +21,7 @@ from ckptsync.stores.base import (
     Transient,
     UploadGone,
 )
+from ckptsync.stores.s3 import store
 from ckptsync.stores.spec import Location, Quirks
 from tests.support import proxy as faults
 from tests.support.minio import ACCESS_KEY, SECRET_KEY, Minio
@@ -102,7 +102,7 @@ def test_the_storage_class_spares_our_own_objects_and_the_kms_key_spares_none(s3
 def test_a_large_copy_goes_in_parts_and_no_bytes_pass_through_us(
     s3_proxy: Proxy, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    monkeypatch.setattr(s3, "COPY_PART_SIZE", MIN_PART_SIZE)
+    monkeypatch.setattr(store, "COPY_PART_SIZE", MIN_PART_SIZE)
     direct = s3_proxy.upstream.open()
     s3_proxy.bucket.open().copy("source", Stat(len(LARGE), put(direct, "source", LARGE)), "copy", Expect.ABSENT, {})
     assert read(direct, "copy") == LARGE

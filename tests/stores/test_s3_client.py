@@ -25,7 +25,7 @@ from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.credentials import Credentials
 
-from ckptsync.stores import access_finder, open_store, s3_connections
+from ckptsync.stores import access_finder, open_store
 from ckptsync.stores.base import (
     MIN_PART_SIZE,
     Body,
@@ -38,7 +38,8 @@ from ckptsync.stores.base import (
     Transient,
     UploadGone,
 )
-from ckptsync.stores.s3_signing import Access, Ask, signed
+from ckptsync.stores.s3 import connections
+from ckptsync.stores.s3.signing import Access, Ask, signed
 from ckptsync.stores.spec import Location, StoreSpec
 from ckptsync.transfer.jobs import SourceChanged
 from tests.support.local_http import Answer, LocalHttp
@@ -210,7 +211,7 @@ def test_every_page_of_unfinished_uploads_is_cleared(s3_bucket):
 @pytest.mark.parametrize("name", ["s3_bucket", "s3_https_bucket"])
 @pytest.mark.parametrize("time_to_object", [1e-6, 1])
 def test_a_large_body_that_is_refused_unread_is_not_taken_for_an_outage(request, monkeypatch, name, time_to_object):
-    monkeypatch.setattr(s3_connections, "_TIME_TO_OBJECT", time_to_object)
+    monkeypatch.setattr(connections, "_TIME_TO_OBJECT", time_to_object)
     bucket = request.getfixturevalue(name)
     store, body = bucket.open(), Body.of(bytes(4 * MIN_PART_SIZE), "crc32c")
     put(store, "key", b"first")
@@ -247,7 +248,7 @@ def raw_server(reply):
 
 
 def test_a_refusal_is_heard_from_a_server_that_never_reads_the_body(s3_bucket, monkeypatch):
-    monkeypatch.setattr(s3_connections, "_TIME_TO_OBJECT", 30)
+    monkeypatch.setattr(connections, "_TIME_TO_OBJECT", 30)
     body = error("ExpiredToken")
     with raw_server(b"HTTP/1.1 400 No\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)) as endpoint:
         store = s3_bucket.via(endpoint).open()

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 from ckptsync.detect.claim import Claim
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.layouts import (
     accelerate,
     composer,
@@ -25,6 +24,7 @@ from ckptsync.detect.layouts import (
     torchsnapshot,
     torchtitan,
 )
+from ckptsync.detect.tree import Disk
 
 DirectoryLayout = Callable[[Disk, str], Claim | None]
 FilesLayout = Callable[[Disk, Sequence[str]], Claim | None]

@@ -4,8 +4,8 @@ import re
 from typing import Final
 
 from ckptsync.detect.claim import Claim, some
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.names import base, is_helper, is_payload, join, parent
+from ckptsync.detect.tree import Disk
 
 _RANK_FILE: Final = re.compile(r"random_states_[0-9]+\.pkl")
 _AUTOMATIC: Final = re.compile(r"checkpoint_[0-9]+")

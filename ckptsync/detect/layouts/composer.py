@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Final
 
 from ckptsync.detect.claim import Claim, always, pointer_link
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.layouts import dcp
 from ckptsync.detect.layouts.tracker import tracked
 from ckptsync.detect.names import base, join, parent
+from ckptsync.detect.tree import Disk
 
 _FILE: Final = re.compile(r"ep[0-9]+-ba[0-9]+-(rank[0-9]+\.pt(?:\.tar)?)")
 _DIRECTORY: Final = re.compile(r"ep[0-9]+-ba[0-9]+")

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import BinaryIO, Final
 
 from ckptsync.detect.claim import Claim, Signal, some
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.formats import CutShort, PastLimit
 from ckptsync.detect.formats.dcp import shard_sizes
 from ckptsync.detect.formats.reading import read_at
 from ckptsync.detect.names import base, join
+from ckptsync.detect.tree import Disk
 
 _RANK_MARKER: Final = re.compile(r"__[0-9]+\.metadata")
 _SHARD: Final = re.compile(r"__([0-9]+)_[0-9]+\.distcp")

@@ -4,9 +4,9 @@ import re
 from typing import Final
 
 from ckptsync.detect.claim import Claim, pointer_file, some
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.layouts.tracker import tracked
 from ckptsync.detect.names import base, join, parent
+from ckptsync.detect.tree import Disk
 
 TRACKER: Final = "latest"
 _FILE: Final = re.compile(r"(?:.*zero_pp_rank_([0-9]+)_?)?mp_rank_([0-9]+)_(model|optim)_states\.pt")

@@ -3,10 +3,10 @@
 from typing import BinaryIO, Final, NamedTuple
 
 from ckptsync.detect.claim import Claim, Signal, always, some
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.formats import Malformed, json_marker
 from ckptsync.detect.names import join
 from ckptsync.detect.numbers import as_step, finite_metrics
+from ckptsync.detect.tree import Disk
 
 MARKER: Final = ".ckptsync-save.json"
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import BinaryIO, Final, NamedTuple
 
 from ckptsync.detect.claim import Claim, Signal, some
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.formats import json_marker, torch_zip
 from ckptsync.detect.names import base, is_helper, is_payload, join, kind_of, parent
 from ckptsync.detect.numbers import as_step, finite_metrics
+from ckptsync.detect.tree import Disk
 
 _MARKER: Final = "trainer_state.json"
 _ARGUMENTS: Final = "training_args.bin"

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Final
 
 from ckptsync.detect.claim import Claim, Signal
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.formats import json_marker
 from ckptsync.detect.names import base, join, parent
 from ckptsync.detect.numbers import as_step
+from ckptsync.detect.tree import Disk
 
 _WEIGHTS: Final = "latest.weights.h5"
 _MARKER: Final = "training_metadata.json"

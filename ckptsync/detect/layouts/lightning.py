@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from ckptsync.detect.claim import Claim
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.names import base, is_helper
 from ckptsync.detect.numbers import numbers_in
+from ckptsync.detect.tree import Disk
 
 
 def claim(disk: Disk, files: Sequence[str]) -> Claim | None:

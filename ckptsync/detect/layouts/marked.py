@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from ckptsync.detect.claim import Claim, Signal
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.names import base, is_essential, join, kind_of
 from ckptsync.detect.shape import is_by_product
+from ckptsync.detect.tree import Disk
 
 
 def claim(disk: Disk, directory: str, names: Sequence[str]) -> Claim | None:

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Final
 
 from ckptsync.detect.claim import Claim, pointer_file
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.layouts import dcp
 from ckptsync.detect.layouts.tracker import tracked
 from ckptsync.detect.names import base, is_payload, join, parent
+from ckptsync.detect.tree import Disk
 
 TRACKER: Final = "latest_checkpointed_iteration.txt"
 _NAME: Final = re.compile(r"iter_([0-9]{7,18})|release")

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Final
 
 from ckptsync.detect.claim import Claim
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.names import base
+from ckptsync.detect.tree import Disk
 
 _NAME: Final = re.compile(r".+--.+=[-0-9.a-z]+-(?:epoch|step)=[0-9]+.*")
 

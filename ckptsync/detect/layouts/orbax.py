@@ -3,10 +3,10 @@
 from typing import Final
 
 from ckptsync.detect.claim import Claim, Signal, always
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.formats import json_marker
 from ckptsync.detect.names import join
 from ckptsync.detect.numbers import finite_metrics
+from ckptsync.detect.tree import Disk
 
 _METADATA: Final = "_CHECKPOINT_METADATA"
 _COMMITTED: Final = "commit_success.txt"

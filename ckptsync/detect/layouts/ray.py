@@ -5,11 +5,11 @@ import re
 from typing import BinaryIO, Final, NamedTuple
 
 from ckptsync.detect.claim import Claim, Signal, pointer_file
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.formats import Malformed, json_marker
 from ckptsync.detect.names import base, join, parent
 from ckptsync.detect.numbers import as_step, finite_metrics
 from ckptsync.detect.shape import is_by_product
+from ckptsync.detect.tree import Disk
 
 TRACKER: Final = "checkpoint_manager_snapshot.json"
 _NAME: Final = re.compile(r"checkpoint_[0-9]{4}(?:[-_][0-9]{2}){5}\.[0-9]{6}")

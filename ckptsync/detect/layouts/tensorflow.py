@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import BinaryIO, Final
 
 from ckptsync.detect.claim import Claim, Signal, some
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.names import base, join
+from ckptsync.detect.tree import Disk
 
 TRACKER: Final = "checkpoint"
 _SHARD: Final = re.compile(r"(.+)\.data-[0-9]{5}-of-([0-9]{5})", re.DOTALL)

@@ -5,10 +5,10 @@ import re
 from typing import BinaryIO, Final, NamedTuple
 
 from ckptsync.detect.claim import Claim, Signal, some
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.formats import Malformed, json_marker
 from ckptsync.detect.names import RUN_WORDS, base, is_container, is_counted, is_dump_directory, join, kind_of, words
 from ckptsync.detect.numbers import as_step
+from ckptsync.detect.tree import Disk
 
 _MARKER: Final = ".snapshot_metadata"
 _SHARED: Final = ("batched", "replicated", "sharded", "replicated_sharded")

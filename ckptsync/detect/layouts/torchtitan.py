@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import BinaryIO, Final
 
 from ckptsync.detect.claim import Claim
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.layouts import dcp
 from ckptsync.detect.names import base, join, parent
+from ckptsync.detect.tree import Disk
 
 _NAME: Final = re.compile(r"step-[0-9]+")
 _BLOCK: Final = 1 << 20

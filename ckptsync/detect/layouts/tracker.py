@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from ckptsync.detect.claim import Claim, PathTest, Signal
-from ckptsync.detect.disk import Disk
 from ckptsync.detect.names import base, join, parent
 from ckptsync.detect.numbers import guessed_step
+from ckptsync.detect.tree import Disk
 
 
 def tracked(

@@ -1,0 +1,79 @@
+"""Ways to run coroutines side by side."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+
+class Pulse:
+    """Wakes every task that waits for something to change."""
+
+    def __init__(self) -> None:
+        self._waiters: list[asyncio.Future[None]] = []
+
+    def fire(self) -> None:
+        waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    async def wait(self) -> None:
+        self._waiters.append(waiter := asyncio.get_running_loop().create_future())
+        await waiter
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self.wait()
+
+
+async def wait_at_most(seconds: float | None, call: Awaitable[object]) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await call
+
+
+async def together(*calls: Awaitable[Any]) -> list[Any]:
+    """Await all. The first failure cancels the rest and is raised as itself, not in a group."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await _cancel(tasks)
+
+
+async def race(*calls: Awaitable[Any]) -> Any:
+    """The outcome of whichever ends first, the earliest listed on a tie. The rest are cancelled."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        await _cancel(tasks)
+
+
+async def _cancel(tasks: "Sequence[asyncio.Future[Any]]") -> None:
+    for task in tasks:
+        if task.done() and not task.cancelled():
+            task.exception()  # Or asyncio would log that nobody had looked at it.
+    if running := [task for task in tasks if task.cancel()]:
+        await asyncio.gather(*running, return_exceptions=True)
+
+
+async def each(items: Iterable[Item], call: Callable[[Item], Awaitable[T]], width: int = 16) -> list[T]:
+    """`call` on each item, `width` at a time, so that a million items are not a million tasks. Keeps the order."""
+    queue = list(items)
+    if len(queue) <= 1:
+        return [await call(item) for item in queue]
+    results: dict[int, T] = {}
+    turns = iter(enumerate(queue))
+
+    async def lane() -> None:
+        for index, item in turns:
+            results[index] = await call(item)
+
+    await together(*(lane() for _ in range(min(width, len(queue)))))
+    return [results[index] for index in range(len(queue))]

@@ -1,0 +1,1 @@
+"""Wires one process to this machine: the lock, workers, events, signals and the metrics port."""

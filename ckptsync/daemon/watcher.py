@@ -1,0 +1,128 @@
+"""Wires the parts to this machine: the lock, the workers, file events, the metrics port and flush requests."""
+
+import asyncio
+import os
+import resource
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Final, NoReturn
+
+from ckptsync.base.log import log
+from ckptsync.base.progress import Progress
+from ckptsync.base.tasks import race
+from ckptsync.daemon import flush_requests, priority
+from ckptsync.daemon.machine import RealWorld, connected
+from ckptsync.disk.events import Events
+from ckptsync.disk.files import Disk, Shield, hides_open_deletes
+from ckptsync.errors import UsageError
+from ckptsync.history.heartbeat import Verdict
+from ckptsync.nodes.launcher import with_place
+from ckptsync.resume.restart import keep_vouching
+from ckptsync.settings import Settings
+from ckptsync.sync.writer import Life
+from ckptsync.workspace.state import State, default_destination, locked, node_root, require_apart, state_root
+from ckptsync.workspace.workspace import Session
+
+_TICK: Final = 1.0
+
+
+@asynccontextmanager
+async def attached(run_dir: Path, settings: Settings, progress: Progress, *, for_ever: bool) -> AsyncIterator[Session]:
+    """Holds the directory's lock. With `for_ever`, an outage of any length is waited out."""
+    location = default_destination(run_dir) if settings.dest is None else settings.location
+    require_apart(run_dir, location)
+    settings = with_place(settings, os.environ)
+    root = node_root(state_root(run_dir, settings.state_dir), settings.node_rank or 0)
+    if settings.dest is None and settings.nodes != 1:
+        raise UsageError("several nodes need a destination that they all reach; give DEST")
+    if settings.dest is None:
+        log.warning(f"no destination was given, so it is {location}, which is on this machine only")
+    disk = Disk(Shield(str(run_dir), f"{root}/pins/open") if hides_open_deletes(str(run_dir)) else None)
+    if disk.shield and not disk.same_mount(root, str(run_dir)):
+        log.warning(
+            "on NFS and FUSE, give a --state-dir on the run directory's own mount; until then nothing is pinned, "
+            "and the trainer's deletion of a checkpoint can fail while that is being read"
+        )
+    with ExitStack() as stack:
+        lock_dir = stack.enter_context(locked(root, run_dir))
+        remote = stack.enter_context(connected(location, settings, progress, disk, for_ever=for_ever))
+        session = Session(remote, str(run_dir), State.of(disk, root, location, lock_dir), settings)
+        log.info("starting", run_dir=str(run_dir), destination=str(location))
+        _allow_many_open_files()
+        stack.enter_context(_observed(settings, progress))
+        yield session
+
+
+async def watch(life: Life) -> Verdict:
+    """`Life.watch`, prompted by file events, and answering `flush`."""
+    root = life.session.state.lock_dir
+    verdict: Verdict = await race(
+        life.watch(),
+        _relay_events(life),
+        flush_requests.keep_answering(root, life.flush),
+        _give_way_until_the_drain(life),
+        _vouch(life),
+    )
+    flush_requests.answer(flush_requests.pending(root), verdict)
+    return verdict
+
+
+async def _vouch(life: Life) -> None:
+    await life.is_writer.wait()
+    await keep_vouching(life.session, life.stopping)
+
+
+async def _give_way_until_the_drain(life: Life) -> None:
+    session = life.session
+    assert isinstance(session.world, RealWorld)
+    await life.is_writer.wait()
+    try:
+        session.world.set_niceness(session.settings.nice)
+        await race(life.stopping.wait(), priority.keep_dropping_from_cache(session))
+    finally:
+        session.world.set_niceness(0)
+    await asyncio.Future()
+
+
+async def _relay_events(life: Life) -> NoReturn:
+    loop = asyncio.get_running_loop()
+
+    def wake() -> None:
+        if not life.rescan.is_set():
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(life.rescan.set)
+
+    with closing(Events(life.session.root, wake)) as events:
+        while True:
+            await life.session.world.offload(events.keep_watching)
+            await asyncio.sleep(_TICK if events.is_watching else _TICK / 5)
+
+
+@contextmanager
+def _observed(settings: Settings, progress: Progress) -> Iterator[None]:
+    if settings.metrics is None:
+        yield
+        return
+    from ckptsync.daemon.metrics import serving
+
+    async def keep_alive() -> NoReturn:
+        while True:
+            progress.alive_at = time.monotonic()
+            await asyncio.sleep(_TICK)
+
+    progress.started_at, progress.alive_at = time.time(), time.monotonic()
+    with serving(settings.metrics, progress):
+        pulse = asyncio.create_task(keep_alive())
+        try:
+            yield
+        finally:
+            pulse.cancel()
+
+
+def _allow_many_open_files() -> None:
+    """Where a hard link cannot be made, each file of a waiting checkpoint is held open."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 20)), hard))

@@ -1,0 +1,1 @@
+"""Reads and watches the local disk: files, scans and events."""

@@ -1,0 +1,1 @@
+"""The stored documents, and the changes that may be made to them. No I/O."""

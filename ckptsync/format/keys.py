@@ -1,0 +1,91 @@
+"""Where things lie in a destination, and how a local path becomes a key."""
+
+import os
+import re
+from typing import Final
+
+from ckptsync.disk.scan import Kind
+
+POINTER: Final = ".ckptsync/latest"
+NOTES: Final = ".ckptsync/notes/"
+ANSWERS: Final = ".ckptsync/group/answers/"
+NODES: Final = "_nodes/"
+RESERVED: Final = (".ckptsync/", "_epochs/", NODES)
+
+_SUFFIXES: Final[dict[Kind, str]] = {"symlink": ".symlink", "dir": ".emptydir", "file": ""}
+# What some store refuses or alters, or what would read as one of our own names. `%` alone stays as it is.
+_UNSAFE: Final = re.compile(
+    r"""[\x00-\x1f\x7f-\x9f\\\ud800-\udfff\ufffe\uffff]
+    | %(?=~)
+    | \.(?=/|\Z)
+    | \.(?=(?:symlink|emptydir)(?:/|\Z))
+    | \.(?<=/\.)(?=ckptsync/latest\Z)
+    | \A(?=(?:\.ckptsync|_epochs|_nodes)(?:/|\Z)).""",
+    re.VERBOSE,
+)
+_ESCAPED: Final = re.compile(rb"%~([0-9A-F]{2})")
+
+
+def plain(path: str, kind: Kind = "file") -> str:
+    """The key that mirrors a path."""
+    escaped = _UNSAFE.sub(lambda unsafe: "".join(f"%~{byte:02X}" for byte in os.fsencode(unsafe[0])), path)
+    return escaped + _SUFFIXES[kind]
+
+
+def path_of(key: str) -> tuple[str, Kind]:
+    """Undoes `plain`. The key may be anyone's, so the path is not yet known to be safe."""
+    kind = next(kind for kind, suffix in _SUFFIXES.items() if key.endswith(suffix))
+    name = os.fsencode(key.removesuffix(_SUFFIXES[kind]))
+    return os.fsdecode(_ESCAPED.sub(lambda escape: bytes.fromhex(escape[1].decode()), name)), kind
+
+
+def homes(save_id: str) -> str:
+    return f".ckptsync/data/{save_id}/"
+
+
+def home(save_id: str, node: int, plain_key: str) -> str:
+    return f"{homes(save_id)}{node}/{plain_key}"
+
+
+def trainer_pointer(save_id: str, sha256: str) -> str:
+    return f"{homes(save_id)}pointers/{sha256}"
+
+
+def manifest(save_id: str) -> str:
+    return f".ckptsync/manifests/{save_id}.json"
+
+
+def page(page_id: str) -> str:
+    return f".ckptsync/history/{page_id}.json"
+
+
+def heartbeat(epoch: int) -> str:
+    return f".ckptsync/heartbeats/{epoch}"
+
+
+def left_by(epoch: int, plain_key: str) -> str:
+    return f"_epochs/{epoch}/{plain_key}"
+
+
+def loose_of(rank: int) -> str:
+    return f"{NODES}{rank}/" if rank else ""
+
+
+def deleted(rank: int) -> str:
+    return f".ckptsync/deleted/{rank}"
+
+
+def announcement(rank: int) -> str:
+    return f".ckptsync/group/members/{rank}"
+
+
+def offers(epoch: int) -> str:
+    return f".ckptsync/group/offers/{epoch}"
+
+
+def knock(epoch: int) -> str:
+    return f".ckptsync/group/knocks/{epoch}"
+
+
+def answers(save_id: str) -> str:
+    return f"{ANSWERS}{save_id}/"

@@ -1,0 +1,201 @@
+"""The pointer, the one object that decides. A checkpoint is committed exactly when the pointer lists it."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from ckptsync.base import paths
+from ckptsync.detect.model import Role, TrainerPointer
+from ckptsync.detect.numbers import epoch_in, series_now
+from ckptsync.format.documents import (
+    Amendable,
+    CheckpointPath,
+    Count,
+    Document,
+    Id,
+    Mode,
+    Nanoseconds,
+    RelativePath,
+    Seconds,
+    Sha256,
+)
+
+Order = tuple[int, int]
+"""A save's place in the run: its epoch, then when it finished, in nanoseconds, as far as that can be trusted."""
+
+Reach = tuple[int, int]
+"""How far training had got: its own epoch, where a name gives one, and the step."""
+
+Outcome = Literal["done", "skipped", "failed"]
+"""What an evaluator made of a checkpoint. One that `failed` is not delivered again, and is not acknowledged either."""
+
+
+def reach_of(path: str, step: int | None) -> Reach | None:
+    """Some trainers count their steps from 0 in each epoch."""
+    return None if step is None else (epoch_in(paths.name(path)) or 0, step)
+
+
+class PointerRef(Amendable):
+    """Names a `StoredTrainerPointer`."""
+
+    path: RelativePath
+    mtime_ns: Nanoseconds
+    sha256: Sha256
+
+
+class StoredTrainerPointer(Document):
+    """A trainer's own pointer, as it was when it named one checkpoint."""
+
+    path: RelativePath
+    kind: Literal["file", "symlink"]
+    text: str
+    mode: Mode
+    mtime_ns: Nanoseconds
+    names: Annotated[tuple[CheckpointPath, ...], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _stays_inside(self) -> Self:
+        if self.kind == "symlink" and not paths.link_stays_inside(self.path, self.text):
+            raise ValueError(f"the link {self.path!r} leaves the run directory")
+        return self
+
+    @classmethod
+    def of(cls, found: TrainerPointer) -> Self:
+        return cls(
+            path=found.path,
+            kind=found.kind,
+            text=found.text,
+            mode=found.mode,
+            mtime_ns=found.mtime_ns,
+            names=found.names,
+        )
+
+
+class Entry(Amendable):
+    """One committed checkpoint."""
+
+    id: Id
+    path: CheckpointPath
+    step: Count | None
+    series: str
+    role: Role
+    order: Order
+    size: Count
+    finished_ns: Nanoseconds
+    committed_at: Seconds
+    manifest: str
+    manifest_sha256: Sha256
+    pointers: tuple[PointerRef, ...] = ()
+    needs: tuple[CheckpointPath, ...] = ()
+    links: tuple[CheckpointPath, ...] | None = None
+    """The checkpoints that its symlinks lead into. In format 1 only the manifest says."""
+    behind: Id | None = None
+    """A checkpoint of a higher step that the run already had when this one was saved."""
+    metrics: dict[str, float] = Field(default_factory=dict)
+    """The trainer's, and then those that evaluators gave."""
+    acks: dict[str, Outcome] = Field(default_factory=dict)
+    abandoned: bool = False
+    """Left behind by a rollback. It comes back only by name."""
+    successor: Order | None = None
+    """Where its series went on, if retention has removed that save. A rollback to this one cuts there."""
+
+    @field_validator("series")
+    @classmethod
+    def _series_now(cls, series: str, found: ValidationInfo) -> str:
+        """Format 1 took every number in a name for progress, and so three folds for one series."""
+        return series_now(found.data.get("path", ""), series)
+
+    @property
+    def reach(self) -> Reach | None:
+        return reach_of(self.path, self.step)
+
+    @property
+    def rank(self) -> tuple[Order, int]:
+        """Saves that finished in one tick of a coarse clock are told apart by their steps."""
+        return self.order, self.step or 0
+
+
+class Pruned(Amendable):
+    """What is remembered of a checkpoint that retention has dropped."""
+
+    id: Id
+    path: CheckpointPath
+    step: Count | None
+    finished_ns: Nanoseconds
+    manifest_sha256: Sha256
+    acks: dict[str, Outcome] = Field(default_factory=dict)
+    abandoned: bool = False
+    swept: bool = False
+    """Its objects are gone. Until then anyone may delete them, so a crash after the swap leaves none for good."""
+
+    @classmethod
+    def of(cls, entry: Entry) -> Self:
+        return cls(**entry.model_dump(include=set(cls.model_fields)))
+
+
+class Timing(Amendable):
+    """Durations in seconds, summed up."""
+
+    count: Count = 0
+    total: Annotated[float, Field(ge=0)] = 0.0
+    minimum: Annotated[float, Field(ge=0)] | None = None
+    maximum: Annotated[float, Field(ge=0)] | None = None
+
+    @property
+    def mean(self) -> float | None:
+        return self.total / self.count if self.count else None
+
+    def plus(self, seconds: float) -> "Timing":
+        seconds = max(0.0, seconds)  # The clock may have been set back.
+        return self.but(
+            count=self.count + 1,
+            total=self.total + seconds,
+            minimum=seconds if self.minimum is None else min(self.minimum, seconds),
+            maximum=max(self.maximum or 0.0, seconds),
+        )
+
+
+class PageRef(Amendable):
+    id: Id
+    sha256: Sha256
+
+
+class Page(Document, Amendable):
+    """An older part of the history. It never changes."""
+
+    size_limit = 256 << 20  # Format 1 put no limit on a checkpoint's metrics.
+
+    history: tuple[Entry, ...]
+
+
+class Pointer(Document, Amendable):
+    size_limit = Page.size_limit
+
+    run: Id
+    """Tells this run from one that had the same destination before it was emptied."""
+    seq: Count = 0
+    """Raised by every swap, so that no body comes twice: on S3 a resent swap would match it again."""
+    swap: Id = "0"
+    """Drawn by whoever made the last swap, who may not have heard the reply."""
+    epoch: Count
+    base: Id | None = None
+    nonce: Id
+    members: Annotated[tuple[Id, ...], Field(min_length=1)]
+    """By rank."""
+    sharing: tuple[Count, ...] = ()
+    """The ranks whose run directory is node 0's own, on a shared filesystem."""
+    retired: dict[str, Count | None] = Field(default_factory=dict)
+    """By series, the highest number in a name whose objects were ever deleted; null stands for all its names."""
+    pruned: tuple[Pruned, ...] = ()
+    """The last few, and all that are still on the trainer's disk, whence they must not be sent again."""
+    wait_for: tuple[str, ...] = ()
+    """The evaluators that the writer keeps checkpoints for. `prune` keeps them too."""
+    ended_in: Count | None = None
+    """The epoch in which training ended. In any later one it has not."""
+    commits: Timing = Timing()
+    restores: Timing = Timing()
+    restored_in: Count | None = None
+    """The last epoch whose restore is counted."""
+    checkpoint: Entry | None = None
+    history: tuple[Entry, ...] = ()
+    pages: Annotated[tuple[PageRef, ...], Field(max_length=10_000)] = ()

@@ -1,1 +1,0 @@
-"""Several nodes, each with its own disk, and one commit. The store is all that they share."""

@@ -1,0 +1,1 @@
+"""Reads and changes what is committed: the pointer, the mirrored keys and the heartbeat."""

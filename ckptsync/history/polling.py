@@ -1,0 +1,35 @@
+"""Reads the pointer again and again, for those who wait on it."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Final
+
+from ckptsync.base.log import log
+from ckptsync.format.run import Run
+from ckptsync.history.pointer_store import Ledger
+from ckptsync.stores.base import StoreError, Transient
+
+_FIRST_PAUSE: Final = 0.05
+
+
+async def readings(ledger: Ledger, interval: float, timeout: float | None) -> AsyncIterator[Run | None]:
+    """Ends after `timeout`, and only on a reading that worked: an outage must not pass for "nothing came"."""
+    world = ledger.remote.world
+    deadline = float("inf") if timeout is None else world.now() + timeout
+    pause, has_read = _FIRST_PAUSE, ledger.found is not None
+    while True:
+        is_last = world.now() >= deadline
+        try:
+            run = await ledger.refresh()
+        except StoreError as error:
+            # A store that has never answered is more likely a wrong address than an outage.
+            if not has_read or not isinstance(error.__cause__, Transient) or world.now() >= deadline:
+                raise
+            log.warning("the store cannot be read; still waiting", cause=str(error.__cause__))
+        else:
+            has_read = True
+            yield run
+            if is_last:
+                return
+        await asyncio.sleep(max(0.0, min(pause, interval, deadline - world.now())))
+        pause = min(2 * pause, interval)

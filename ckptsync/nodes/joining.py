@@ -1,0 +1,247 @@
+"""How nodes become the members of an epoch, agree that all have its base, and learn that one was replaced."""
+
+import asyncio
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Final, NoReturn
+
+from ckptsync.base.log import log
+from ckptsync.base.tasks import each, wait_at_most
+from ckptsync.disk.full import is_full
+from ckptsync.disk.scanner import STAGING_NAME
+from ckptsync.errors import CkptsyncError, Damaged, GroupEnded, UsageError
+from ckptsync.format import keys, messages
+from ckptsync.format.messages import Announcement, Offers
+from ckptsync.format.run import Run
+from ckptsync.history.heartbeat import last_of
+from ckptsync.stores.base import Expect
+from ckptsync.workspace.group import named
+from ckptsync.workspace.workspace import Session
+
+WIDTH: Final = 64
+_BEATS_UNTIL_STALE: Final = 10
+_SECONDS_BETWEEN_REMINDERS: Final = 30.0
+_WAY_ON: Final = "when one node is replaced, all must be started again, with the same --nodes and --writers"
+
+
+def _interval(session: Session) -> float:
+    return session.group.pace(min(session.settings.heartbeat, 1.0), 500)
+
+
+def _did_not_join(session: Session, missing: list[int]) -> CkptsyncError:
+    return CkptsyncError(f"{named(missing)} did not join within {session.settings.join_timeout:g} s: {_WAY_ON}")
+
+
+@dataclass
+class _Heard:
+    said: Announcement
+    changed_at: float
+    is_refreshed: bool = False
+
+
+class Roll:
+    """Node 0's side."""
+
+    def __init__(self, session: Session, *, is_resuming: bool) -> None:
+        self._session = session
+        self._world = session.world
+        self._is_resuming = is_resuming
+        self._heard: dict[int, _Heard] = {}
+
+    async def call(self) -> tuple[str, ...]:
+        """The ids of nodes 1 and up, once every one has been seen alive."""
+        session, began = self._session, self._world.now()
+        ranks, reminded = range(1, session.group.nodes), float("-inf")
+        while missing := [rank for rank in ranks if not self._is_alive(rank)]:
+            session.progress.missing_nodes = tuple(missing)
+            if self._world.now() - began > session.settings.join_timeout:
+                raise _did_not_join(session, missing)
+            if self._world.now() - reminded > _SECONDS_BETWEEN_REMINDERS:
+                reminded = self._world.now()
+                log.info(f"waiting for {named(missing)} to join")
+            await each(ranks, self._listen, WIDTH)
+            if not all(map(self._is_alive, ranks)):
+                await asyncio.sleep(_interval(session) / 2)
+        session.progress.missing_nodes = ()
+        members = tuple(self._heard[rank].said.member for rank in ranks)
+        place = _presence_place(session, is_resuming=self._is_resuming)
+
+        def sharing() -> tuple[int, ...]:
+            return tuple(rank for rank in ranks if self._world.disk.node(f"{place}/{members[rank - 1]}"))
+
+        session.regroup(await self._world.offload(sharing) if members and place else ())
+        return members
+
+    async def hear_restored(self) -> None:
+        """Raises `Damaged` if a node cannot get the base, so that all fall back together."""
+        session, pointer = self._session, self._session.ledger.run.pointer
+        missing, began = list(range(1, len(pointer.members))), self._world.now()
+        while missing:
+            await each(missing, self._listen, WIDTH)
+            said = {rank: self._heard[rank].said for rank in missing}
+            if failed := [rank for rank in missing if said[rank].damaged == pointer.epoch]:
+                raise Damaged(f"{named(failed)} could not read it")
+            heard_since = self._world.now() - session.settings.node_timeout
+            if lost := [
+                rank
+                for rank in missing
+                if said[rank].member != pointer.members[rank] or max(began, self._heard[rank].changed_at) < heard_since
+            ]:
+                raise CkptsyncError(f"{named(lost)} stopped before it had restored the checkpoint: {_WAY_ON}")
+            if missing := [rank for rank in missing if said[rank].restored != pointer.epoch]:
+                await asyncio.sleep(_interval(session) / 2)
+
+    async def let_start(self) -> None:
+        if self._session.group.nodes > 1:
+            offers = Offers(beat=self._world.token()).encode()
+            key = keys.offers(self._session.ledger.run.pointer.epoch)
+            await self._session.remote.write(key, offers, Expect.ANYTHING)
+
+    def _is_alive(self, rank: int) -> bool:
+        """Never by one reading: a dead pod's announcement stays in the bucket."""
+        heard, group = self._heard.get(rank), self._session.group
+        if heard is None or not heard.is_refreshed:
+            return False
+        if (heard.said.nodes, heard.said.all_write) != (group.nodes, group.all_write):
+            raise UsageError(
+                f"node {rank} was started with another --nodes or --writers than node 0; give all the same"
+            )
+        return self._world.now() - heard.changed_at < _BEATS_UNTIL_STALE * _interval(self._session)
+
+    async def _listen(self, rank: int) -> None:
+        said = await messages.read(self._session.remote, keys.announcement(rank), Announcement)
+        # A replaced job's watcher may still be asking to be taken in, under the same key.
+        if said is None or said.is_resuming != self._is_resuming:
+            return
+        before = self._heard.get(rank)
+        if before is None or said.member != before.said.member:
+            self._heard[rank] = _Heard(said, self._world.now())
+        elif said.beat > before.said.beat:
+            self._heard[rank] = _Heard(said, self._world.now(), is_refreshed=True)
+
+
+class Applicant:
+    """The side of every other node."""
+
+    def __init__(self, session: Session, *, is_resuming: bool) -> None:
+        self._session = session
+        self._world = session.world
+        self._news = asyncio.Event()
+        self.member = session.world.token()
+        group = session.group
+        self._said = Announcement(
+            member=self.member, nodes=group.nodes, all_write=group.all_write, is_resuming=is_resuming
+        )
+
+    async def keep_announcing(self) -> NoReturn:
+        with self._present():
+            while True:
+                self._news.clear()
+                self._said = self._said.but(beat=self._said.beat + 1)
+                key = keys.announcement(self._session.group.rank)
+                await self._session.remote.write(key, self._said.encode(), Expect.ANYTHING)
+                await wait_at_most(_interval(self._session), self._news.wait())
+
+    def report(self, epoch: int, *, restored: bool) -> None:
+        self._said = self._said.but(**{"restored" if restored else "damaged": epoch})
+        self._news.set()
+
+    async def listing(self) -> Run:
+        """The run, once an epoch lists this node."""
+        session, began = self._session, self._world.now()
+        log.info("waiting for node 0 to take this node in")
+        knocked = None
+        while (run := await session.ledger.refresh()) is None or self.member not in run.pointer.members:
+            if run and self._said.is_resuming and knocked != run.pointer.epoch:
+                knocked = await knock(session, run)
+            if self._world.now() - began > session.settings.join_timeout:
+                missing = await self._absent() or [0]
+                raise _did_not_join(session, missing)
+            await asyncio.sleep(_interval(session) / 2)
+        session.regroup(run.pointer.sharing)
+        session.state.has_joined = True
+        return run
+
+    async def may_start(self, epoch: int) -> bool:
+        """True once every node has the epoch's base; False if node 0 has opened another epoch in its place."""
+        session, last, heard_at = self._session, None, self._world.now()
+        while (run := await session.ledger.refresh()) is not None and run.pointer.epoch == epoch:
+            if await session.remote.stat(keys.offers(epoch)):
+                return True
+            if (beat := await last_of(session.remote, run.pointer)) != last:
+                last, heard_at = beat, self._world.now()
+            if beat and beat.verdict and not beat.verdict.safe:
+                raise CkptsyncError(f"node 0 could not resume: {' '.join(beat.verdict.lines)}")
+            if self._world.now() - heard_at > session.settings.node_timeout:
+                raise CkptsyncError(f"node 0 stopped before every node had restored the checkpoint: {_WAY_ON}")
+            await asyncio.sleep(_interval(session) / 2)
+        return False
+
+    async def _absent(self) -> list[int]:
+        """The nodes, other than 0, that are not announcing themselves."""
+        session = self._session
+        ranks = [rank for rank in range(1, session.group.nodes) if rank != session.group.rank]
+        # A million requests would tell no more than node 0's own message does.
+        if len(ranks) > WIDTH:
+            return []
+
+        async def is_silent(rank: int) -> bool:
+            before = await session.remote.stat(keys.announcement(rank))
+            await asyncio.sleep(3 * _interval(session))
+            return before == await session.remote.stat(keys.announcement(rank))
+
+        return [rank for rank, silent in zip(ranks, await each(ranks, is_silent, WIDTH), strict=True) if silent]
+
+    @contextmanager
+    def _present(self) -> Iterator[None]:
+        disk, place = self._world.disk, _presence_place(self._session, is_resuming=self._said.is_resuming)
+        if place:
+            try:
+                disk.append(f"{place}/{self.member}", b"")
+            except OSError as error:
+                # Unnoticed, a shared directory is only stored twice. But two resumes of it would undo each other.
+                if self._said.is_resuming or not is_full(error):
+                    raise
+        try:
+            yield
+        finally:
+            if place:
+                disk.remove(f"{place}/{self.member}")
+                disk.remove_if_empty(place)
+
+
+def _presence_place(session: Session, *, is_resuming: bool) -> str | None:
+    """Where a file that one node leaves is seen by another only if the two have one run directory."""
+    if is_resuming:
+        return f"{session.root}/{STAGING_NAME}"
+    # `watch` may not write into the run directory, and state that is kept elsewhere may be shared though that is not.
+    state = posixpath.dirname(session.state.root) if session.group.rank else session.state.root
+    is_beside = posixpath.dirname(state) == posixpath.dirname(session.root)
+    return f"{state}/presence" if is_beside and session.world.disk.same_mount(state, session.root) else None
+
+
+async def knock(session: Session, run: Run) -> int:
+    """Tell a group that still runs that it cannot go on: this node is new, and its trainer is not theirs."""
+    if len(run.pointer.members) > 1:
+        await session.remote.write(keys.knock(run.pointer.epoch), b"", Expect.ANYTHING)
+    return run.pointer.epoch
+
+
+def group_ended(session: Session) -> GroupEnded:
+    return GroupEnded(
+        f"another node of {session.remote.location} has failed or begun to resume, so this group has ended: {_WAY_ON}"
+    )
+
+
+async def hear_knock(session: Session) -> None:
+    """Returns once a node has been replaced. Meanwhile it is how nodes other than 0 learn that they are fenced."""
+    while not await is_knocked(session):
+        await asyncio.sleep(session.group.pace(session.settings.heartbeat, 40))
+        if session.group.rank:
+            await session.ledger.refresh()
+
+
+async def is_knocked(session: Session) -> bool:
+    return session.group.nodes > 1 and bool(await session.remote.stat(keys.knock(session.ledger.run.pointer.epoch)))

@@ -1,1 +1,0 @@
-"""What is in the bucket, and the order in which it may change: pointer, manifests, epochs, commit, publish, restore."""

@@ -1,0 +1,78 @@
+"""`restore`: a download. It writes nothing to the destination."""
+
+from contextlib import suppress
+
+from ckptsync.errors import Damaged, NoCheckpoint, UsageError
+from ckptsync.format.pointer import Entry
+from ckptsync.format.run import Run
+from ckptsync.history.choose import Ask, before, company_of, find
+from ckptsync.history.pointer_store import Ledger
+from ckptsync.restore.checkpoints import Filter, Restorer
+from ckptsync.restore.loose_files import LooseRestorer
+from ckptsync.restore.target import Target
+from ckptsync.restore.verify import verify
+from ckptsync.transfer.mover import Mover
+
+_OLDER_ONES_TRIED = 5
+
+
+async def download(
+    ledger: Ledger, mover: Mover, target: Target, ask: Ask, *, everything: bool, only: Filter | None
+) -> Entry | None:
+    """Gives the chosen checkpoint; None if the run has only loose files, which are then restored."""
+    restorer = Restorer(ledger, mover, target, only)
+    run, chosen = await _restore_chosen(ledger, mover, restorer, ask)
+    pointers = []
+    if run and chosen:
+        as_then = run.rolled_back(chosen, run.cutoff(chosen)) if ask else run
+        company = await company_of(ledger.remote, as_then)
+        await restorer.companions(as_then, [*company.entries, *(reversed(run.owners.values()) if everything else ())])
+        if only is None:
+            pointers = [each for each in company.pointers if all(name in restorer.restored for name in each.names)]
+    loose = LooseRestorer(ledger.remote, mover, target, extends=True, everything=everything)
+    await loose.restore(run, restorer.restored, {*restorer.files, *(each.path for each in pointers)}, only)
+    if restorer.files or loose.found:
+        await restorer.finish(pointers)
+    elif only and chosen:
+        raise UsageError(f"--only matches no file of {chosen.path!r}, and no loose file")
+    if damaged := [*await _unless_pruned(ledger, run, restorer.damaged), *loose.damaged]:
+        raise Damaged(f"all else is restored, but these are damaged: {', '.join(map(repr, damaged[:10]))}")
+    return chosen
+
+
+async def _unless_pruned(ledger: Ledger, run: Run | None, names: list[str]) -> list[str]:
+    """One that retention took while we read is not damaged."""
+    now = await ledger.refresh() if names else None
+    if run is None or now is None:
+        return names
+    return [name for name in names if run.owners[name].id in now.by_id]
+
+
+async def _restore_chosen(
+    ledger: Ledger, mover: Mover, restorer: Restorer, ask: Ask
+) -> tuple[Run | None, Entry | None]:
+    run = await ledger.refresh()
+    while True:
+        try:
+            chosen = find(run, ask, ledger.remote.location)
+        except NoCheckpoint:
+            if ask:
+                raise
+            return run, None
+        try:
+            await restorer.checkpoint(chosen)
+            return run, chosen
+        except Damaged as error:
+            run = await ledger.refresh()
+            # If it is no longer listed, retention took it while we read, and a newer one is there.
+            if run and chosen.id in run.by_id:
+                way_on = await newest_good(ledger, mover, before(run, chosen))
+                raise Damaged(f"the checkpoint {chosen.path!r} is damaged: {error}; {way_on}") from error
+
+
+async def newest_good(ledger: Ledger, mover: Mover, older: list[Entry]) -> str:
+    for entry in older[:_OLDER_ONES_TRIED]:
+        with suppress(Damaged):
+            await verify(ledger, mover, entry)
+            return f"the newest good one before it is {entry.path!r}: give --checkpoint {entry.id}"
+    return "`ckptsync verify --all` shows which others are good" if older else "there is none before it"

@@ -1,0 +1,1 @@
+"""Takes a run over, and makes its directory ready for the trainer."""

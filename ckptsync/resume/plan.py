@@ -1,0 +1,140 @@
+"""Chooses the resume point, and what may stay on disk beside it, before anything is written."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from ckptsync.detect.model import Save
+from ckptsync.format.pointer import Entry, Order
+from ckptsync.format.run import Run
+from ckptsync.history.ordering import place_found
+from ckptsync.resume.ownership import comes_before, is_current, just_before, next_epoch, was_wiped
+from ckptsync.workspace.index import signature
+from ckptsync.workspace.state import EpochRecord, Intent
+from ckptsync.workspace.workspace import Look, Session
+
+
+@dataclass(frozen=True)
+class Staying:
+    save: Save
+    order: Order
+
+
+@dataclass(frozen=True)
+class Choice:
+    """On node 0: what was asked for, what proved damaged, and the other nodes. Elsewhere: the id that was listed."""
+
+    asked: Entry | None = None
+    damaged: Collection[str] = ()
+    others: tuple[str, ...] = ()
+    member: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    opened: Run
+    """The run as the new epoch begins it."""
+    record: EpochRecord
+    staying: dict[str, Staying]
+    """By path, the saves on disk that the trainer may find."""
+    leaving: list[tuple[Save, str]]
+    """The others, each with the reason."""
+    local_point: Save | None
+    """A save on disk that is newer than all that is stored."""
+
+
+def plan_resume(
+    session: Session,
+    run: Run | None,
+    record: EpochRecord | None,
+    look: Look,
+    stored: Mapping[str, Entry],
+    choice: Choice,
+) -> Plan:
+    """`stored` gives, by its path, the commit that each save on disk is or is a part of."""
+    finished = [save for save in look.survey.saves if save.state == "finished" or save.path in stored]
+    unsent = {signature(save, look.scan.nodes): save for save in finished if save.path not in stored}
+    epoch, asked, member = run.pointer.epoch if run else 0, choice.asked, session.world.token()
+
+    if record and record.resuming and (record.resuming.from_epoch == epoch or (run and is_current(record, run))):
+        # What the cut-short try has restored in part must not pass for a newer save.
+        orders = {name: order for name, order in record.inherited.items() if name in unsent}
+        asked = asked or (run.by_id.get(record.resuming.rollback_to or "") if run else None)
+        member = record.member
+    else:
+        orders = _orders(session, run, record, look, unsent)
+
+    if run and choice.member:
+        # Node 0 has chosen, and may have gone back since the last try.
+        opened, member, asked, orders = run, choice.member, None, _orders(session, run, record, look, unsent)
+    else:
+        if run and asked:
+            cutoff = run.cutoff(asked, (order for name, order in orders.items() if unsent[name].series == asked.series))
+            orders = {name: order for name, order in orders.items() if cutoff is None or order < cutoff}
+            run = run.rolled_back(asked, cutoff, choice.damaged)
+        opened = next_epoch(session, run, (member, *choice.others))
+
+    def is_outdated(name: str) -> bool:
+        owner = opened.owners.get(unsent[name].path)
+        return owner is not None and not owner.abandoned and owner.order > orders[name]
+
+    orders = {name: order for name, order in orders.items() if not is_outdated(name)}
+    local = [Staying(unsent[name], order) for name, order in orders.items()]
+    staying = {each.save.path: each for each in local}
+    for save in finished:
+        entry = stored.get(save.path)
+        if entry and opened.owners[entry.path].id == entry.id and not opened.by_id[entry.id].abandoned:
+            staying[save.path] = Staying(save, entry.order)
+    for save in look.pruned:
+        head = opened.heads.get(save.series)
+        if save.state == "finished" and head and comes_before(save, head, head.finished_ns):
+            staying[save.path] = Staying(save, just_before(save, head))
+            # In the new epoch it may no longer pass for the pruned save, and would then be the newest.
+            orders[signature(save, look.scan.nodes)] = staying[save.path].order
+    leaving = [
+        (save, "it is not part of the run as it resumes" if save.state == "finished" else f"unfinished: {save.reason}")
+        for save in (*look.survey.saves, *look.survey.remains, *look.pruned)
+        if save.path not in staying
+    ]
+    intent = Intent(from_epoch=epoch, rollback_to=asked.id if asked else None)
+    resuming = EpochRecord(member=member, run=record.run if record else None, resuming=intent, inherited=orders)
+    is_settled = asked or (session.group.rank and opened.latest)
+    return Plan(opened, resuming, staying, leaving, None if is_settled else _newer_than(opened.latest, local))
+
+
+def _orders(
+    session: Session, run: Run | None, record: EpochRecord | None, look: Look, unsent: dict[str, Save]
+) -> dict[str, Order]:
+    """The place in the run of each uncommitted save that has one."""
+    # A part of a save on this disk says nothing of the other nodes' parts.
+    is_whole = session.group.nodes == len(session.group.sharing) + 1
+    if run is None or run.latest is None:
+        # By the epoch, which all nodes see alike: one may have a record from a group that never formed.
+        is_first = run is None or (session.group.rank and run.pointer.epoch == 1)
+        older = unsent.keys() if is_whole or is_first or record is None else unsent.keys() & record.inherited.keys()
+        return place_found({name: save for name, save in unsent.items() if name in older}, 0, None)
+    if is_whole and record and is_current(record, run) and not was_wiped(session, run, look):
+        orders = place_found(unsent, run.pointer.epoch, run)
+        return {name: record.inherited.get(name, order) for name, order in orders.items()}
+    # This directory fell behind, or belongs to a writer that was fenced: only what is plainly older may stay.
+    base = run.latest
+    return {
+        name: just_before(save, base)
+        for name, save in unsent.items()
+        if save.finished_ns < base.finished_ns
+        and comes_before(save, base, base.finished_ns)
+        # However old, a part of a checkpoint would be resumed from in place of an export.
+        and (is_whole or save.role != "resume" or base.role == "resume")
+    }
+
+
+def _newer_than(base: Entry | None, local: Collection[Staying]) -> Save | None:
+    def standing(role: str, order: Order, step: int | None) -> tuple[bool, Order, int]:
+        return role == "resume", order, step or 0
+
+    newest = max(local, key=lambda each: standing(each.save.role, each.order, each.save.step), default=None)
+    if newest is None:
+        return None
+    is_newer = base is None or (
+        standing(newest.save.role, newest.order, newest.save.step) > standing(base.role, base.order, base.step)
+    )
+    return newest.save if is_newer else None

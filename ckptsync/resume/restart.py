@@ -1,0 +1,122 @@
+"""Whether a `watch --resume` is only a watcher that was started again, beside a job that still runs.
+
+A resume would end that job's group, and move aside the save that it is writing. It takes proof to skip one.
+"""
+
+import asyncio
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from functools import partial
+from glob import iglob
+from typing import Final
+
+from ckptsync.base.tasks import each, wait_at_most
+from ckptsync.disk.scan import Node
+from ckptsync.format import messages
+from ckptsync.format.documents import Document, Id
+from ckptsync.nodes.joining import is_knocked
+from ckptsync.resume.ownership import was_wiped
+from ckptsync.stores.base import Expect
+from ckptsync.workspace.workspace import Look, Session
+
+# Two, so that each can vouch for the group while the other is restarted.
+_WITNESSES: Final = (0, 1)
+_MISSED_BEATS: Final = 3
+_SLOW_REQUEST: Final = 2.0
+_TICK: Final = 0.25
+
+
+class _Sign(Document):
+    member: Id
+    beat: Id | None
+    """None once the node has been told to stop."""
+
+
+def _key(rank: int) -> str:
+    return f".ckptsync/group/alive/{rank}"
+
+
+async def keep_vouching(session: Session, stopping: asyncio.Event) -> None:
+    """Beside a watcher: shows a restarted node that the group is live."""
+    rank, members = session.group.rank, session.ledger.run.pointer.members
+    is_vouching = session.group.nodes > 1 and rank in _WITNESSES
+    while is_vouching:
+        is_vouching = not stopping.is_set()
+        sign = _Sign(member=members[rank], beat=session.world.token() if is_vouching else None)
+        await session.remote.write(_key(rank), sign.encode(), Expect.ANYTHING)
+        await wait_at_most(session.settings.heartbeat, stopping.wait())
+    await asyncio.Future()
+
+
+async def is_job_running(session: Session) -> bool:
+    run, record, group = await session.ledger.refresh(), session.state.record(), session.group
+    if run is None or record is None or record.resuming or len(run.pointer.members) != group.nodes:
+        return False
+    if run.pointer.members[group.rank] != record.member or await is_knocked(session):
+        return False
+    session.regroup(run.pointer.sharing)
+    session.borrow(record.borrowed)
+    look = await session.look(recognise=True)
+    if group.rank == 0 and was_wiped(session, run, look):
+        return False
+    if group.rank in session.group.others and run.latest and not look.whole.nodes:
+        return False
+    is_running = await _is_group_live(session) if group.nodes > 1 else await _is_saving(session, look)
+    return is_running and not await is_knocked(session)
+
+
+async def _is_group_live(session: Session) -> bool:
+    """Never by one reading: a killed node's sign stays in the bucket."""
+    members, interval = session.ledger.run.pointer.members, session.settings.heartbeat
+    deadline = session.world.now() + _MISSED_BEATS * interval + _SLOW_REQUEST
+    first: dict[int, _Sign | None] = {}
+
+    async def is_alive(rank: int) -> bool | None:
+        sign = await messages.read(session.remote, _key(rank), _Sign)
+        has_changed = first.setdefault(rank, sign) != sign
+        if sign is None or sign.member != members[rank]:
+            return None
+        return False if sign.beat is None else has_changed or None
+
+    while session.world.now() < deadline and not await is_knocked(session):
+        heard = await each((rank for rank in _WITNESSES if rank != session.group.rank), is_alive)
+        if any(heard) or None not in heard:
+            return any(heard)
+        await asyncio.sleep(session.group.pace(interval / 2, 200))
+    return False
+
+
+async def _is_saving(session: Session, look: Look) -> bool:
+    """Loose files prove nothing: the new job's own shell may be writing a log."""
+
+    def under_way(look: Look) -> dict[str, Node]:
+        saves = (save for save in look.survey.saves if save.state != "finished")
+        return {path: look.scan.nodes[path] for save in saves for path in save.files}
+
+    before = under_way(look)
+    if not before:
+        return False
+    inside = tuple(f"{path}/" for path in before)
+    files = {f"{session.root}/{path}" for path in (*before, *(p for p in look.scan.excluded if p.startswith(inside)))}
+    if await session.world.offload(partial(_is_any_open_for_writing, files)):
+        return True
+    last_change = min(session.world.now(), max(node.changed_at for node in before.values()))
+    while session.world.now() < last_change + session.settings.settle:
+        await asyncio.sleep(_TICK)
+        look = await session.look()
+        nodes = look.scan.nodes
+        has_grown = any(path not in nodes or nodes[path].stamp != node.stamp for path, node in before.items())
+        if has_grown or under_way(look).keys() - before.keys():
+            return True
+    return False
+
+
+def _is_any_open_for_writing(files: Collection[str]) -> bool:
+    """By a process that we can see: not one of another user, or in another container."""
+    for descriptor in iglob("/proc/[0-9]*/fd/*"):
+        with suppress(OSError):
+            # The link's own mode says how the file was opened.
+            if os.readlink(descriptor) in files and os.lstat(descriptor).st_mode & 0o200:
+                return True
+    return False

@@ -1,0 +1,1 @@
+"""Decides which checkpoints to keep, and deletes the others."""

@@ -1,0 +1,163 @@
+"""Every reason to keep a checkpoint. One that has none may be deleted. No I/O."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Final, Self
+
+from ckptsync.base import paths
+from ckptsync.base.paths import shown
+from ckptsync.detect.numbers import has_time
+from ckptsync.format.pointer import Entry
+from ckptsync.format.run import Run
+from ckptsync.history.choose import best_first
+from ckptsync.settings import Best, Settings
+
+SAVES_KEPT_OF_A_NAME: Final = 3
+
+Reasons = dict[str, list[str]]
+"""By id. A checkpoint that is not among the keys has none."""
+_Found = Iterator[tuple[Entry, str]]
+
+
+@dataclass(frozen=True)
+class Policy:
+    keep_last: int | None = None
+    keep_every: int | None = None
+    keep_best: tuple[Best, ...] = ()
+    wait_for: tuple[str, ...] = ()
+    saves_of_a_name: int | None = SAVES_KEPT_OF_A_NAME
+    """For a series that no rule can judge. None keeps them all."""
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        return cls(settings.keep_last, settings.keep_every, settings.keep_best, settings.wait_for)
+
+    @property
+    def has_rules(self) -> bool:
+        return bool(self.keep_last or self.keep_every or self.keep_best)
+
+    def unknown_metrics(self, run: Run) -> list[str]:
+        return [rule.metric for rule in self.keep_best if not any(rule.metric in each.metrics for each in run.entries)]
+
+
+@dataclass(frozen=True)
+class References:
+    """What names a checkpoint, beyond what the pointer says itself."""
+
+    pointers: Mapping[str, str] = field(default_factory=dict)
+    """By id, a trainer pointer that names it."""
+    links: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """By id, `Entry.links` of the checkpoints of format 1."""
+
+
+def reasons_to_keep(run: Run, policy: Policy, references: References | None = None) -> Reasons:
+    references = references or References()
+    reasons: Reasons = defaultdict(list)
+
+    def add(found: Iterable[tuple[Entry, str]]) -> None:
+        for entry, reason in list(found):
+            if reason not in reasons[entry.id]:
+                reasons[entry.id].append(reason)
+
+    add(_whatever_the_rules(run, policy))
+    series = defaultdict(list)
+    for entry in run.oldest_first:
+        series[entry.series].append(entry)
+    for saves in series.values():
+        add(_by_rules(saves, policy))
+        add(_highest(saves))
+    add((run.by_id[save_id], f"{shown(name)} names it") for save_id, name in references.pointers.items())
+    # One level only: each of Ray's checkpoints names the one before it, and none would ever go.
+    for entry in [run.by_id[save_id] for save_id in reasons]:
+        add(
+            (run.owners[path], f"the state of {shown(entry.path)} names it")
+            for path in entry.needs
+            if path in run.owners
+        )
+    kept = [run.by_id[save_id] for save_id in reasons]
+    for entry in kept:
+        links = references.links.get(entry.id, entry.links or ())
+        found = [(run.owners[path], f"{shown(entry.path)} links to it") for path in links if path in run.owners]
+        # Or the name would fall back to a save that the trainer has replaced.
+        if run.owners[entry.path].id not in reasons:
+            found.append((run.owners[entry.path], "an older save of its name is kept"))
+        kept += {other.id: other for other, _ in found if other.id not in reasons}.values()
+        add(found)
+    return dict(reasons)
+
+
+def expired(run: Run, reasons: Reasons) -> list[Entry]:
+    """Oldest first."""
+    return [entry for entry in run.oldest_first if entry.id not in reasons]
+
+
+def _whatever_the_rules(run: Run, policy: Policy) -> _Found:
+    if run.latest:
+        yield run.latest, "it is the latest"
+    yield from ((head, "it is the newest of its series") for head in run.heads.values() if head != run.latest)
+    if base := run.by_id.get(run.pointer.base or ""):
+        yield base, "the run last resumed from it"
+    # The metric may be misspelt, and the best checkpoint would be gone before anyone noticed.
+    for metric in policy.unknown_metrics(run):
+        yield from ((entry, f"no checkpoint has the metric {metric!r} yet") for entry in run.entries)
+    # An abandoned checkpoint is never delivered to an evaluator, so none is waited for.
+    for name in policy.wait_for:
+        awaited = (entry for entry in run.live if entry.acks.get(name) not in ("done", "skipped"))
+        yield from ((entry, f"--wait-for {shown(name)}") for entry in awaited)
+
+
+def _highest(saves: Sequence[Entry]) -> _Found:
+    reached = [(entry.reach, entry) for entry in _live(saves) if entry.reach]
+    highest = max((reach for reach, _ in reached), default=None)
+    # Several names at one step are several models, not tries at one, unless they differ by their dates.
+    tied = {"" if has_time(paths.name(each.path)) else each.path: each for reach, each in reached if reach == highest}
+    yield from ((entry, "it has the highest step of its series") for entry in tied.values())
+
+
+def _live(saves: Iterable[Entry]) -> list[Entry]:
+    return [entry for entry in saves if not entry.abandoned and entry.role != "archive"]
+
+
+def _by_rules(series: Sequence[Entry], policy: Policy) -> _Found:
+    whole = [entry for entry in series if entry.role != "archive"] or series
+    live = [entry for entry in whole if not entry.abandoned]
+    has_steps = policy.keep_every and any(entry.step is not None for entry in live)
+    if not (live and (policy.keep_last or has_steps or any(best_first(live, rule) for rule in policy.keep_best))):
+        yield from _by_default(series, policy.saves_of_a_name)
+        return
+    if policy.keep_last:
+        rule = f"--keep-last {policy.keep_last}"
+        yield from _last(live, policy.keep_last, rule)
+        yield from ((entry, rule) for entry in whole[-policy.keep_last :])
+    # Twice, so that what a rollback left behind neither goes at once nor takes the place of a live save.
+    for saves in (live, whole):
+        if every := policy.keep_every:
+            by_step = {entry.step: entry for entry in saves if entry.step is not None}
+            yield from ((entry, f"--keep-every {every}") for step, entry in by_step.items() if step % every == 0)
+        for best in policy.keep_best:
+            rule = f"--keep-best {shown(best.metric)}:{best.direction}"
+            yield from ((entry, rule) for entry in best_first(saves, best)[: best.how_many])
+
+
+def _last(saves: Sequence[Entry], count: int, rule: str) -> _Found:
+    """One goes only if it is old by every account: by its place in the run, by its step and by its files' times."""
+    last = {entry.id for entry in saves[-count:]}
+    yield from ((entry, rule) for entry in saves[-count:])
+    by_step = sorted((entry for entry in saves if entry.reach), key=lambda entry: entry.reach or ())
+    by_time = sorted(saves, key=lambda entry: min(entry.finished_ns, int(entry.committed_at * 1e9)))
+    for account, ordered in (("its step", by_step), ("its files' times", by_time)):
+        doubt = f"its order is in doubt: by {account} it is among the last {count}"
+        yield from ((entry, doubt) for entry in ordered[-count:] if entry.id not in last)
+
+
+def _by_default(series: Sequence[Entry], count: int | None) -> _Found:
+    """A checkpoint with a name of its own is kept for ever; of a name that is overwritten, the newest few."""
+    names = defaultdict(list)
+    for entry in series:
+        if count is None or entry.abandoned:
+            yield entry, "no rule applies to its series"
+        else:
+            names[entry.path].append(entry)
+    for saves in names.values():
+        yield from _last(saves, count or 0, f"with no rule, the last {count} saves of each name are kept")

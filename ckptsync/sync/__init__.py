@@ -1,0 +1,1 @@
+"""The watch loop: scan, commit, mirror, check, drain."""

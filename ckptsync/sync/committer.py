@@ -1,0 +1,178 @@
+"""Takes saves from the backlog, one at a time, through to their commit."""
+
+import asyncio
+from collections.abc import Collection
+from typing import NoReturn
+
+from ckptsync.base.log import log
+from ckptsync.base.progress import Transfer
+from ckptsync.base.tasks import Pulse, race, together
+from ckptsync.format.documents import TooLarge
+from ckptsync.format.pointer import Entry
+from ckptsync.history.pending_work import Note
+from ckptsync.nodes.node_0 import Lead, LostPart, MissingPart
+from ckptsync.sync.cleanup import Housekeeper
+from ckptsync.transfer.jobs import SourceChanged
+from ckptsync.upload.admission import Intake
+from ckptsync.upload.attempt import Attempt, Attempts, StartOver, Stored, record_pointer
+from ckptsync.upload.backlog import Waiting, is_ahead
+from ckptsync.upload.early.sender import EarlySender
+from ckptsync.upload.unfinished import Unfinished
+from ckptsync.workspace.workspace import Session
+
+
+class Committer:
+    def __init__(self, session: Session, intake: Intake, unfinished: Unfinished, changed: Pulse) -> None:
+        self._session = session
+        self._ledger = session.ledger
+        self._intake = intake
+        self._backlog = intake.backlog
+        self._changed = changed
+        self._attempts = Attempts(session.state)
+        self._housekeeper = Housekeeper(session, unfinished, changed, self._attempts.ids.values)
+        self._lead = Lead(session, intake, changed) if session.group.others else None
+        self._early = EarlySender(session, intake, changed)
+        self._notes: dict[str, Note] = {}
+        self._is_draining = False
+
+    @property
+    def is_idle(self) -> bool:
+        has_chores = self._intake.dropped or self._intake.late_pointers
+        return not has_chores and self._housekeeper.is_idle and self._early.is_idle
+
+    async def take_stock(self, on_disk: Collection[str]) -> None:
+        """Carry on the uploads of saves that are still here, by their signatures, and clear away all others."""
+        for signature in self._attempts.ids.keys() - on_disk:
+            self._attempts.forget(signature)
+        found = await self._housekeeper.take_stock(set(self._attempts.ids.values()))
+        self._notes = {note.id: note for note in found}
+        # With no note, it has been cleared away, or committed and since pruned.
+        for signature, save_id in list(self._attempts.ids.items()):
+            if save_id not in self._notes:
+                self._attempts.forget(signature)
+
+    def republish(self, entry: Entry) -> None:
+        self._housekeeper.republish(entry)
+
+    def expect_no_more(self) -> None:
+        if self._lead:
+            self._lead.state = "draining"
+
+    def stop_guessing(self) -> None:
+        self._early.stop()
+
+    async def close(self) -> None:
+        if self._lead:
+            await self._lead.close()
+
+    def drain(self) -> None:
+        self.expect_no_more()
+        self._is_draining = True
+        self._backlog.reset_turns()
+
+    async def keep_committing(self) -> None:
+        # In a group a save's id comes with node 0's call, which is too late for an early start.
+        alongside = self._lead.keep_offering() if self._lead else self._early.keep_sending()
+        await together(
+            self._commit_in_turn(), self._keep_recording_pointers(), self._housekeeper.keep_house(), alongside
+        )
+
+    async def _commit_in_turn(self) -> NoReturn:
+        while True:
+            if self._intake.dropped:
+                await self._abandon(self._intake.dropped[0])
+                self._intake.dropped.pop(0)
+                self._changed.fire()
+            elif waiting := self._next():
+                await self._try(waiting)
+            else:
+                await self._changed.wait()
+
+    def _next(self) -> Waiting | None:
+        now = self._session.world.now()
+        ready = [each for each in self._backlog.by_priority(self._ledger.run) if each.retry_at <= now]
+        # The first waits for its pin rather than let an older one take the link, unless that is of the same name:
+        # copies of a name that is rewritten fast would otherwise keep the link idle for ever.
+        same_name = (each for each in ready if each.save.path == ready[0].save.path)
+        return next((each for each in same_name if each.is_confirmed and not each.is_pinning), None)
+
+    def _should_give_way(self, waiting: Waiting, transfer: Transfer) -> bool:
+        first, run = self._next(), self._ledger.run
+        if first is None or first is waiting or first not in (pressing := self._backlog.pressing(run)):
+            return False
+        if not is_ahead(waiting, run) and waiting not in pressing:
+            return True
+        # Past half way, finishing is the likelier way to have something new when the time is up.
+        is_newer = (first.save.role == "resume", first.rank) > (waiting.save.role == "resume", waiting.rank)
+        return self._is_draining and first.is_awaited and is_newer and transfer.done < transfer.size / 2
+
+    async def _try(self, waiting: Waiting) -> None:
+        progress = self._session.progress
+        self._backlog.start(waiting)
+        progress.transfer = transfer = Transfer("uploading", waiting.save.path, waiting.size)
+        try:
+            attempt = Attempt(self._session, self._attempts, waiting, early=self._early)
+            self._notes[attempt.id] = attempt.note
+            stored: Stored | None = await race(
+                self._store(waiting, attempt), self._changed.until(lambda: self._should_give_way(waiting, transfer))
+            )
+            if stored is not None:
+                await self._commit(waiting, attempt, stored)
+        except SourceChanged:
+            self._intake.spoiled(waiting)
+        except StartOver:
+            await self._abandon(waiting)
+        except MissingPart as error:
+            if isinstance(error, LostPart) or waiting not in self._backlog.pressing(self._ledger.run):
+                log.warning(str(error), checkpoint=waiting.save.path)
+                self._intake.give_up(waiting, "missing_node")
+            else:
+                self._intake.troubled(waiting, error)
+        except (OSError, TooLarge) as error:
+            self._intake.troubled(waiting, error)
+        finally:
+            self._backlog.in_flight = progress.transfer = None
+            if self._lead:
+                self._lead.withdraw()
+            self._changed.fire()
+        await asyncio.sleep(0)
+
+    async def _store(self, waiting: Waiting, attempt: Attempt) -> Stored:
+        own = attempt.upload(self._intake.sources(waiting))
+        if self._lead is None:
+            return Stored(await own, {})
+        return Stored(*await together(own, self._lead.gather(waiting, attempt)))
+
+    async def _commit(self, waiting: Waiting, attempt: Attempt, stored: Stored) -> None:
+        committed = await attempt.commit(stored)
+        entry, progress = committed.entry, self._session.progress
+        self._session.catalog.remember(entry, committed.manifest, waiting.nodes)
+        self._attempts.forget(waiting.signature)
+        self._housekeeper.committed(self._notes.pop(attempt.id))
+        self._intake.done(waiting)
+        seconds = self._session.world.now() - waiting.seen_at
+        progress.commits += 1
+        progress.observe_commit(seconds)
+        is_latest = self._ledger.run.latest is not None and self._ledger.run.latest.id == entry.id
+        log.info("committed", checkpoint=entry.path, step=entry.step, latest=is_latest, seconds=round(seconds, 2))
+
+    async def _abandon(self, waiting: Waiting) -> None:
+        if self._backlog.get(waiting.signature) not in (None, waiting):
+            return  # It has been admitted again, and carries its attempt on.
+        save_id = self._attempts.forget(waiting.signature)
+        if save_id and (note := self._notes.pop(save_id, None)):
+            await self._housekeeper.abandon([note])
+
+    async def _keep_recording_pointers(self) -> NoReturn:
+        late = self._intake.late_pointers
+        while True:
+            await self._changed.until(lambda: late)
+            key, pointer = next(iter(late.items()))
+            if key[0] in self._ledger.run.by_id:
+                try:
+                    await record_pointer(self._ledger, key[0], pointer)
+                except TooLarge as error:
+                    log.error("a trainer pointer is NOT safe", cause=str(error))
+            if late.get(key) == pointer:
+                del late[key]
+            self._changed.fire()

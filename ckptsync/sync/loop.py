@@ -1,0 +1,209 @@
+"""The writer's life from the moment that it holds an epoch: look, commit, mirror, tidy, and at the end drain."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Final, NoReturn
+
+from ckptsync.base.log import log
+from ckptsync.base.tasks import Pulse, race, together, wait_at_most
+from ckptsync.disk.glance import MOST_FILES, Glance
+from ckptsync.history.heartbeat import Verdict
+from ckptsync.nodes.follower import Follower
+from ckptsync.sync.committer import Committer
+from ckptsync.sync.mender import Mender
+from ckptsync.sync.mirror import Mirror
+from ckptsync.sync.status import Standing
+from ckptsync.upload.admission import Intake
+from ckptsync.upload.pinner import Pinner
+from ckptsync.upload.unfinished import Unfinished
+from ckptsync.workspace.index import signature
+from ckptsync.workspace.state import EpochRecord
+from ckptsync.workspace.workspace import Look, Session, Trainer
+
+# However busy the trainer, scanning takes at most a fifth of a core.
+_REST_FACTOR: Final = 4
+_SHORTEST_REST: Final = 0.01
+_LONGEST_REST: Final = 1.0
+_POLLS_A_SCAN: Final = 12
+_POLL_WHILE_AWAITED: Final = 0.5
+_SECONDS_BETWEEN_CACHE_WRITES: Final = 60.0
+
+
+class Coordinator:
+    def __init__(
+        self, session: Session, record: EpochRecord, rescan: asyncio.Event, trainer: Callable[[], Trainer]
+    ) -> None:
+        """Anyone may set `rescan` to say that the disk has probably changed."""
+        self._session = session
+        self._world = session.world
+        self._rescan = rescan
+        self._trainer = trainer
+        self._changed = changed = Pulse()
+        self._intake = Intake(session, record, changed, rescan)
+        self._pinner = Pinner(session, self._intake, changed)
+        self._mirror = Mirror(session, changed, rescan)
+        self._unfinished = Unfinished(session)
+        part = Follower if session.group.rank else Committer
+        self._committer = part(session, self._intake, self._unfinished, changed)
+        republish = self._committer.republish if isinstance(self._committer, Committer) else None
+        self._mender = Mender(session, self._intake, republish)
+        self._standing = Standing(session, self._intake, self._mirror, self._mender)
+        self._look: Look | None = None
+        self._catching_up = 0
+        self._looks_before_drain: int | None = None
+        self._is_drained = False
+
+    async def work(self) -> None:
+        """Runs until it is cancelled, or fails."""
+        await self._world.offload(self._intake.pins.clear)
+        try:
+            await together(
+                self._keep_looking(),
+                self._keep_tallying(),
+                self._pinner.keep_pinning(),
+                self._session.comparer.keep_comparing(self._rescan.set),
+                self._keep_writing(),
+                *([] if self._session.group.rank else [self._session.heart.keep_beating()]),
+            )
+        finally:
+            self._pinner.release_all()
+            self._mirror.remember()
+            self._session.comparer.write()
+
+    async def flush(self) -> Verdict:
+        """Make safe all that is finished now, or that is being saved now and ends soon."""
+        await self._catch_up(self._session.settings.drain_timeout + self._session.settings.settle)
+        await self._check_stored()
+        return self.verdict(everything=False)
+
+    async def sync(self) -> None:
+        self._committer.expect_no_more()
+        await self._catch_up(self._session.settings.drain_timeout + self._session.settings.settle)
+        await self._keep_unfinished()
+        await self._check_stored()
+
+    async def drain(self) -> None:
+        """The caller bounds the time, so the steps come in the order of what it would cost to lose them."""
+        self._looks_before_drain = self._intake.looks_begun
+        self._committer.drain()
+        await self._catch_up(self._session.settings.drain_timeout / 2)
+        await self._keep_unfinished()
+        if any(save.state == "settling" for save in self._intake.unfinished.values()):
+            await self._catch_up(self._session.settings.drain_timeout)
+        await self._check_stored()
+        while True:
+            await self._intake.fresh_look()
+            if all(waiting.trouble for waiting in self._intake.backlog):
+                self._is_drained = True
+                return
+            await self._catch_up(0)
+            await self._tidy_up()
+
+    async def close(self) -> None:
+        """Tell the other nodes that nothing more will be committed."""
+        await self._committer.close()
+
+    def verdict(self, *, everything: bool) -> Verdict:
+        if self._look is None:
+            return Verdict(safe=False, lines=(f"NOT safe: stopped before {self._session.root} had been scanned",))
+        if everything and not self._is_drained:
+            self._mirror.hurry()  # The drain may have been cut short before it had asked for them.
+        self._standing.tally()
+        verdict = self._standing.verdict(everything=everything, kept=self._unfinished.kept)
+        if everything and (self._looks_before_drain is None or self._intake.looks_done <= self._looks_before_drain):
+            unseen = f"NOT safe: stopped before a last scan of {self._session.root}, which may hold a newer checkpoint"
+            return Verdict(safe=False, lines=(*verdict.lines, unseen))
+        return verdict
+
+    async def _keep_writing(self) -> None:
+        await self._changed.until(lambda: self._look)
+        assert self._look is not None
+        await self._committer.take_stock({signature(save, self._look.scan.nodes) for save in self._look.survey.saves})
+        await together(self._committer.keep_committing(), self._mirror.keep_mirroring(), self._mender.keep_checking())
+
+    async def _keep_looking(self) -> NoReturn:
+        remembered_at = self._world.now()
+        while True:
+            self._rescan.clear()
+            self._intake.looks_begun += 1
+            look = await self._session.look(trainer=self._trainer())
+            await self._intake.update(look)
+            self._mirror.update(look.scan, look.survey.loose)
+            self._standing.saw(look)
+            self._look, self._intake.looks_done = look, self._intake.looks_begun
+            if not self._session.progress.ready:
+                self._session.progress.ready = True
+                log.info("watching", writer_epoch=self._session.ledger.run.pointer.epoch)
+            self._changed.fire()
+            now = self._world.now()
+            if now - remembered_at > _SECONDS_BETWEEN_CACHE_WRITES:
+                remembered_at = now
+                self._mirror.remember()
+                self._session.comparer.write()
+            await asyncio.sleep(min(_LONGEST_REST, max(_SHORTEST_REST, _REST_FACTOR * (now - look.scan.at))))
+            # Scans do nothing for loose files that are already on their way, and would slow thousands of them down.
+            awaits_a_save = self._catching_up and (self._intake.unfinished or not self._intake.is_caught_up)
+            poll = min(self._session.settings.poll, _POLL_WHILE_AWAITED if awaits_a_save else float("inf"))
+            due = min(now + poll, look.survey.recheck_at or float("inf"))
+            await wait_at_most(due - self._world.now(), self._rescan.wait())
+            if len(look.scan.nodes) > MOST_FILES and look.survey.recheck_at is None and not self._rescan.is_set():
+                await race(self._rescan.wait(), self._glance_while_idle(look))
+
+    async def _glance_while_idle(self, look: Look) -> None:
+        """A scan of 20,000 files at every poll would take a twentieth of a core."""
+        glance = await self._world.offload(lambda: Glance(self._world.disk, look.scan))
+        for _ in range(_POLLS_A_SCAN - 1):
+            is_busy = self._catching_up or self._intake.unfinished or self._intake.backlog
+            if is_busy or await self._world.offload(glance.finds_a_change):
+                return
+            await asyncio.sleep(self._session.settings.poll)
+
+    async def _keep_tallying(self) -> NoReturn:
+        while True:
+            await self._changed.wait()
+            if self._look:
+                self._standing.tally()
+
+    async def _catch_up(self, patience: float) -> None:
+        """Wait for all that is finished now; and, for `patience` seconds at most, for the saves under way."""
+        deadline = self._world.now() + patience
+
+        def is_done() -> bool:
+            if self._world.now() >= deadline:
+                self._intake.stop_expecting()
+            return self._intake.is_caught_up and self._mirror.is_caught_up and not self._intake.is_expecting()
+
+        self._catching_up += 1
+        try:
+            self._session.comparer.doubt()
+            await self._intake.fresh_look()
+            while self._session.comparer.is_comparing:
+                await self._changed.until(lambda: not self._session.comparer.is_comparing)
+                await self._intake.fresh_look()
+            self._intake.await_all(and_under_way=patience > 0)
+            self._mirror.hurry()
+            self._changed.fire()
+            await self._changed.until(is_done)
+            # What was written while we waited goes too, once: the end of a log, and files that turned out loose.
+            await self._intake.fresh_look()
+            self._mirror.hurry()
+            await self._changed.until(lambda: self._mirror.is_caught_up)
+        finally:
+            self._catching_up -= 1
+
+    async def _check_stored(self) -> None:
+        """Every way out comes through here: what was committed long ago may have been deleted since."""
+        await self._tidy_up()
+        listed = self._session.ledger.run.by_id.keys()
+        if await self._mender.check_now() or listed - self._session.ledger.run.by_id.keys():
+            await self._catch_up(self._session.settings.drain_timeout)
+        self._changed.fire()
+        await self._tidy_up()
+
+    async def _tidy_up(self) -> None:
+        await self._changed.until(lambda: self._committer.is_idle)
+
+    async def _keep_unfinished(self) -> None:
+        assert self._look is not None
+        self._committer.stop_guessing()
+        await self._unfinished.keep(self._look)

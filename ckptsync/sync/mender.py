@@ -1,0 +1,164 @@
+"""Checks that the latest checkpoint is still in the destination, and sends again from the disk what is not."""
+
+import asyncio
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Final, NoReturn
+
+from ckptsync.base.log import log
+from ckptsync.base.paths import shown
+from ckptsync.base.tasks import wait_at_most
+from ckptsync.errors import Damaged
+from ckptsync.format import keys
+from ckptsync.format.labels import Label
+from ckptsync.format.manifest import Manifest, Member
+from ckptsync.format.pointer import Entry
+from ckptsync.history import pending_work
+from ckptsync.history.audit import absent_of, still_missing
+from ckptsync.history.choose import with_linked
+from ckptsync.stores.base import Conflict, Expect, Metadata, NotFound
+from ckptsync.transfer.jobs import Source, SourceChanged
+from ckptsync.transfer.journal import Journal
+from ckptsync.transfer.mover import Upload
+from ckptsync.upload.admission import Intake
+from ckptsync.workspace.workspace import Session
+
+_SECONDS_BETWEEN_CHECKS: Final = 60.0
+_PATIENCE_AT_THE_END: Final = 5.0
+
+
+class Mender:
+    def __init__(self, session: Session, intake: Intake, republish: Callable[[Entry], None] | None) -> None:
+        """Only node 0 can `republish`."""
+        self._session = session
+        self._remote = session.remote
+        self._ledger = session.ledger
+        self._intake = intake
+        self._republish = republish
+        self._turn = asyncio.Lock()
+        self._has_found_damage = False
+        self._damage: tuple[str, float, list[str]] | None = None
+
+    @property
+    def damage(self) -> tuple[float, list[str]] | None:
+        """Since when, and what, of the latest checkpoint could not be mended."""
+        latest = self._ledger.run.latest
+        return self._damage[1:] if self._damage and latest and latest.id == self._damage[0] else None
+
+    async def keep_checking(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(self._session.group.pace(_SECONDS_BETWEEN_CHECKS, 1))
+            await self._check()
+
+    async def check_now(self) -> bool:
+        """Whether it found damage. A store that is down shows none, and must not hold up a drain that is done."""
+        checking = asyncio.ensure_future(self._check())
+        try:
+            await wait_at_most(_PATIENCE_AT_THE_END, asyncio.shield(checking))
+            if checking.done() or self._has_found_damage:
+                await checking
+            else:
+                log.warning("the store is slow to answer, so what was committed earlier has not been checked again")
+        finally:
+            checking.cancel()
+        return self._has_found_damage
+
+    async def _check(self) -> None:
+        async with self._turn:
+            self._has_found_damage = False
+            run = await self._ledger.refresh()
+            if run is None or run.latest is None:
+                return
+            began, flaws = self._session.world.now(), []
+            for entry in await with_linked(self._remote, run, [run.latest]):
+                found = await self._mend(entry) + [
+                    f"it links to {shown(path)}, which is not stored"
+                    for path in entry.links or ()
+                    if path not in run.owners and not self._intake.is_waiting(path)
+                ]
+                if found and await self._ledger.still_lists(entry):
+                    flaws += [f"checkpoint {shown(entry.path)}: {flaw}" for flaw in found]
+            since, known = self.damage or (began, [])
+            for flaw in (flaw for flaw in flaws if flaw not in known):
+                log.error("a stored checkpoint is damaged, and cannot be mended from this disk", cause=flaw)
+            self._damage = (run.latest.id, since, flaws) if flaws else None
+
+    async def _mend(self, entry: Entry) -> list[str]:
+        """Gives what is still wrong."""
+        is_node_0 = self._session.group.rank == 0
+        try:
+            manifest = await self._ledger.manifest(entry) if is_node_0 else await self._own_part(entry)
+            if manifest is None:
+                return []
+            if is_node_0:
+                await self._mend_documents(entry, manifest)
+        except Damaged as error:
+            self._has_found_damage = True
+            return [] if self._intake.is_waiting(entry.path) or self._intake.store_again(entry) else [str(error)]
+        keyed = [(member, member.places(entry.id)[0]) for member in manifest.files]
+        keyed += [(each, each.plain_key) for each in manifest.view() if is_node_0 and not each.took_plain_name]
+        absent = await absent_of(self._remote, manifest, keyed)
+        if not absent or not await self._ledger.still_lists(entry):
+            return []
+        lacking = [member for member, key in absent if key == member.places(entry.id)[0]]
+        missing = await still_missing(self._remote, manifest, lacking)
+        self._has_found_damage |= bool(missing)
+        unmended = [member for member in missing if not await self._send_again(entry, member)]
+        # A published copy alone is not enough: the next save of its name replaces that.
+        for member in (each for each in lacking if not each.took_plain_name and each not in missing):
+            await self._copy_home(entry, member)
+        if self._republish and not unmended:
+            self._republish(entry)
+        return [f"{shown(member.path)} was deleted from the destination" for member in unmended]
+
+    async def _own_part(self, entry: Entry) -> Manifest | None:
+        """Were all nodes to read the manifest, the bytes would grow with their square."""
+        files = await self._session.comparer.files(entry.id)
+        return (
+            Manifest.model_construct(id=entry.id, path=entry.path, step=None, layout="", evidence="", files=files)
+            if files
+            else None
+        )
+
+    async def _mend_documents(self, entry: Entry, manifest: Manifest) -> None:
+        if await self._remote.stat(keys.manifest(entry.id)) is None and await self._ledger.still_lists(entry):
+            data = manifest.encode()
+            if hashlib.sha256(data).hexdigest() != entry.manifest_sha256:
+                raise Damaged("its manifest was deleted from the destination")
+            log.error("a manifest was deleted from the destination; sending it again", checkpoint=entry.path)
+            await self._remote.write(keys.manifest(entry.id), data, Expect.ANYTHING)
+        for ref in entry.pointers:
+            if await self._remote.stat(keys.trainer_pointer(entry.id, ref.sha256)) is None:
+                self._intake.record_again(entry, ref.path)
+
+    async def _send_again(self, entry: Entry, member: Member) -> bool:
+        """To its home, which no other save can be using, and only if it still has the manifest's hashes."""
+        session, scan = self._session, self._intake.scan
+        node = scan.nodes.get(member.path) if scan else None
+        if node is None or (node.kind, node.size) != ("file", member.size):
+            return False
+        home = keys.home(entry.id, member.node, member.plain_key)
+        source = Source(f"{session.root}/{member.path}", node.stamp_on_disk)
+        upload = Upload(source, home, Expect.ANYTHING, _label(entry, member), member.sha256)
+        try:
+            async with pending_work.covering(self._remote, home, member.size):
+                await session.mover.send(upload, Journal(session.world.disk))
+        except (SourceChanged, OSError):
+            return False
+        log.error("an object was deleted from the destination, and has been sent again", path=member.path)
+        return True
+
+    async def _copy_home(self, entry: Entry, member: Member) -> None:
+        home = keys.home(entry.id, member.node, member.plain_key)
+        seen = await self._remote.stat(member.plain_key)
+        if seen and Label.of(seen.metadata).save == entry.id and member in (await self._ledger.manifest(entry)).view():
+            with suppress(Conflict, NotFound):
+                await pending_work.copy(
+                    self._remote, member.plain_key, seen, home, Expect.ABSENT, _label(entry, member)
+                )
+                log.error("an object was deleted from the destination, and has been copied again", path=member.path)
+
+
+def _label(entry: Entry, member: Member) -> Metadata:
+    return Label("checkpoint", save=entry.id, node=member.node).metadata()

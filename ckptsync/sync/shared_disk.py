@@ -1,0 +1,134 @@
+"""A node with no part in the saves: its run directory is node 0's own, or only node 0 saves.
+
+Only node 0 knows what is safe, so every verdict here is node 0's.
+"""
+
+import asyncio
+from typing import Final, NoReturn
+
+from ckptsync.base.log import log
+from ckptsync.base.paths import shown
+from ckptsync.base.tasks import race, together
+from ckptsync.history.heartbeat import Heartbeat, Verdict, last_of
+from ckptsync.nodes import relay
+from ckptsync.sync.loop import Coordinator
+from ckptsync.workspace.workspace import Session
+
+HANDED_OVER: Final = Verdict(safe=True, lines=("resumed; no watcher has started since",))
+"""The last word of a `resume`, which says nothing of any later save."""
+
+
+def _not_safe(*causes: str) -> Verdict:
+    return Verdict(safe=False, lines=tuple(f"NOT safe: {cause}" for cause in causes))
+
+
+class Passenger:
+    def __init__(self, session: Session, own: Coordinator | None) -> None:
+        """`own` stores the loose files of a node that has a disk of its own."""
+        self._session = session
+        self._world = session.world
+        self._own = own
+        self._began = self._heard_at = session.world.now()
+        self._first: Heartbeat | None = None
+        """The beat that was there before we were."""
+        self._beat: Heartbeat | None = None
+        self._has_listened = session.state.has_joined
+        self._at_exit = _not_safe("node 0 has not said that the checkpoints are stored")
+
+    async def work(self) -> None:
+        if self._own:
+            await together(self._own.work(), self._keep_listening())
+        self._session.progress.ready = True
+        log.info("watching is left to node 0, which has the same run directory")
+        await self._keep_listening()
+
+    async def flush(self) -> Verdict:
+        own = await self._own.flush() if self._own else None
+        return _joined(await self._ask(is_leaving=False), own)
+
+    async def sync(self) -> None:
+        await together(self._ask_to_leave(), *([self._own.sync()] if self._own else []))
+
+    async def drain(self) -> None:
+        await together(self._ask_to_leave(), *([self._own.drain()] if self._own else []))
+
+    async def close(self) -> None:
+        """Nobody waits for this node."""
+
+    def verdict(self, *, everything: bool) -> Verdict:
+        return _joined(self._at_exit, self._own.verdict(everything=everything) if self._own else None)
+
+    async def _ask_to_leave(self) -> None:
+        self._at_exit = await self._ask(is_leaving=True)
+
+    async def _ask(self, *, is_leaving: bool) -> Verdict:
+        verdict: Verdict = await race(relay.ask(self._session), self._until_node_0_is_gone(is_leaving))
+        return verdict
+
+    async def _until_node_0_is_gone(self, is_leaving: bool) -> Verdict:
+        """Its last word stands for the end of a job, but not for a flush: nobody is storing the trainer's saves."""
+        session, timeout = self._session, self._session.settings.node_timeout
+        while True:
+            await self._listen()
+            is_silent = self._world.now() - self._heard_at > timeout
+            beat = self._beat
+            if beat and beat.verdict and beat.verdict != HANDED_OVER:
+                # What an earlier process of node 0 said as it left is no news of the one that may be starting.
+                is_news = beat != self._first or (is_silent and beat.at > self._began - timeout)
+                if is_news and not is_leaving:
+                    return _not_safe("node 0, which stores the checkpoints, has stopped; start it again")
+                if is_news:
+                    return _joined(beat.verdict, await self._saved_since())
+            if is_silent:
+                return _not_safe(f"node 0, which stores the checkpoints, has been silent for {timeout:g} s; start it")
+            await asyncio.sleep(session.group.pace(min(session.settings.heartbeat, 0.5), 100))
+
+    async def _saved_since(self) -> Verdict | None:
+        """Node 0 has left, and the trainer may have saved again. The directory is judged as node 0 would."""
+        if self._own:
+            return None
+        ours = self._session
+        session = Session(ours.remote, ours.root, ours.state, ours.settings.model_copy(update={"node_rank": 0}))
+        session.regroup(ours.group.sharing)
+        await session.ledger.refresh()
+        look, run = await session.look(), session.ledger.run
+        newest_ns = max((entry.finished_ns for entry in run.entries), default=0)
+        late = [
+            f"checkpoint {shown(save.path)}: node 0 stopped without it; run `ckptsync sync` there"
+            for save in look.survey.saves
+            if save.state in ("finished", "settling")
+            and (save.finished_ns > newest_ns or run.is_fresh_name(save.path, save.series, save.step))
+            and not session.catalog.entry_of(save, look.scan)
+        ]
+        return _not_safe(*late) if late else None
+
+    async def _keep_listening(self) -> NoReturn:
+        while True:
+            await self._listen()
+            await asyncio.sleep(self._session.group.pace(self._session.settings.heartbeat, 40))
+
+    async def _listen(self) -> None:
+        session, progress = self._session, self._session.progress
+        beat, now = await last_of(session.remote, session.ledger.run.pointer), self._world.now()
+        if not self._has_listened:
+            self._has_listened, self._first = True, beat
+        if beat and beat != self._beat:
+            self._heard_at = now
+        self._beat = beat or self._beat
+        is_silent = now - self._heard_at > session.settings.node_timeout
+        progress.missing_nodes = (0,) if is_silent else ()
+        if self._own:
+            return
+        if beat is None or beat.verdict or is_silent:
+            progress.unsafe_since = progress.unsafe_since or self._heard_at
+        else:
+            progress.unsafe_since = self._heard_at - beat.lag_seconds if beat.lag_seconds else None
+            progress.lag_bytes, progress.pending_files = beat.lag_bytes, beat.pending_files
+
+
+def _joined(node_0: Verdict, own: Verdict | None) -> Verdict:
+    lines = [line if line.isprintable() else shown(line) for line in node_0.lines]
+    if not node_0.safe and not any(line.startswith("NOT safe") for line in lines):
+        lines = [f"NOT safe: node 0 says: {' '.join(lines)}"]
+    lines += [line for line in (own.lines if own else ()) if line.startswith(("NOT safe", "unfinished"))]
+    return Verdict(safe=node_0.safe and (own is None or own.safe), lines=tuple(lines))

@@ -1,0 +1,134 @@
+"""Where things stand: what is safe and what is not, as numbers for the metrics and as lines for people."""
+
+from collections.abc import Collection, Iterator
+
+from ckptsync.base.log import log
+from ckptsync.base.paths import shown
+from ckptsync.history.heartbeat import Verdict
+from ckptsync.history.ordering import Setback
+from ckptsync.sync.mender import Mender
+from ckptsync.sync.mirror import Mirror
+from ckptsync.upload.admission import Intake, last_change
+from ckptsync.upload.backlog import Waiting, is_ahead
+from ckptsync.workspace.group import named
+from ckptsync.workspace.workspace import Look, Session
+
+_MOST_NAMED = 10
+_STUCK_AFTER = 60.0
+
+
+class Standing:
+    def __init__(self, session: Session, intake: Intake, mirror: Mirror, mender: Mender) -> None:
+        self._session = session
+        self._intake = intake
+        self._mirror = mirror
+        self._mender = mender
+        self._unproven: dict[str, float] = {}
+        self._unreadable: dict[str, tuple[float, str]] = {}
+        self._stuck: set[str] = set()
+        self._newest_step: int | None = None
+
+    def saw(self, look: Look) -> None:
+        scan, unfinished = look.scan, self._intake.unfinished
+        causes = {path: save.reason for path, save in unfinished.items() if save.state == "unreadable"}
+        for path, cause in scan.unreadable.items():
+            causes[path] = f"the directory cannot be listed: {cause}"
+            if path not in self._unreadable:
+                log.error("a directory is NOT safe", path=path, cause=cause)
+        self._unreadable = {path: (self._unreadable.get(path, (scan.at,))[0], cause) for path, cause in causes.items()}
+        patience = max(_STUCK_AFTER, 2 * self._session.settings.settle)
+        stuck = {path for path, save in unfinished.items() if scan.at - last_change(save, scan) > patience}
+        for path in sorted(stuck - self._stuck - causes.keys()):
+            log.warning("a checkpoint stays unfinished", checkpoint=path, cause=unfinished[path].reason)
+        self._stuck = stuck
+        for path, save in unfinished.items():
+            # One that is being written does not count yet. One that lies there, or is rewritten for ever, does.
+            is_at_rest = save.state == "settling" or scan.at - last_change(save, scan) > self._session.settings.settle
+            if is_at_rest and save.finished_ns > self._latest_ns() and any(scan.nodes[p].size for p in save.files):
+                self._unproven.setdefault(path, last_change(save, scan))
+        finished = [save for save in look.survey.saves if save.state == "finished"]
+        for save in finished:
+            self._unproven.pop(save.path, None)
+        newest = max(self._intake.backlog, key=lambda each: (each.save.role == "resume", each.rank), default=None)
+        latest = self._session.ledger.run.latest
+        if newest and (
+            latest is None or (newest.save.role == "resume", newest.rank) > (latest.role == "resume", latest.rank)
+        ):
+            self._newest_step = newest.save.step
+        elif latest and finished and self._intake.skipped_since() is None:
+            self._newest_step = latest.step
+
+    def _latest_ns(self) -> int:
+        latest = self._session.ledger.run.latest
+        return latest.finished_ns if latest else 0
+
+    def _setback(self) -> Setback | None:
+        behind = (
+            Setback(each.save.path, each.save.step or 0, each.behind) for each in self._intake.backlog if each.behind
+        )
+        return next(behind, None) or Setback.of(self._session.ledger.run)
+
+    def tally(self) -> None:
+        progress, run = self._session.progress, self._session.ledger.run
+        backlog, changes = list(self._intake.backlog), list(self._mirror.changes.values())
+        since = [waiting.seen_at for waiting in backlog] + [change.since for change in changes]
+        since += [at for at, _ in self._unreadable.values()]
+        self._unproven = {path: at for path, at in self._unproven.items() if at * 1e9 > self._latest_ns()}
+        since += self._unproven.values()
+        since += filter(None, (self._intake.skipped_since(), self._mender.damage and self._mender.damage[0]))
+        progress.unsafe_since = min(since, default=None)
+        progress.lag_bytes = sum(waiting.size for waiting in backlog) + sum(change.node.size for change in changes)
+        progress.pending_files = len(changes) + len(self._unreadable)
+        progress.pending_files += sum(node.kind != "dir" for waiting in backlog for node in waiting.nodes.values())
+        progress.waiting_checkpoints = len(backlog)
+        progress.settling_checkpoints = sum(save.state == "settling" for save in self._intake.unfinished.values())
+        progress.unfinished = {path: save.reason for path, save in self._intake.unfinished.items()}
+        progress.local_step = self._newest_step
+        progress.steps_behind = setback.steps if (setback := self._setback()) else 0
+        if run.latest:
+            progress.latest, progress.committed_step = run.latest.path, run.latest.step
+            progress.last_commit_at = run.latest.committed_at
+
+    def verdict(self, *, everything: bool, kept: Collection[str] = ()) -> Verdict:
+        """Of all that is on disk, or only of what was awaited. `kept` are the unfinished saves that were stored."""
+        run, where = self._session.ledger.run, self._session.remote.location
+        if run.latest is None:
+            lines = [f"no checkpoint yet in {where}"]
+        else:
+            step = "" if run.latest.step is None else f" (step {run.latest.step})"
+            lines = [f"safe: {shown(run.latest.path)}{step} is the latest checkpoint in {where}"]
+        if setback := self._setback():
+            lines.append(str(setback))
+        for path, save in self._intake.unfinished.items():
+            if save.state != "unreadable":
+                fate = f"its files are kept under _epochs/{run.pointer.epoch}/" if path in kept else "not stored"
+                lines.append(f"unfinished: {shown(path)} ({shown(save.reason)}); {fate}")
+        unsafe = [f"NOT safe: {line}" for line in self._unsafe(everything)]
+        return Verdict(safe=not unsafe, lines=(*_abridged(lines), *_abridged(unsafe)))
+
+    def _what_it_lacks(self, waiting: Waiting) -> str:
+        session = self._session
+        if session.progress.missing_nodes:
+            return f"it waits for {named(session.progress.missing_nodes)}"
+        return "node 0 has not committed it" if session.group.rank else "not yet uploaded"
+
+    def _unsafe(self, everything: bool) -> Iterator[str]:
+        for waiting in sorted(self._intake.backlog, key=lambda each: each.rank, reverse=True):
+            if everything or waiting.is_awaited:
+                yield f"checkpoint {shown(waiting.save.path)}: {waiting.trouble or self._what_it_lacks(waiting)}"
+        for lost, cause in self._intake.lost.values():
+            if is_ahead(lost, self._session.ledger.run) and (everything or lost.is_awaited):
+                yield f"checkpoint {shown(lost.save.path)}: {cause}"
+        yield from self._mender.damage[1] if self._mender.damage else ()
+        if self._session.comparer.is_comparing:
+            yield "files whose times have changed are not yet known to have the stored bytes"
+        for path, (_, cause) in self._unreadable.items():
+            yield f"{shown(path)}: {cause}"
+        for path, change in self._mirror.changes.items():
+            if change.is_awaited or change.trouble:
+                yield f"file {shown(path)}: {change.trouble or 'not yet uploaded'}"
+
+
+def _abridged(lines: list[str]) -> list[str]:
+    rest = len(lines) - _MOST_NAMED
+    return lines if rest <= 1 else [*lines[:_MOST_NAMED], f"{lines[-1].partition(':')[0]}: {rest} more"]

@@ -1,0 +1,199 @@
+"""One process's time as the writer: resume, watch or sync, drain, and the verdict. It touches only its `World`."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Final, NoReturn
+
+from ckptsync.base.log import log
+from ckptsync.base.tasks import race, together, wait_at_most
+from ckptsync.disk.full import is_full, no_room
+from ckptsync.errors import CkptsyncError, NotOurs
+from ckptsync.history.choose import Ask
+from ckptsync.history.heartbeat import Verdict
+from ckptsync.history.nested_runs import require_own_place
+from ckptsync.history.ordering import Setback
+from ckptsync.history.pointer_store import PointerLost
+from ckptsync.history.repair import repair
+from ckptsync.nodes import relay
+from ckptsync.nodes.joining import group_ended, hear_knock
+from ckptsync.resume.ownership import become_writer
+from ckptsync.resume.restart import is_job_running
+from ckptsync.resume.takeover import ResumePoint, resume
+from ckptsync.sync.loop import Coordinator
+from ckptsync.sync.shared_disk import HANDED_OVER, Passenger
+from ckptsync.workspace.workspace import Session, Trainer
+
+_TIME_FOR_LAST_WORD: Final = 2.0
+
+Writer = Coordinator | Passenger
+
+
+class Life:
+    """Good for one `resume` and then one `watch` or `sync`. A session may have several lives, one after another."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.rescan = asyncio.Event()
+        """Anyone may set it, to say that the disk has probably changed."""
+        self.is_writer = asyncio.Event()
+        self.stopping = asyncio.Event()
+        self._trainer_succeeded = False
+        self._has_group_ended = False
+        self._coordinator: Writer | None = None
+
+    def stop(self, *, trainer_succeeded: bool = False) -> None:
+        """Begin the drain. A second call is the same shutdown."""
+        self._trainer_succeeded |= trainer_succeeded
+        self.stopping.set()
+
+    async def resume(self, ask: Ask) -> ResumePoint | None:
+        """None on a first start."""
+
+        async def restore() -> ResumePoint | None:
+            await self._probe()
+            try:
+                return await resume(self.session, ask)
+            except OSError as error:
+                if not is_full(error):
+                    raise
+                raise CkptsyncError(
+                    f"cannot resume: {no_room(error, f'{self.session.root} or its state')}. "
+                    "`ckptsync sync` needs no room, and stores what is there"
+                ) from error
+
+        async def interrupted() -> NoReturn:
+            await self.stopping.wait()
+            raise CkptsyncError("stopped before the resume was done; run it again, and it carries on")
+
+        try:
+            point: ResumePoint | None = await race(restore(), interrupted())
+        except CkptsyncError as error:
+            await self._say_last_word(Verdict(safe=False, lines=(f"failed to resume: {error}",)))
+            raise
+        if point is None:
+            log.info("nothing to resume: this is a first start")
+        else:
+            log.info("ready to resume", checkpoint=point.path, step=point.step)
+        if setback := Setback.of(self.session.ledger.run):
+            log.warning(str(setback))
+        return point
+
+    async def resume_unless_running(self) -> None:
+        """For `watch --resume`, which a supervisor starts again with the same words while the job trains on."""
+
+        async def is_running() -> bool:
+            await self._probe()
+            return await is_job_running(self.session)
+
+        async def stopped() -> None:
+            await self.stopping.wait()
+
+        if await race(is_running(), stopped()):
+            log.info("not resuming, since this directory's job is still running; carrying on as its watcher")
+        else:
+            await self.resume(Ask())
+
+    async def hand_over(self) -> None:
+        """After a `resume` with no `watch` in this process: spares the next writer a wait for our heartbeat."""
+        await self._say_last_word(HANDED_OVER)
+
+    async def watch(self) -> Verdict:
+        """Until `stop`, and then for as long as the drain takes."""
+
+        async def outlast_refusals(coordinator: Writer) -> None:
+            self.session.remote.outlasts_refusals = True
+            await asyncio.Future()
+
+        return await self._write(outlast_refusals)
+
+    async def sync(self) -> Verdict:
+        return await self._write(lambda coordinator: coordinator.sync())
+
+    async def flush(self) -> Verdict:
+        """Beside `watch`: returns once all that is finished now is safe, or is known not to be."""
+        await self.is_writer.wait()
+        assert self._coordinator is not None
+        return await self._coordinator.flush()
+
+    def _trainer(self) -> Trainer:
+        return "succeeded" if self._trainer_succeeded else "unknown"
+
+    async def _probe(self) -> None:
+        await self.session.remote.retrying("probe", self.session.world.probe)
+        await require_own_place(self.session.ledger)
+
+    async def _mend_pointer(self) -> None:
+        """A directory that has written the run has its state to go by. Anyone else must ask for a repair."""
+        record = self.session.state.record()
+        try:
+            await self.session.ledger.refresh()
+        except PointerLost:
+            if record is None or record.run is None or self.session.group.nodes > 1:
+                raise
+            await repair(self.session.ledger)
+
+    async def _write(self, task: Callable[[Writer], Awaitable[None]]) -> Verdict:
+        session = self.session
+        # Until the first scan nothing is known to be safe, and a store that is down from the start must show.
+        session.progress.unsafe_since = session.world.now()
+        try:
+            await race(self._work(task), self._run_out_of_time())
+        except NotOurs:
+            raise
+        except CkptsyncError as error:
+            await self._say_last_word(Verdict(safe=False, lines=(f"failed: {error}",)))
+            raise
+        finally:
+            session.remote.outlasts_refusals = False
+        if self._coordinator is None:
+            cause = session.progress.store_trouble or "it had not yet been opened"
+            return Verdict(safe=False, lines=(f"NOT safe: nothing has reached {session.remote.location}: {cause}",))
+        verdict = self._coordinator.verdict(everything=self.stopping.is_set())
+        await self._say_last_word(verdict)
+        if self._has_group_ended:
+            for line in verdict.lines:
+                log.warning(line)
+            raise group_ended(session)
+        return verdict
+
+    async def _work(self, task: Callable[[Writer], Awaitable[None]]) -> None:
+        await self._probe()
+        await self._mend_pointer()
+        record = await become_writer(self.session, self.session.settings.take_over)
+        group = self.session.group
+        own = None if group.rank in group.sharing else Coordinator(self.session, record, self.rescan, self._trainer)
+        has_a_part = group.rank == 0 or group.rank in group.others
+        self._coordinator = coordinator = own if own and has_a_part else Passenger(self.session, own)
+        self.is_writer.set()
+
+        async def until_drained() -> None:
+            await race(self.stopping.wait(), task(coordinator))
+            # The exit code of a group that has ended is 4, so a node 0 that was replaced is not waited for.
+            if self.stopping.is_set() and (draining := own if self._has_group_ended else coordinator):
+                await draining.drain()
+
+        has_passengers = group.rank == 0 and len(group.others) < group.nodes - 1
+        answering = [relay.keep_answering(self.session, self.flush)] if has_passengers else []
+        await race(coordinator.work(), until_drained(), self._mind_the_group(), *answering)
+
+    async def _mind_the_group(self) -> None:
+        """What is under way may still commit, so the end of the group is a drain like any other."""
+        if self.session.group.nodes > 1:
+            await hear_knock(self.session)
+            self._has_group_ended = not self.stopping.is_set()
+            self.stop()
+        await asyncio.Future()
+
+    async def _run_out_of_time(self) -> None:
+        await self.stopping.wait()
+        timeout = self.session.settings.drain_timeout
+        log.info("draining", timeout=timeout)
+        await asyncio.sleep(timeout)
+        log.warning("the drain ran out of time; --drain-timeout sets how much it has", timeout=timeout)
+
+    async def _say_last_word(self, verdict: Verdict) -> None:
+        if self.session.ledger.nonce and self.session.ledger.found:
+            closing = [self._coordinator.close()] if self._coordinator else []
+            with suppress(CkptsyncError):
+                await wait_at_most(_TIME_FOR_LAST_WORD, together(self.session.heart.beat(verdict), *closing))

@@ -1,0 +1,174 @@
+"""The store as the rest of ckptsync sees it: asynchronous, counted, and inside the one retry layer."""
+
+import asyncio
+import hashlib
+import random
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Final, TypeVar
+
+from ckptsync.base.log import log
+from ckptsync.base.progress import Progress
+from ckptsync.errors import Damaged
+from ckptsync.stores.base import (
+    DIGEST,
+    Body,
+    CannotCopy,
+    Condition,
+    Conflict,
+    Denied,
+    Garbled,
+    KeyRefused,
+    Listed,
+    Metadata,
+    NotFound,
+    Stat,
+    Store,
+    StoreError,
+    Transient,
+    UploadGone,
+    Version,
+)
+from ckptsync.stores.spec import Location
+from ckptsync.transfer.runtime import Job, World
+
+T = TypeVar("T")
+
+# The store's answers, as against its failures.
+_ANSWERS: Final = {
+    Conflict: "conflict",
+    NotFound: "not_found",
+    UploadGone: "not_found",
+    KeyRefused: "refused",
+    CannotCopy: "refused",
+}
+_FIRST_PAUSE: Final = 0.1
+_LONGEST_PAUSE: Final = 5.0
+_SECONDS_BETWEEN_WARNINGS: Final = 15.0
+READS_BEFORE_DAMAGED: Final = 4
+
+
+@dataclass(frozen=True)
+class Fetched:
+    data: bytes
+    stat: Stat
+
+
+class Remote:
+    def __init__(self, world: World, location: Location, progress: Progress, patience: float | None) -> None:
+        """`patience` is how many seconds a request may keep failing; None is for ever."""
+        self.world = world
+        self.location = location
+        self.progress = progress
+        self.patience = patience
+        self.outlasts_refusals = False
+        """Set once a watcher is running: credentials get renewed, and a full disk gets emptied."""
+        self.resent = 0
+        self._warned_at: dict[str, float] = {}
+
+    async def stat(self, key: str) -> Stat | None:
+        return await self.request("stat", lambda store: store.stat(key))
+
+    async def read(self, key: str, limit: int, sha256: str | None = None) -> Fetched | None:
+        """A small object, checked against `sha256` or else against the hash that `write` gave it."""
+
+        def fetch(store: Store) -> Fetched:
+            data, stat = store.get(key, 0, limit + 1)
+            if stat.size > limit:
+                raise Damaged(f"{self.location.url(key)} has {stat.size} bytes, and the limit for it is {limit}")
+            expected = sha256 or stat.metadata.get(DIGEST)
+            if expected and hashlib.sha256(data).hexdigest() != expected:
+                raise Garbled(f"{self.location.url(key)} does not match its hash")
+            return Fetched(data, stat)
+
+        try:
+            return await self.request("get", fetch)
+        except NotFound:
+            return None
+
+    async def write(self, key: str, data: bytes, condition: Condition, metadata: Metadata | None = None) -> Version:
+        tagged = {**(metadata or {}), DIGEST: hashlib.sha256(data).hexdigest()}
+        return await self.request(
+            "put", lambda store: store.put(key, Body.of(data, store.checksum_kind), condition, tagged)
+        )
+
+    async def copy(self, source: str, seen: Stat, target: str, condition: Condition, metadata: Metadata) -> None:
+        await self.request("copy", lambda store: store.copy(source, seen, target, condition, metadata))
+
+    async def delete(self, key: str) -> None:
+        await self.request("delete", lambda store: store.delete(key), essential=False)
+
+    async def tidy(self, key: str) -> None:
+        """Delete an object that does no harm if it stays."""
+        try:
+            await self.delete(key)
+        except Denied as error:
+            self._warn("may not delete, so an object that is no longer needed stays", "delete", error)
+
+    async def list(self, prefix: str) -> Sequence[Listed]:
+        return await self.request("list", lambda store: store.list(prefix))
+
+    async def discard(self, key: str) -> None:
+        try:
+            await self.request("discard", lambda store: store.discard(key), essential=False)
+        except Denied as error:
+            self._warn("may not clear unfinished uploads, so they stay billed", "discard", error)
+
+    async def request(self, op: str, call: Callable[[Store], T], *, essential: bool = True) -> T:
+        return await self.retrying(op, lambda: self.world.request(call), essential=essential)
+
+    async def once(self, op: str, call: Callable[[Store], T]) -> T:
+        """A single attempt, for a short cut that the caller can do without."""
+        return await self._counted(op, lambda: self.world.request(call))
+
+    async def work(self, op: str | None, job: Job[T]) -> T:
+        """`op` is None for a job that does not touch the store."""
+        return await self.retrying(op, lambda: self.world.work(job))
+
+    async def retrying(self, op: str | None, attempt: Callable[[], Awaitable[T]], *, essential: bool = True) -> T:
+        first_failure: float | None = None
+        garbled = denied = 0
+        longest_pause = _FIRST_PAUSE
+        while True:
+            try:
+                return await (self._counted(op, attempt) if op else attempt())
+            except StoreError as error:
+                now = self.world.now()
+                first_failure = now if first_failure is None else first_failure
+                if type(error) in _ANSWERS:
+                    raise
+                if isinstance(error, Garbled):
+                    garbled += 1
+                    if garbled >= READS_BEFORE_DAMAGED:
+                        raise Damaged(str(error)) from error
+                elif not isinstance(error, Transient) and not (essential and self.outlasts_refusals):
+                    # One more try, because the store reads its credentials afresh after a refusal.
+                    denied += 1
+                    if denied > 1 or not isinstance(error, Denied):
+                        raise
+                else:
+                    self._bear(op, error, now - first_failure)
+            await asyncio.sleep(random.uniform(0, longest_pause))
+            longest_pause = min(2 * longest_pause, _LONGEST_PAUSE)
+
+    def _bear(self, op: str | None, error: StoreError, seconds: float) -> None:
+        if self.patience is not None and seconds >= self.patience:
+            raise StoreError(f"gave up on {self.location} after {self.patience:g} s of retries: {error}") from error
+        self.resent += 1
+        self.progress.store_trouble = str(error)
+        self._warn("a request to the store failed; trying again", op, error)
+
+    async def _counted(self, op: str, attempt: Callable[[], Awaitable[T]]) -> T:
+        try:
+            result = await attempt()
+        except StoreError as error:
+            self.progress.requests[op, _ANSWERS.get(type(error), "error")] += 1
+            raise
+        self.progress.requests[op, "ok"] += 1
+        self.progress.store_trouble = None
+        return result
+
+    def _warn(self, message: str, op: str | None, error: BaseException | None) -> None:
+        if self.world.now() - self._warned_at.get(message, float("-inf")) >= _SECONDS_BETWEEN_WARNINGS:
+            self._warned_at[message] = self.world.now()
+            log.warning(message, op=op, cause=str(error))

@@ -1,0 +1,1 @@
+"""Gets one save stored: queue, pin, upload, commit."""

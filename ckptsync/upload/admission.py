@@ -1,0 +1,352 @@
+"""Turns each look at the disk into the backlog: admits finished saves, rations pins, and accounts for every loss."""
+
+import asyncio
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Final
+
+from ckptsync.base import paths
+from ckptsync.base.log import log
+from ckptsync.base.progress import SkipReason
+from ckptsync.base.tasks import Pulse
+from ckptsync.detect.model import Save, TrainerPointer
+from ckptsync.disk.scan import Node, Scan
+from ckptsync.errors import cause_of
+from ckptsync.format.pointer import Entry, Order, reach_of
+from ckptsync.format.run import Run
+from ckptsync.history.ordering import Placed, Setback, higher_than, lowest_first, place, placed
+from ckptsync.transfer.jobs import Source
+from ckptsync.upload.backlog import Backlog, Waiting, is_ahead
+from ckptsync.upload.footprint import Footprint
+from ckptsync.upload.pins import Pin, Pins
+from ckptsync.upload.timings import Timings
+from ckptsync.workspace.index import signature
+from ckptsync.workspace.state import EpochRecord
+from ckptsync.workspace.workspace import Look, Session
+
+_EXPLANATIONS: Final[dict[SkipReason, str]] = {
+    "deleted": "it was deleted before it could be stored",
+    "overwritten": "it was overwritten before it could be stored",
+    "pin_budget": "it was deleted, and holding on to it would have taken more disk than the pin budget",
+    "never_finished": "it was deleted before it was judged finished",
+    "missing_node": "another node did not store its part",
+}
+_PAUSE_AFTER_TROUBLE: Final = 10.0
+_CLOCK_STEPPED_BACK_NS: Final = 60 * 10**9
+
+
+class Intake:
+    def __init__(self, session: Session, record: EpochRecord, changed: Pulse, rescan: asyncio.Event) -> None:
+        self._session = session
+        self._world = session.world
+        self._record = record
+        self._changed = changed
+        self._rescan = rescan
+        self._budget = 0
+        self.affordable: set[Waiting] = set()
+        self.unpinning: list[Pin] = []
+        self._committed: dict[str, str] = {}
+        self._given_up: dict[str, Waiting] = {}
+        self._scan: Scan | None = None
+        self.whole_scan: Scan | None = None
+        self.looks_begun = self.looks_done = 0
+        self._owed: set[str] = set()
+        self.pins = Pins(
+            self._world.disk, session.root, session.state.pins, session.settings.pin_budget, session.comparer.own_links
+        )
+        self._footprint = Footprint()
+        self.backlog = Backlog()
+        self.timings = Timings()
+        self.unfinished: dict[str, Save] = {}
+        self.late_pointers: dict[tuple[str, str], TrainerPointer] = {}
+        """By the id of the committed save that each has come to name, and its own path."""
+        self.dropped: list[Waiting] = []
+        """Gone from the backlog with no commit. What was stored of them is still to be cleared."""
+        self.lost: dict[str, tuple[Waiting, str]] = {}
+        """Each series' newest save that was skipped, and why."""
+        self._skipped: list[Waiting] = []
+        self._saves: tuple[Save, ...] = ()
+        self._warned_of: set[str] = set()
+
+    async def update(self, look: Look) -> None:
+        budget = await self._world.offload(partial(self.pins.budget, self._returning(look)))
+        scan, on_disk, run = look.scan, set(), self._session.ledger.run
+        self._saves = look.survey.saves
+        unfinished = {save.path: save for save in look.survey.saves if save.state != "finished"}
+        for save in lowest_first(save for save in look.survey.saves if save.state == "finished"):
+            # It may have been pruned in the moment since the look.
+            if self._session.catalog.is_pruned(save, scan, self._session.offered):
+                continue
+            if entry := self._session.catalog.entry_of(save, scan):
+                self._note_late_pointers(save, entry)
+            elif not self._is_done(save, name := signature(save, scan.nodes), run):
+                waiting = self.backlog.get(name) or self._admit(save, scan, name)
+                waiting.pointers |= {pointer.path: pointer for pointer in save.pointers}
+                waiting.scan = scan
+                on_disk.add(waiting)
+        self._count_vanished(look, unfinished)
+        self.timings.saw(scan, {path: last_change(save, scan) for path, save in unfinished.items()}, self.backlog)
+        self._given_up = {path: waiting for path, waiting in self._given_up.items() if path in scan.nodes}
+        self._scan, self.whole_scan, self._budget, self.unfinished = scan, look.whole, budget, unfinished
+        for waiting in self.backlog:
+            waiting.is_on_disk = waiting in on_disk or waiting.is_unchanged_in(scan)
+            if waiting.is_confirmed:
+                waiting.scan = scan
+            # Judged on a listing that was a moment out of date, and since then judged again.
+            if waiting not in on_disk and waiting.is_on_disk and not waiting.is_confirmed and not waiting.is_pinning:
+                self._remove(waiting)
+        self.ration()
+
+    def _returning(self, look: Look) -> int:
+        """Bytes that count as free. Or a copy would shrink the budget that allowed it, and be made again for ever."""
+        held = sum(each.pin.copied if each.is_on_disk else each.size for each in self.backlog if each.pin)
+        nodes, saves = look.scan.nodes, (*look.survey.saves, *look.survey.remains, *look.pruned)
+        sizes = [sum(nodes[path].size for path in save.files) for save in saves]
+        temporary = sum(node.size for node in look.scan.excluded.values())
+        return held + self._footprint.passing(sum(sizes) + temporary, max([0, *sizes, *(w.size for w in self.backlog)]))
+
+    def _is_done(self, save: Save, name: str, run: Run) -> bool:
+        """Not if it has left the destination since: somebody deleted it, or a link has come to need it."""
+        if self._session.group.rank == 0 and save.path not in self._given_up and save.path not in run.owners:
+            self._committed.pop(save.path, None)
+        return name == self._committed.get(save.path)
+
+    def is_waiting(self, path: str) -> bool:
+        return any(each.save.path == path for each in self.backlog)
+
+    def store_again(self, entry: Entry) -> bool:
+        """For a commit that is damaged. False if its files have left this disk."""
+        if self._scan is None or not self._session.catalog.is_unchanged(entry, self._scan):
+            return False
+        log.error("a stored checkpoint is damaged; storing it again", checkpoint=entry.path)
+        self._session.catalog.forget(entry)
+        self._committed.pop(entry.path, None)
+        self._rescan.set()
+        return True
+
+    def record_again(self, entry: Entry, path: str) -> None:
+        """For a trainer pointer whose stored state is gone."""
+        for pointer in (pointer for save in self._saves if save.path == entry.path for pointer in save.pointers):
+            if pointer.path == path:
+                log.error("a trainer pointer was deleted from the destination; sending it again", path=path)
+                self.late_pointers[entry.id, path] = pointer
+                self._changed.fire()
+
+    def skipped_since(self) -> float | None:
+        """When the oldest save was finished that was skipped, and that no commit has made up for."""
+        self._skipped = [each for each in self._skipped if is_ahead(each, self._session.ledger.run)]
+        return min((each.seen_at for each in self._skipped), default=None)
+
+    async def fresh_look(self) -> None:
+        """Returns after a scan that began after the call."""
+        begun = self.looks_begun
+        self._rescan.set()
+        await self._changed.until(lambda: self.looks_done > begun)
+
+    def offered(self, offered: Mapping[str, bool]) -> None:
+        if offered.items() - self._session.offered.items():
+            self._rescan.set()
+        self._session.offered = offered
+
+    def sources(self, waiting: Waiting) -> Mapping[str, Source]:
+        return waiting.pin.sources if waiting.pin else self.pins.unpinned(waiting.nodes)
+
+    @property
+    def scan(self) -> Scan | None:
+        return self._scan
+
+    def is_reused_name(self, path: str) -> bool:
+        return not any(map(str.isdigit, paths.name(path))) or self.pins.was_overwritten(path)
+
+    def is_reused(self, waiting: Waiting) -> bool:
+        path = waiting.save.path
+        if path in self._session.ledger.run.owners or self.is_reused_name(path):
+            return True
+        return any(o.save.path == path for o in self.backlog if o is not waiting)
+
+    def is_overwritten(self, waiting: Waiting) -> bool:
+        assert self._scan is not None
+        files = ((self._scan.nodes.get(path), node) for path, node in waiting.nodes.items() if node.kind == "file")
+        return any(found and found.stamp != node.stamp for found, node in files)
+
+    def give_up(self, waiting: Waiting, reason: SkipReason) -> None:
+        """Skip a save, though it may still be on disk."""
+        self._committed[waiting.save.path] = waiting.signature
+        self._given_up[waiting.save.path] = waiting
+        self.skip(waiting, reason)
+        self.ration()
+
+    def reconsider(self, wanted: Callable[[Save], bool]) -> None:
+        for path in [path for path, waiting in self._given_up.items() if wanted(waiting.save)]:
+            if self._committed.get(path) == self._given_up.pop(path).signature:
+                del self._committed[path]
+
+    def await_all(self, *, and_under_way: bool) -> None:
+        for waiting in self.backlog:
+            waiting.is_awaited, waiting.retry_at, waiting.trouble = True, 0.0, None
+        if and_under_way:
+            self._owed |= {save.series for save in self.unfinished.values()}
+
+    def stop_expecting(self) -> None:
+        self._owed.clear()
+
+    @property
+    def is_caught_up(self) -> bool:
+        return not any(waiting.is_awaited and not waiting.trouble for waiting in self.backlog)
+
+    @property
+    def is_expecting_any(self) -> bool:
+        return any(map(self._is_under_way, self.unfinished.values()))
+
+    def is_expecting(self) -> bool:
+        """Whether a save that somebody waits for is still being written, or lacks only its settle time."""
+        return any(save.series in self._owed and self._is_under_way(save) for save in self.unfinished.values())
+
+    def done(self, waiting: Waiting) -> None:
+        self._committed[waiting.save.path] = waiting.signature
+        self._remove(waiting, committed=True)
+        self._rescan.set()
+        self.ration()
+
+    def spoiled(self, waiting: Waiting) -> None:
+        """Its files changed under the pin. The next scan tells whether it is lost or only needs a new pin."""
+        self.unpin(waiting)
+        waiting.is_confirmed, waiting.needs_scan_after = False, self._world.now()
+        self._rescan.set()
+
+    def troubled(self, waiting: Waiting, error: Exception) -> None:
+        if waiting.trouble != cause_of(error):
+            log.error("a checkpoint is NOT safe", checkpoint=waiting.save.path, cause=cause_of(error))
+        waiting.trouble, waiting.retry_at = cause_of(error), self._world.now() + _PAUSE_AFTER_TROUBLE
+        self._changed.fire()
+
+    def _admit(self, save: Save, scan: Scan, name: str) -> Waiting:
+        nodes = {path: scan.nodes[path] for path in save.files}
+        waiting = Waiting(save, nodes, name, self._order_of(save, name, nodes, scan), scan.at, scan)
+        self._note_setback(waiting)
+        waiting.is_awaited = save.series in self._owed and is_ahead(waiting, self._session.ledger.run)
+        if waiting.is_awaited:
+            self._owed.discard(save.series)
+        self.timings.admitted(waiting, self._session.ledger.run, is_first_look=self._scan is None)
+        self.backlog.add(waiting)
+        return waiting
+
+    def _order_of(self, save: Save, name: str, nodes: Mapping[str, Node], scan: Scan) -> Order:
+        if name in self._record.inherited:
+            return self._record.inherited[name]
+        run, reach = self._session.ledger.run, reach_of(save.path, save.step)
+        queued = [each for each in self.backlog if each.save.series == save.series and each.save.role != "archive"]
+        others = placed(run.live, save.series)
+        others += [Placed(each.order, found) for each in queued if (found := reach_of(each.save.path, each.save.step))]
+        trusts_time = run.is_reused(save.path) or not (self._scan is None or self._is_copied(save, nodes, queued))
+        order = place((run.pointer.epoch, save.finished_ns), reach, others, trusts_time=trusts_time)
+        earlier = [each.order for each in self.backlog if each.save.path == save.path]
+        # What is on disk under a name came after what was there before, whatever its mtime says.
+        if owner := run.owners.get(save.path):
+            earlier.append(owner.order)
+        # Or `latest` would stand still until a clock that was set back had caught up.
+        if self._scan and run.latest and run.latest.order[1] > self._world.now() * 1e9 + _CLOCK_STEPPED_BACK_NS:
+            earlier += [run.latest.order, *(each.order for each in self.backlog)] if trusts_time else []
+        elif self._scan and reach is None and (head := run.heads.get(save.series)) and head.order[1] > scan.at * 1e9:
+            earlier += [head.order, *(each.order for each in queued)]
+        return max([order, *((epoch, ns + 1) for epoch, ns in earlier)])
+
+    def _is_copied(self, save: Save, nodes: Mapping[str, Node], queued: Collection[Waiting]) -> bool:
+        """Whether it came hard on the heels of a higher step, with no time for a trainer to start again in between."""
+        began = min((node.mtime_ns for node in nodes.values() if node.kind == "file"), default=save.finished_ns) / 1e9
+        head = self._session.ledger.run.heads.get(save.series)
+        ended = [each.save.finished_ns for each in queued if each.is_on_disk]
+        ended += [head.finished_ns] if head and head.committed_at > began else []
+        return any(abs(began - finished_ns / 1e9) < self._session.settings.settle for finished_ns in ended)
+
+    def _note_setback(self, waiting: Waiting) -> None:
+        save, run = waiting.save, self._session.ledger.run
+        higher = (
+            None if self._session.group.rank or waiting.signature in self._record.inherited else higher_than(run, save)
+        )
+        # An older save that is only now being sent is no news.
+        if higher and (waiting.rank > higher.rank or save.finished_ns > higher.committed_at * 1e9):
+            waiting.behind = higher
+            if higher.id not in self._warned_of:
+                self._warned_of.add(higher.id)
+                log.warning(str(Setback(save.path, save.step or 0, higher)), step=save.step, highest_step=higher.step)
+
+    def _note_late_pointers(self, save: Save, entry: Entry) -> None:
+        recorded = {ref.path: ref.mtime_ns for ref in entry.pointers}
+        for pointer in save.pointers:
+            if pointer.path not in recorded or pointer.mtime_ns > recorded[pointer.path]:
+                self.late_pointers[entry.id, pointer.path] = pointer
+
+    def _count_vanished(self, look: Look, unfinished: dict[str, Save]) -> None:
+        for path, save in self.unfinished.items():
+            if save.state == "settling" and path != "." and path not in look.scan.nodes:
+                self._count_skip(path, "never_finished")
+        for path, save in unfinished.items():
+            before = self.unfinished.get(path)
+            if save.state == "unreadable" and (before is None or before.state != "unreadable"):
+                log.error("a checkpoint is NOT safe", checkpoint=path, cause=save.reason)
+
+    def _is_under_way(self, save: Save) -> bool:
+        assert self._scan is not None
+        if save.state != "unfinished":
+            return save.state == "settling"
+        return self._scan.at - last_change(save, self._scan) < self._session.settings.settle
+
+    def ration(self) -> None:
+        """Give the pin budget to the saves that go first. One with no pin lasts as long as the trainer leaves it."""
+        left, in_flight = self._budget, self.backlog.in_flight
+        self.affordable = set()
+        for waiting in sorted(
+            self.backlog.by_priority(self._session.ledger.run), key=lambda each: each is not in_flight
+        ):
+            if waiting.size <= left:
+                left -= waiting.size
+                self.affordable.add(waiting)
+            else:
+                self.unpin(waiting)
+            if not (waiting.is_on_disk or waiting.pin or waiting.is_pinning or waiting is in_flight):
+                self.skip(waiting, self._why_gone(waiting))
+        self._session.progress.pinned_bytes = sum(waiting.size for waiting in self.backlog if waiting.pin)
+        self._changed.fire()
+
+    def _why_gone(self, waiting: Waiting) -> SkipReason:
+        if self.is_overwritten(waiting):
+            self.pins.saw_overwritten(waiting.save.path)
+            return "overwritten"
+        return "deleted" if waiting in self.affordable else "pin_budget"
+
+    def skip(self, waiting: Waiting, reason: SkipReason) -> None:
+        series = waiting.save.series
+        self._remove(waiting)
+        self._count_skip(waiting.save.path, reason)
+        self._skipped.append(waiting)
+        if series not in self.lost or self.lost[series][0].rank < waiting.rank:
+            self.lost[series] = (waiting, _EXPLANATIONS[reason])
+        if waiting.is_awaited and is_ahead(waiting, self._session.ledger.run):
+            successor = self.backlog.newest_of(series)
+            if successor and successor.rank > waiting.rank:
+                successor.is_awaited = True
+            else:
+                self._owed.add(series)
+
+    def _count_skip(self, path: str, reason: SkipReason) -> None:
+        self._session.progress.skipped[reason] += 1
+        log.warning("skipped a checkpoint", checkpoint=path, reason=reason, cause=_EXPLANATIONS[reason])
+
+    def _remove(self, waiting: Waiting, *, committed: bool = False) -> None:
+        self.backlog.remove(waiting)
+        self.unpin(waiting)
+        if not committed:
+            self.dropped.append(waiting)
+
+    def unpin(self, waiting: Waiting) -> None:
+        if waiting.pin is not None:
+            self.unpinning.append(waiting.pin)
+            waiting.pin = None
+            self._changed.fire()
+
+
+def last_change(save: Save, scan: Scan) -> float:
+    """When the trainer last touched it. A temporary file inside it counts."""
+    inside = [node for path, node in scan.excluded.items() if path.startswith(f"{save.path}/")]
+    return max((node.changed_at for node in (*inside, *(scan.nodes[path] for path in save.files))), default=0.0)

@@ -1,0 +1,288 @@
+"""The one commit path: files, then the manifest, then the swap. Until the swap it only ever creates objects."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from ckptsync.base.log import log
+from ckptsync.base.tasks import each
+from ckptsync.detect.links import linked
+from ckptsync.detect.model import TrainerPointer
+from ckptsync.format import keys
+from ckptsync.format.blocks import MAX_FILE_SIZE, block_size_for
+from ckptsync.format.documents import TooLarge
+from ckptsync.format.labels import Label
+from ckptsync.format.manifest import MAX_FILES, Listing, LocalName, Manifest, Member
+from ckptsync.format.messages import Call, Part, answer_key
+from ckptsync.format.pointer import Entry, PointerRef, StoredTrainerPointer
+from ckptsync.format.run import Run
+from ckptsync.history import pending_work
+from ckptsync.history.evaluators import MOST_METRIC_BYTES
+from ckptsync.history.pending_work import Note, NotedSave
+from ckptsync.history.pointer_store import Ledger
+from ckptsync.stores.base import MIN_PART_SIZE, Conflict, Expect, KeyRefused, StoreError
+from ckptsync.transfer.jobs import Source
+from ckptsync.transfer.journal import Journal
+from ckptsync.transfer.mover import Upload
+from ckptsync.upload.backlog import Waiting
+from ckptsync.upload.early.sender import EarlySender
+from ckptsync.workspace.state import State
+from ckptsync.workspace.workspace import Session
+
+
+class StartOver(Exception):
+    """What this attempt has stored cannot be committed. The save is still good, for an attempt with a new id."""
+
+
+class Attempts:
+    """Which id each save is being uploaded under, so that a restart finds what it has already sent."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        names = (name.partition(".") for name in state.disk.names(state.attempts))
+        self.ids = {signature: save_id for signature, _, save_id in names}
+
+    def begin(self, signature: str, save_id: str) -> None:
+        self.ids[signature] = save_id
+        with suppress(OSError):
+            self._state.disk.append(self._path(signature), b"")
+
+    def journal(self, signature: str) -> Journal:
+        return Journal(self._state.disk, self._path(signature))
+
+    def forget(self, signature: str) -> str | None:
+        """Must come before anything of the attempt is deleted, so that its id is never taken up again."""
+        if signature in self.ids:
+            self._state.disk.remove(self._path(signature))
+        return self.ids.pop(signature, None)
+
+    def _path(self, signature: str) -> str:
+        return f"{self._state.attempts}/{signature}.{self.ids[signature]}"
+
+
+@dataclass(frozen=True)
+class Stored:
+    own: list[Member]
+    parts: Mapping[int, Part]
+    """The other nodes', by rank."""
+
+
+@dataclass(frozen=True)
+class Committed:
+    entry: Entry
+    manifest: Manifest
+
+
+class Attempt:
+    def __init__(
+        self,
+        session: Session,
+        attempts: Attempts,
+        waiting: Waiting,
+        call: Call | None = None,
+        early: EarlySender | None = None,
+    ) -> None:
+        """A node other than 0 only uploads, under the id of node 0's `call`."""
+        self._call = call
+        self._early = early
+        self._rank = session.group.rank
+        self._session = session
+        self._remote = session.remote
+        self._waiting = waiting
+        self._save = save = waiting.save
+        if len(save.files) > MAX_FILES or any(node.size > MAX_FILE_SIZE for node in waiting.nodes.values()):
+            raise TooLarge(f"a checkpoint may have {MAX_FILES} files, of at most 5 TiB each")
+        if call and attempts.ids.get(waiting.signature) != call.id:
+            attempts.forget(waiting.signature)
+        self._is_resumed = waiting.signature in attempts.ids
+        if not self._is_resumed:
+            given = call.id if call else early.id_for(waiting) if early else None
+            attempts.begin(waiting.signature, given or f"{session.ledger.run.pointer.epoch}-{session.world.token()}")
+        self.id = attempts.ids[waiting.signature]
+        self._journal = attempts.journal(waiting.signature)
+        files = {path: keys.plain(path) for path, node in waiting.nodes.items() if node.kind == "file"}
+        large = [key for path, key in files.items() if waiting.nodes[path].size > MIN_PART_SIZE]
+        named = call.offer if call else save
+        self.note = Note(
+            id=self.id,
+            save=NotedSave(path=named.path, series=named.series, step=named.step, plain_keys=tuple(files.values())),
+            uploads=(*large, *(keys.home(self.id, self._rank, key) for key in large)),
+        )
+
+    async def upload(self, sources: Mapping[str, Source]) -> list[Member]:
+        """May be cancelled at any point, and taken up again."""
+        if self._call:
+            await self._remote.write(answer_key(self.id, self._rank, "note"), self.note.encode(), Expect.ANYTHING)
+        else:
+            await pending_work.write(self._remote, self.note)
+        # Largest first, so that the link is not left with one long file at the end.
+        paths = sorted(self._save.files, key=lambda path: -self._waiting.nodes[path].size)
+        members = await each(paths, lambda path: self._member(path, sources), self._session.mover.width)
+        self._session.bases.remember(self.id, self._save.path, members)
+        return sorted(members, key=lambda member: member.path)
+
+    async def commit(self, stored: Stored) -> Committed:
+        """`latest` only ever names a manifest whose files are all stored."""
+        save, parts = self._save, sorted(stored.parts.items())
+        members = [*stored.own, *(member for _, part in parts for member in part.files)]
+        if len(members) > MAX_FILES:
+            raise TooLarge(f"a checkpoint may have {MAX_FILES} files")
+        listing = Listing(
+            series=save.series,
+            role=save.role,
+            order=self._waiting.order,
+            needs=tuple(dict.fromkeys([*save.needs, *self._named_with_it()[:8]])),
+            metrics=self._listed_metrics(),
+        )
+        manifest = Manifest(
+            id=self.id,
+            path=save.path,
+            step=save.step,
+            layout=save.layout,
+            evidence=save.reason,
+            markers=tuple(dict.fromkeys([*(marker for _, part in parts for marker in part.markers), *save.markers])),
+            nodes=len(self._session.group.others) + 1,
+            local_names=tuple(
+                LocalName(node=rank, path=part.path, series=part.series)
+                for rank, part in parts
+                if part.path != save.path
+            ),
+            listing=listing,
+            files=tuple(members),
+        )
+        manifest, sha256 = await self._store_manifest(manifest)
+        found = {each.path: each.but(names=(save.path,)) for _, part in reversed(parts) for each in part.pointers}
+        found |= {path: StoredTrainerPointer.of(each) for path, each in self._waiting.pointers.items()}
+        pointers = await each(found.values(), lambda each: store_pointer(self._session.ledger, self.id, each))
+        entry = Entry(
+            id=self.id,
+            path=save.path,
+            step=save.step,
+            size=manifest.size,
+            finished_ns=save.finished_ns,
+            committed_at=self._session.world.now(),
+            manifest=keys.manifest(self.id),
+            manifest_sha256=sha256,
+            pointers=tuple(pointers),
+            links=linked(manifest.symlinks, save.path, {*save.links, *self._session.ledger.run.owners}),
+            behind=self._waiting.behind.id if self._waiting.behind else None,
+            **dict(listing),
+        )
+
+        def add(run: Run) -> Run:
+            # The name was retired while we uploaded, so a delete of its plain objects may be on its way.
+            if not run.has_listed(self.id) and not self._may_keep_plain_names(run, members):
+                raise StartOver
+            return run.with_commit(entry, entry.committed_at - self._waiting.seen_at)
+
+        self._session.ledger.remember(manifest)
+        await self._session.ledger.swap(add)
+        return Committed(entry, manifest)
+
+    def _listed_metrics(self) -> dict[str, float]:
+        """As many as fit in half of the room, which leaves the rest to evaluators. The trainer's own files have all."""
+        metrics, ruled = self._save.metrics, {rule.metric for rule in self._session.settings.keep_best}
+        room, kept = MOST_METRIC_BYTES // 2, set[str]()
+        for name in sorted(metrics, key=lambda name: (name not in ruled, any(map(str.isdigit, name)), len(name))):
+            if (room := room - len(json.dumps({name: metrics[name]}))) < 0:
+                log.warning(
+                    "too many metrics to list; those of --keep-best come first", listed=len(kept), of=len(metrics)
+                )
+                break
+            kept.add(name)
+        return {name: value for name, value in metrics.items() if name in kept}
+
+    def _named_with_it(self) -> list[str]:
+        return [name for pointer in self._waiting.pointers.values() for name in reversed(pointer.names[1:])]
+
+    def _may_keep_plain_names(self, run: Run, members: list[Member]) -> bool:
+        return self._is_fresh(run) or not any(member.took_plain_name for member in members)
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether its files may take their plain names."""
+        return self._call.may_take_plain_names if self._call else self._is_fresh(self._session.ledger.run)
+
+    def _is_fresh(self, run: Run) -> bool:
+        return run.is_fresh_name(self._save.path, self._save.series, self._save.step)
+
+    async def _member(self, path: str, sources: Mapping[str, Source]) -> Member:
+        node = self._waiting.nodes[path]
+        key, hashes = await self._store_file(path, sources[path]) if node.kind == "file" else (None, [])
+        return Member(
+            path=path,
+            kind=node.kind,
+            node=self._rank,
+            size=node.size,
+            mode=node.mode,
+            mtime_ns=node.mtime_ns,
+            target=node.target,
+            key=key,
+            block_size=block_size_for(node.size),
+            sha256=tuple(hashes),
+        )
+
+    async def _store_file(self, path: str, source: Source) -> tuple[str, list[str]]:
+        plain = keys.plain(path)
+        home = keys.home(self.id, self._rank, plain)
+        # Node 0 draws a new id when its files change. Another node cannot, so its label tells its files apart.
+        mtime_ns = self._waiting.nodes[path].mtime_ns if self._call else None
+        label = Label("checkpoint", save=self.id, node=self._rank, mtime_ns=mtime_ns)
+        # A marker under its plain name would vouch for a save that may never commit.
+        may_be_plain = (
+            path not in self._save.markers and self.is_fresh and not (self._call and path in self._call.taken)
+        )
+        if self._early:
+            await self._early.hand_over(path, source, self.id, [home, plain] if may_be_plain else [home], self._journal)
+        if may_be_plain and self._journal.parts(home) is None:
+            with suppress(Conflict, KeyRefused):
+                return plain, await self._create(path, plain, source, label)
+        if self._journal.parts(plain):
+            await self._remote.discard(plain)  # Begun before a restart, while the name was still free.
+        try:
+            return home, await self._create(path, home, source, label)
+        except KeyRefused as error:
+            raise TooLarge(f"the store cannot hold the name {path!r}: {error}") from error
+        except Conflict as error:
+            if (found := await self._remote.stat(home)) is None or Label.of(found.metadata).save == self.id:
+                raise StartOver from error
+            raise StoreError(f"{self._remote.location} does not keep the metadata that objects are given") from error
+
+    async def _create(self, path: str, key: str, source: Source, label: Label) -> list[str]:
+        upload = Upload(source, key, Expect.ABSENT, label.metadata())
+        # Asking first is cheaper than sending a large file only to be refused.
+        if (self._is_resumed or source.stamp.size > MIN_PART_SIZE) and (found := await self._remote.stat(key)):
+            if not upload.made(found):
+                raise Conflict(key)
+            return await self._session.mover.recall(upload, found, self._journal)
+        basis = await self._session.bases.find(self._save.series, self._save.path, path, source)
+        return await self._session.mover.send(replace(upload, basis=basis), self._journal)
+
+    async def _store_manifest(self, manifest: Manifest) -> tuple[Manifest, str]:
+        key, data = keys.manifest(self.id), manifest.encode_within_limit("its manifest")
+        try:
+            await self._remote.write(key, data, Expect.ABSENT)
+        except Conflict:
+            # Our own, from before a lost reply or a restart. Its evidence may be worded otherwise.
+            stored = await self._remote.read(key, Manifest.size_limit)
+            earlier = stored and Manifest.decode(stored.data, key)
+            if not stored or not earlier or earlier.files != manifest.files:
+                raise StartOver from None
+            manifest, data = earlier, stored.data
+        return manifest, hashlib.sha256(data).hexdigest()
+
+
+async def store_pointer(ledger: Ledger, save_id: str, found: StoredTrainerPointer) -> PointerRef:
+    data = found.encode_within_limit(found.path)
+    ref = PointerRef(path=found.path, mtime_ns=found.mtime_ns, sha256=hashlib.sha256(data).hexdigest())
+    await ledger.remote.write(keys.trainer_pointer(save_id, ref.sha256), data, Expect.ANYTHING)
+    return ref
+
+
+async def record_pointer(ledger: Ledger, save_id: str, found: TrainerPointer) -> None:
+    """For a trainer pointer that came to name a checkpoint after its commit."""
+    ref = await store_pointer(ledger, save_id, StoredTrainerPointer.of(found))
+    if save_id not in (await ledger.swap(lambda run: run.with_pointer(save_id, ref))).by_id:
+        await ledger.remote.tidy(keys.trainer_pointer(save_id, ref.sha256))  # It was pruned meanwhile.

@@ -1,0 +1,124 @@
+"""The finished saves that are not yet committed, and which of them goes next. No I/O."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from ckptsync.detect.model import Save, TrainerPointer
+from ckptsync.disk.scan import Node, Scan
+from ckptsync.format.pointer import Entry, Order
+from ckptsync.format.run import Run
+from ckptsync.upload.pins import Pin
+
+
+@dataclass(eq=False)
+class Waiting:
+    save: Save
+    nodes: Mapping[str, Node]
+    signature: str
+    order: Order
+    seen_at: float
+    scan: Scan
+    """The last that judged it finished."""
+    pointers: dict[str, TrainerPointer] = field(default_factory=dict)
+    """As they were when they named it. On a slow link they have moved on by the time it commits."""
+    behind: Entry | None = None
+    """A checkpoint of a higher step that the run already had."""
+    pin: Pin | None = None
+    is_pinning: bool = False
+    is_confirmed: bool = False
+    """Looked at a second time, and so free to go."""
+    is_on_disk: bool = True
+    is_awaited: bool = False
+    """A drain, a flush or a sync does not end without it."""
+    trouble: str | None = None
+    retry_at: float = 0.0
+    needs_scan_after: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.size = sum(node.size for node in self.nodes.values())
+
+    @property
+    def rank(self) -> tuple[Order, int]:
+        return self.order, self.save.step or 0
+
+    def is_unchanged_in(self, scan: Scan) -> bool:
+        return all(
+            (found := scan.nodes.get(path)) is not None and (node.kind != "file" or found.stamp == node.stamp)
+            for path, node in self.nodes.items()
+        )
+
+
+class Backlog:
+    def __init__(self) -> None:
+        self._waiting: dict[str, Waiting] = {}
+        self._served: dict[str, int] = {}
+        self._turns = 0
+        self.in_flight: Waiting | None = None
+
+    def __iter__(self) -> Iterator[Waiting]:
+        """Skipping one save can remove another, so what has gone meanwhile is left out."""
+        return filter(self.holds, list(self._waiting.values()))
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def get(self, signature: str) -> Waiting | None:
+        return self._waiting.get(signature)
+
+    def holds(self, waiting: Waiting) -> bool:
+        return self._waiting.get(waiting.signature) is waiting
+
+    def add(self, waiting: Waiting) -> None:
+        self._waiting[waiting.signature] = waiting
+
+    def remove(self, waiting: Waiting) -> None:
+        del self._waiting[waiting.signature]
+
+    def start(self, waiting: Waiting) -> None:
+        self.in_flight = waiting
+        self._turns += 1
+        self._served[waiting.save.series] = self._turns
+
+    def reset_turns(self) -> None:
+        """Let the newest of all go next, whichever series last had the link."""
+        self._served.clear()
+
+    def newest_of(self, series: str) -> Waiting | None:
+        return max((each for each in self if each.save.series == series), key=lambda each: each.rank, default=None)
+
+    def pressing(self, run: Run) -> set[Waiting]:
+        """The saves that a restore would bring back, as against those that only fill in the history."""
+        heads: dict[str, Waiting] = {}
+        for waiting in sorted(self, key=lambda each: each.rank):
+            if is_ahead(waiting, run):
+                heads[waiting.save.series] = waiting
+        needed = {path for entry in run.heads.values() for path in entry.needs}
+        for head in heads.values():
+            needed.update(head.save.needs, head.save.links, *(pointer.names for pointer in head.pointers.values()))
+        return {
+            *heads.values(),
+            *(each for each in self if each.save.path in needed and each.save.path not in run.owners),
+        }
+
+    def by_priority(self, run: Run) -> list[Waiting]:
+        """Each series' newest first, the series taking turns so that none starves; then the rest, newest first."""
+        pressing = self.pressing(run)
+        ordered = sorted(self, key=lambda each: (each.save.role == "resume", each.rank), reverse=True)
+
+        def group(each: Waiting) -> tuple[bool, bool, int]:
+            turn = self._served.get(each.save.series, 0) if each in pressing else 0
+            return not each.is_awaited, each not in pressing, turn
+
+        ordered.sort(key=group)
+        # What a save links to goes before it, or `latest` would name something that is not whole.
+        unstored = {each.save.path: each for each in reversed(ordered) if each.save.path not in run.owners}
+        chain = ordered[:1]
+        for each in chain:
+            chain += [found for path in each.save.links if (found := unstored.pop(path, None)) and not found.trouble]
+        return list(dict.fromkeys([*reversed(chain), *ordered]))
+
+
+def is_ahead(waiting: Waiting, run: Run) -> bool:
+    """Whether it is newer than all that its series has committed."""
+    head = run.heads.get(waiting.save.series)
+    return waiting.save.role != "archive" and (head is None or waiting.rank >= head.rank)

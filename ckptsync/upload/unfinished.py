@@ -1,0 +1,58 @@
+"""Keeps the files of saves that were not judged finished. If the verdict was wrong, the bytes are still to be had."""
+
+from contextlib import suppress
+
+from pydantic import Field
+
+from ckptsync.base.tasks import each
+from ckptsync.format.documents import Document
+from ckptsync.stores.base import Conflict, KeyRefused, NotFound
+from ckptsync.transfer.jobs import SourceChanged
+from ckptsync.upload.loose_store import LooseStore
+from ckptsync.workspace.workspace import Look, Session
+
+
+class _KeptFiles(Document):
+    """The keys under `_epochs/` that hold each unfinished checkpoint's files."""
+
+    epoch: int
+    keys: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+
+
+class Unfinished:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._store = LooseStore(session)
+        epoch = session.ledger.run.pointer.epoch
+        files = session.state.load("unfinished", _KeptFiles)
+        self._files = files if files and files.epoch == epoch else _KeptFiles(epoch=epoch)
+        self.kept: set[str] = set()
+        """The saves of which every file was stored."""
+
+    async def keep(self, look: Look) -> None:
+        nodes = look.scan.nodes
+
+        async def store(path: str) -> bool:
+            with suppress(SourceChanged, OSError, KeyRefused, Conflict, NotFound):
+                await self._store.put(path, nodes[path], self._store.aside(path, nodes[path]))
+                return True
+            return False
+
+        for save in reversed([save for save in look.survey.saves if save.state != "finished"]):
+            files = [path for path in save.files if nodes[path].kind != "dir"]
+            keys = {*self._files.keys.get(save.path, ()), *(self._store.aside(path, nodes[path]) for path in files)}
+            self._note({**self._files.keys, save.path: tuple(sorted(keys))})
+            if files and all(await each(files, store)):
+                self.kept.add(save.path)
+        # One that names no checkpoint is published nowhere, and may be no pointer at all.
+        await each((pointer.path for pointer in look.survey.pointers if not pointer.names), store)
+
+    async def clear(self, path: str) -> None:
+        """For a save that has committed after all."""
+        if path in self._files.keys:
+            await each(self._files.keys[path], self._session.remote.tidy)
+            self._note({other: keys for other, keys in self._files.keys.items() if other != path})
+
+    def _note(self, keys: dict[str, tuple[str, ...]]) -> None:
+        self._files = self._files.but(keys=keys)
+        self._session.state.cache("unfinished", self._files)

@@ -1,1 +1,0 @@
-"""Events and scans: what is on disk."""

@@ -1,0 +1,1 @@
+"""One run directory and its state: what is on disk, and which of it is already stored."""
