@@ -8,22 +8,28 @@ from pathlib import Path
 import pytest
 import typer.main
 
-from ckptsync.cli.app import app
+from ckptsync.cli.app import application
+from tests.support import reference
 from tests.support.cli import tree
 from tests.support.files import torch_zip
 from tests.support.layouts import dcp_into, finish
 from tests.support.servers import REPO, missing
 
-PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+PAGES = [*sorted(REPO.glob("*.md")), *sorted((REPO / "docs").glob("*.md"))]
 
 
 @pytest.mark.quick
 def test_the_reference_names_every_command_and_flag():
-    reference = (REPO / "docs/reference.md").read_text()
-    commands = typer.main.get_command(app).commands
+    text = reference.PAGE.read_text()
+    commands = typer.main.get_command(application()).commands
     flags = {flag for command in commands.values() for param in command.params for flag in param.opts if flag[0] == "-"}
-    assert {name for name in (*commands, *flags) if not re.search(rf"[` \[]{name}[` \]]", reference)} == set()
-    assert set(re.findall(r"--[a-z][a-z-]+", reference)) - flags <= {"--help", "--version"}
+    assert {name for name in (*commands, *flags) if not re.search(rf"[` \[]{name}[` \]]", text)} == set()
+    assert set(re.findall(r"--[a-z][a-z-]+", text)) - flags <= {"--help", "--version"}
+
+
+@pytest.mark.quick
+def test_the_table_of_settings_is_the_one_that_the_code_gives():
+    assert reference.rewritten() == reference.PAGE.read_text(), "run `python -m tests.support.reference`"
 
 
 @pytest.mark.quick

@@ -4,13 +4,15 @@ import math
 import operator
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, SupportsFloat, SupportsIndex
 
 from ckptsync.base.log import to_host
 from ckptsync.detect.numbers import as_step, finite_metrics
 from ckptsync.errors import UsageError
 from ckptsync.history.choose import Ask
-from ckptsync.settings import Settings, load_settings
+from ckptsync.settings import Settings
+from ckptsync.settings.loading import load_settings
 
 Place = str | os.PathLike[str]
 
@@ -19,7 +21,7 @@ def settings_of(dest: Place | None, given: Mapping[str, object]) -> Settings:
     """A directory is made absolute now, since the caller may change its working directory later."""
     settings = load_settings({**given, "dest": None if dest is None else os.fspath(dest)})
     if settings.dest is not None and settings.location.scheme == "file":
-        return settings.model_copy(update={"dest": str(settings.location)})
+        return replace(settings, dest=str(settings.location))
     return settings
 
 

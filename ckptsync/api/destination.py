@@ -1,7 +1,7 @@
 """A run's destination, for those who use its checkpoints."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Final, Literal, Self, SupportsFloat, overload
 
@@ -203,7 +203,7 @@ class Destination:
         given = {"keep_last": keep_last, "keep_every": keep_every, "keep_best": keep_best, "wait_for": wait_for}
         given = {name: value for name, value in given.items() if value not in (None, ())}
         checked = settings_of(None, given)
-        policy = Policy.of(self._engine.settings.model_copy(update={name: getattr(checked, name) for name in given}))
+        policy = Policy.of(replace(self._engine.settings, **{name: getattr(checked, name) for name in given}))
         return self._prune(policy, wait=wait, dry_run=dry_run)[0]
 
     def _prune(self, policy: Policy, *, wait: bool, dry_run: bool) -> tuple[list[Checkpoint], Reasons]:
@@ -255,7 +255,7 @@ class Destination:
     @property
     def _poll(self) -> float:
         settings = self._engine.settings
-        return settings.poll if "poll" in settings.model_fields_set else _POLL
+        return settings.poll if "poll" in settings.given else _POLL
 
     def _run(self) -> Run | None:
         return self._engine.run(lambda source: source.ledger.refresh())

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import SupportsFloat
 
@@ -15,7 +16,7 @@ from ckptsync.daemon import flush_requests
 from ckptsync.disk.excludes import compile_excludes
 from ckptsync.errors import NotSafe, UsageError
 from ckptsync.format.pointer import Entry, Pruned
-from ckptsync.history.heartbeat import Verdict
+from ckptsync.format.verdict import Verdict
 from ckptsync.workspace.state import default_destination, run_directory, state_root
 
 
@@ -32,7 +33,7 @@ class RunDir:
         self.path = run_directory(path)
         self._settings = settings_of(dest, settings)
         where = self._settings.dest or str(default_destination(self.path))
-        self._engine = Engine(self._settings.model_copy(update={"dest": where}))
+        self._engine = Engine(replace(self._settings, dest=where))
         self.destination = Destination._on(self._engine)
 
     def __repr__(self) -> str:
@@ -122,8 +123,7 @@ class Save:
             return
         verdict = self._run._flush(timeout)
         if not self._is_committed(self._finished_ns, trusts_node_0=verdict.safe):
-            said = [line for line in verdict.lines if f" {self._name} " in line or f" {self._name}:" in line]
-            why = next((line for line in said if not line.startswith("safe")), None)
+            why = next((each for each in verdict.findings if each.path == self._name and each.state != "safe"), None)
             other = f"it was replaced or deleted first, or the watcher does not sync to {self._run.destination.url}"
             raise NotSafe(f"NOT safe: {self.path} is not committed: {why or other}")
 
@@ -141,4 +141,4 @@ class Save:
 
 def require_safe(verdict: Verdict) -> None:
     if not verdict.safe:
-        raise NotSafe("\n".join(line for line in verdict.lines if line.startswith("NOT safe")) or verdict.lines[-1])
+        raise NotSafe("\n".join(verdict.unsafe_lines))

@@ -12,11 +12,11 @@ from ckptsync.base import log_output, signals
 from ckptsync.base.log import log
 from ckptsync.base.progress import Progress
 from ckptsync.base.tasks import race
-from ckptsync.cli.frame import report
 from ckptsync.daemon import watcher
+from ckptsync.daemon.report import report
 from ckptsync.errors import CkptsyncError
+from ckptsync.format.verdict import Verdict
 from ckptsync.history.choose import Ask
-from ckptsync.history.heartbeat import Verdict
 from ckptsync.settings import Settings
 from ckptsync.sync.writer import Life
 
@@ -24,8 +24,8 @@ _TICK: Final = 0.1
 
 
 async def _serve(parent: Connection, parent_id: int, run_dir: Path, settings: Settings) -> Verdict:
-    async with watcher.attached(run_dir, settings, Progress(), for_ever=False) as session:
-        life = Life(session)
+    async with watcher.attached(run_dir, settings, Progress(), for_ever=False) as parts:
+        life = Life(*parts)
 
         async def obey() -> None:
             # The pipe alone would not tell: the parent's forked children hold it open.
@@ -43,7 +43,7 @@ async def _serve(parent: Connection, parent_id: int, run_dir: Path, settings: Se
             await race(life.is_writer.wait(), asyncio.shield(watching))
             if life.is_writer.is_set():
                 # Only now: a wrong address should fail the start, and not leave a notebook hanging.
-                session.remote.patience = None
+                life.repo.remote.patience = None
                 _send(parent, (point.path, point.step) if point else (None, None))
             return await watching
 

@@ -1,6 +1,7 @@
-"""The command line. A command imports what it needs only when it runs, so that `--help` is quick."""
+"""The command line: arguments in, tables and exit codes out."""
 
 import gc
+import sys
 
 from ckptsync.base import signals
 
@@ -8,9 +9,9 @@ from ckptsync.base import signals
 def main() -> None:
     signals.hold()
     gc.set_threshold(50_000)  # At the default, much of the start-up goes on searching the imports for garbage.
-    from ckptsync.cli.app import app
+    from ckptsync.cli.app import application
 
     try:
-        app(prog_name="ckptsync")
+        application("".join(sys.argv[1:2]))(prog_name="ckptsync")
     finally:
         gc.freeze()  # Or Python would search all that was imported for garbage, several times, as it exits.

@@ -4,22 +4,21 @@ A pod's trainer can probe for the file. A sidecar that exited at once would be w
 ends, and its exit code would be lost.
 """
 
-import asyncio
 from collections.abc import Awaitable
 
 import typer
 
 from ckptsync.base.log import log
 from ckptsync.base.tasks import race
-from ckptsync.cli.frame import report_failure
 from ckptsync.daemon import flush_requests
+from ckptsync.daemon.report import report_failure
 from ckptsync.errors import NotOurs, cause_of
-from ckptsync.history.heartbeat import Verdict
+from ckptsync.format.verdict import Verdict
 from ckptsync.sync.writer import Life
 
 
 async def staying_if_fenced(life: Life, watching: Awaitable[Verdict]) -> Verdict:
-    session, fence_file = life.session, life.session.settings.fence_file
+    fence_file = life.settings.fence_file
     try:
         return await watching
     except NotOurs as error:
@@ -30,11 +29,9 @@ async def staying_if_fenced(life: Life, watching: Awaitable[Verdict]) -> Verdict
         except OSError as failure:
             log.error("cannot create the fence file", path=str(fence_file), cause=cause_of(failure))
             raise error from None
-        report_failure(session.settings, str(error))
-        refusal = Verdict(safe=False, lines=(f"NOT safe: {error}",))
-    session.progress.ready = False
+        report_failure(life.settings, str(error))
+        cause = str(error)
+    life.repo.progress.ready = False
     log.info("fenced; staying until SIGTERM", fence_file=str(fence_file))
-    await race(
-        life.stopping.wait(), flush_requests.keep_answering(session.state.lock_dir, lambda: asyncio.sleep(0, refusal))
-    )
+    await race(life.stopping.wait(), flush_requests.keep_refusing(life.workspace.state.lock_dir, cause))
     raise typer.Exit(NotOurs.exit_code)

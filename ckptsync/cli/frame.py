@@ -4,36 +4,41 @@ import inspect
 import os
 import signal
 import sys
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, Final, TypeVar
 
 import typer
 
 from ckptsync.base import signals
 from ckptsync.base.paths import shown
-from ckptsync.cli.options import GENERAL, Flag
 from ckptsync.disk.full import is_full, no_room
 from ckptsync.errors import CkptsyncError, NotSafe, cause_of
+from ckptsync.settings import ABOUT, GROUPS, Settings, takes_several
 
 if TYPE_CHECKING:
     from ckptsync.base.progress import Progress
-    from ckptsync.history.heartbeat import Verdict
-    from ckptsync.settings import Settings
+    from ckptsync.format.verdict import Verdict
 
 T = TypeVar("T")
 
-_LARGEST_TERMINATION_MESSAGE: Final = 4096
+_CONFIG_HELP: Final = "A TOML file of settings. Each is also a variable, CKPTSYNC_<NAME>."
 
 
-def command(*flags: Flag, drains: bool = False) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Adds `flags` to a command whose first parameter is its `Settings`. A `dest` argument is among those too.
+def command(*names: str, drains: bool = False, **helps: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Adds flags for these settings to a command whose first parameter is its `Settings`. A `dest` is among those too.
 
-    A command that `drains` finds its signals still held, and must call `signals.handle` itself.
+    `helps` are for settings that mean something else here. A command that `drains` finds its signals still held, and
+    must call `signals.handle` itself.
     """
 
     def decorate(body: Callable[..., None]) -> Callable[..., None]:
-        added = [_parameter(flag) for flag in (*flags, *GENERAL)]
+        wanted = {*names, *helps, "log_format"}
+        added = [
+            _flag(name, heading, helps.get(name)) for heading in GROUPS for name in GROUPS[heading] if name in wanted
+        ]
+        added.append(_parameter("config", str, metavar="FILE", help=_CONFIG_HELP))
 
         def run(**arguments: Any) -> None:
             _fill_closed_streams()
@@ -65,28 +70,32 @@ def _exit_if_stopping(number: int) -> None:
         raise SystemExit(128 + number)
 
 
-def _parameter(flag: Flag) -> inspect.Parameter:
-    kind: Any = bool if flag.takes is None else list[str] if flag.repeats else str
-    option = typer.Option(f"--{flag.name}", metavar=flag.takes, help=flag.help, show_default=False)
-    return inspect.Parameter(
-        flag.name.replace("-", "_"),
-        inspect.Parameter.KEYWORD_ONLY,
-        default=None,
-        annotation=Annotated[kind | None, option],
-    )
+@cache
+def _flag(name: str, heading: str, meaning: str | None) -> inspect.Parameter:
+    about = ABOUT[name]
+    kind = bool if about.takes is None else list[str] if takes_several(name) else str
+    remark = " Repeatable." if takes_several(name) else f" Default: {about.default}." if about.default else ""
+    panel = None if about.is_common or meaning else heading
+    return _parameter(name, kind, metavar=about.takes, help=meaning or about.meaning + remark, rich_help_panel=panel)
+
+
+def _parameter(name: str, kind: Any, **option: Any) -> inspect.Parameter:
+    annotation = Annotated[kind | None, typer.Option(f"--{name.replace('_', '-')}", show_default=False, **option)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 def _run(body: Callable[..., None], flags: dict[str, Any], arguments: dict[str, Any]) -> None:
     # structlog would load rich for a renderer that is not used, which takes a fifth of the start-up.
     with _hidden("rich"):
         from ckptsync.base import log_output
-    from ckptsync.settings import Settings, load_settings
+    from ckptsync.daemon.report import report_failure
+    from ckptsync.settings.loading import checked, load_settings
 
     def unchecked(name: str) -> Any:
         return flags.get(name) or os.environ.get(f"CKPTSYNC_{name.upper()}") or None
 
     # An error in the settings must itself reach the verdict file, and a collector that takes only JSON.
-    settings = Settings(verdict_file=unchecked("verdict_file"))
+    settings = checked(verdict_file=unchecked("verdict_file"))
     log_output.configure(unchecked("log_format") or "text")
     try:
         settings = load_settings(flags)
@@ -120,33 +129,12 @@ def _described(error: OSError) -> str:
     return f"{error.filename}: {cause_of(error)}" if error.filename else cause_of(error)
 
 
-def report_failure(settings: "Settings", message: str) -> None:
-    from ckptsync.base.log import log
-
-    log.error(message)
-    _write_verdict(settings, [message])
-
-
-def report(settings: "Settings", verdict: "Verdict") -> None:
-    """Say what is safe and what is not, as the last lines."""
-    from ckptsync.base.log import log
-
-    for line in verdict.lines:
-        (log.error if line.startswith("NOT safe") else log.info)(line)
-    _write_verdict(settings, sorted(verdict.lines, key=lambda line: not line.startswith("NOT safe")))
-
-
 def conclude(settings: "Settings", verdict: "Verdict") -> None:
+    from ckptsync.daemon.report import report
+
     report(settings, verdict)
     if not verdict.safe:
         raise typer.Exit(NotSafe.exit_code)
-
-
-def _write_verdict(settings: "Settings", lines: Sequence[str]) -> None:
-    if settings.verdict_file:
-        text = "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")
-        with suppress(OSError):  # The log has said the same, and the exit code must stay true.
-            settings.verdict_file.write_bytes(text[:_LARGEST_TERMINATION_MESSAGE])
 
 
 @contextmanager

@@ -45,9 +45,18 @@ def as_json(save: Entry | Checkpoint, location: Location) -> dict[str, object]:
 
 
 def print_table(checkpoints: Sequence[Checkpoint], latest: Checkpoint | None = None) -> None:
-    width = max((len(shown(each.path)) for each in checkpoints), default=0)
-    for each in checkpoints:
-        note = "latest" if each == latest else "abandoned" if each.abandoned else ""
-        step, size = "-" if each.step is None else each.step, shown_size(each.size)
-        when = f"{each.committed_at:%Y-%m-%dT%H:%M:%SZ}"
-        print(f"{shown(each.path):{width}}  step {step:<8} {size:>10}  {when}  {each.id}  {note}".rstrip())
+    rows = [
+        (
+            shown(each.path),
+            "-" if each.step is None else str(each.step),
+            shown_size(each.size),
+            f"{each.committed_at:%Y-%m-%dT%H:%M:%SZ}",
+            each.id,
+            "latest" if each == latest else "abandoned" if each.abandoned else "",
+        )
+        for each in checkpoints
+    ]
+    table = [("CHECKPOINT", "STEP", "SIZE", "COMMITTED", "ID", "STATE"), *rows] if rows else []
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

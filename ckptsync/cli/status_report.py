@@ -21,6 +21,7 @@ from ckptsync.stores.spec import Location
 
 _OUTCOMES: Final = ("done", "skipped", "failed", "pending")
 _MOST_RANKS: Final = 32
+_NOT_SHOWN: Final = dict.fromkeys(("format", "nonce", "member", "interval", "at"), True) | {"verdict": {"findings"}}
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Report:
 
     def as_json(self) -> dict[str, object]:
         latest, beat = self.run.latest, self.beat
-        said = beat.model_dump(exclude={"format", "nonce", "member", "interval", "at"}) if beat else {}
+        said = beat.model_dump(exclude=_NOT_SHOWN) if beat else {}
         said |= {"lag_seconds": beat.lag_at_most(self.now)} if beat else {}
         setback = Setback.of(self.run)
         return {

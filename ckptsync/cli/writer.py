@@ -18,8 +18,8 @@ def live(run_dir: str, settings: Settings, task: Callable[[Life], Awaitable[T]],
     async def main() -> T:
         loop = asyncio.get_running_loop()
         with shown_progress(settings) as progress:
-            async with attached(run_directory(run_dir), settings, progress, for_ever=for_ever) as session:
-                life = Life(session)
+            async with attached(run_directory(run_dir), settings, progress, for_ever=for_ever) as parts:
+                life = Life(*parts)
 
                 def on_signal(number: int) -> None:
                     if number in signals.STOPPING:

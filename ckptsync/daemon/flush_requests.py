@@ -13,7 +13,7 @@ from ckptsync.base.log import log
 from ckptsync.disk.files import Disk
 from ckptsync.disk.full import is_full
 from ckptsync.errors import CkptsyncError, NotSafe
-from ckptsync.history.heartbeat import Verdict
+from ckptsync.format.verdict import Verdict
 from ckptsync.workspace.state import is_locked, spare_root
 
 _ANSWERING_TICK: Final = 0.2
@@ -24,7 +24,7 @@ _TIME_TO_START: Final = 5.0
 _BLANK: Final = "blank"
 _BARE_ANSWERS: Final = {
     ".safe": Verdict(safe=True, lines=("safe: all that is finished is stored, though the disk is full",)),
-    ".unsafe": Verdict(safe=False, lines=("NOT safe: the disk is too full to say why here; see the watcher's log",)),
+    ".unsafe": Verdict.not_safe("the disk is too full to say why here; see the watcher's log"),
 }
 
 
@@ -37,6 +37,11 @@ async def keep_answering(root: str, flush: Callable[[], Awaitable[Verdict]]) -> 
         if requests := pending(root):
             answer(requests, await flush())
         await asyncio.sleep(_ANSWERING_TICK)
+
+
+async def keep_refusing(root: str, cause: str) -> NoReturn:
+    """While nothing is being synced. A trainer that calls `flush` would otherwise wait for ever."""
+    await keep_answering(root, lambda: asyncio.sleep(0, Verdict.not_safe(cause)))
 
 
 def pending(root: str) -> list[Path]:

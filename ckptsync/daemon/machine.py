@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import TypeVar
 
 from ckptsync.base.progress import Progress
@@ -45,6 +46,9 @@ class RealWorld:
             self._store = open_store(spec, self._find_access)
             self._pool.close()
         self.warm()
+
+    def store_at(self, location: Location) -> Store:
+        return open_store(replace(self.spec, location=location))
 
     def warm(self) -> None:
         """Have a worker start while the first requests are made."""

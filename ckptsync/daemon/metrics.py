@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 from ckptsync.base.log import log
 from ckptsync.base.progress import Progress, SkipReason
 from ckptsync.errors import CkptsyncError, cause_of
-from ckptsync.settings import Address
+from ckptsync.settings.values import Address
 
 _BUCKETS: Final = (0.25, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600)
 _STUCK_AFTER: Final = 60.0

@@ -3,16 +3,15 @@
 import asyncio
 import math
 import os
-import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Final, NoReturn
+from typing import Final, NoReturn
 
-if TYPE_CHECKING:
-    from ckptsync.disk.files import Disk
-    from ckptsync.workspace.workspace import Session
+from ckptsync.disk.files import Disk
+from ckptsync.history.repository import Repository
+from ckptsync.workspace.workspace import Workspace
 
 _MOST_WORKERS_BY_DEFAULT: Final = 2
 _SMALLEST_DROPPED: Final = 8 << 20
@@ -31,38 +30,24 @@ def default_workers(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return min(cores, _MOST_WORKERS_BY_DEFAULT)
 
 
-def lower_priority(leader: "subprocess.Popen[bytes]", niceness: int) -> None:
-    """Of every thread of a process that leads a session. Its I/O priority follows."""
-    if leader.returncode is not None:
-        return
-    with suppress(OSError):
-        os.setpriority(os.PRIO_PGRP, leader.pid, max(niceness, os.getpriority(os.PRIO_PROCESS, leader.pid)))
-    # Outside a container, Linux may share the CPU between sessions first, whatever their threads' niceness.
-    with suppress(OSError):
-        try:
-            Path(f"/proc/{leader.pid}/autogroup").write_text(str(niceness))
-        except BlockingIOError:  # It takes ten such changes a second, from all but root.
-            asyncio.get_running_loop().call_later(0.1, lower_priority, leader, niceness)
-
-
-async def keep_dropping_from_cache(session: "Session") -> NoReturn:
+async def keep_dropping_from_cache(repo: Repository, workspace: Workspace) -> NoReturn:
     """A stored checkpoint is not read again, and its pages would push the trainer's data out."""
     loop = asyncio.get_running_loop()
     seen: set[tuple[str, int]] = set()
     due: list[tuple[float, list[str]]] = []
     while True:
         await asyncio.sleep(_POLL)
-        newest = {(known.path, known.finished_ns): known for known in session.catalog.newest()}
+        newest = {(known.path, known.finished_ns): known for known in workspace.catalog.newest()}
         for files in (newest[save].files for save in newest.keys() - seen):
-            large = [f"{session.root}/{path}" for path, stamp in files.items() if stamp.size >= _SMALLEST_DROPPED]
+            large = [f"{workspace.root}/{path}" for path, stamp in files.items() if stamp.size >= _SMALLEST_DROPPED]
             due.append((loop.time() + _SECONDS_LEFT_IN_CACHE, large))
         seen = set(newest)
         # Not beside an upload: a name that is overwritten may by now be the file that is being sent.
-        while due and due[0][0] <= loop.time() and not session.progress.waiting_checkpoints:
-            await session.world.offload(partial(_drop, session.world.disk, due.pop(0)[1]))
+        while due and due[0][0] <= loop.time() and not repo.progress.waiting_checkpoints:
+            await repo.world.offload(partial(_drop, repo.world.disk, due.pop(0)[1]))
 
 
-def _drop(disk: "Disk", paths: Iterable[str]) -> None:
+def _drop(disk: Disk, paths: Iterable[str]) -> None:
     for path in paths:
         with suppress(OSError, AttributeError), disk.open(path) as file:  # macOS has no such call.
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from ckptsync.base.progress import Progress
@@ -13,21 +12,19 @@ from ckptsync.disk.files import Disk
 from ckptsync.errors import UsageError
 from ckptsync.format.pointer import Entry
 from ckptsync.history.choose import Ask
-from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.repository import Repository
 from ckptsync.restore.checkpoints import Restorer
 from ckptsync.restore.download import download
 from ckptsync.restore.target import Target
 from ckptsync.settings import Settings
-from ckptsync.transfer.link import Link
-from ckptsync.transfer.mover import Mover
+from ckptsync.transfer.client import Remote
 from ckptsync.workspace.state import State, locked, require_apart, state_root
 
 
-@dataclass(frozen=True)
-class Reader:
-    settings: Settings
-    ledger: Ledger
-    mover: Mover
+class Reader(Repository):
+    def __init__(self, remote: Remote, settings: Settings) -> None:
+        super().__init__(remote, settings)
+        self._state_dir = settings.state_dir
 
     async def restore(
         self, directory: Path, ask: Ask, *, everything: bool = False, only: Sequence[str] = ()
@@ -51,7 +48,7 @@ class Reader:
     def _target(self, directory: Path) -> Iterator[Target]:
         remote = self.ledger.remote
         require_apart(directory, remote.location)
-        root = state_root(directory, self.settings.state_dir)
+        root = state_root(directory, self._state_dir)
         disk = remote.world.disk
         with locked(root, directory):
             if isinstance(remote.world, RealWorld):
@@ -69,6 +66,4 @@ class Reader:
 @contextmanager
 def reader(settings: Settings, progress: Progress | None = None) -> Iterator[Reader]:
     with connected(settings.location, settings, progress or Progress(), Disk()) as remote:
-        yield Reader(
-            settings, Ledger(remote), Mover(remote, Link(settings.connections, settings.bwlimit), "checkpoint")
-        )
+        yield Reader(remote, settings)

@@ -17,20 +17,24 @@ from ckptsync.daemon.machine import RealWorld, connected
 from ckptsync.disk.events import Events
 from ckptsync.disk.files import Disk, Shield, hides_open_deletes
 from ckptsync.errors import UsageError
-from ckptsync.history.heartbeat import Verdict
+from ckptsync.format.verdict import Verdict
+from ckptsync.history.repository import Repository
 from ckptsync.nodes.launcher import with_place
 from ckptsync.resume.restart import keep_vouching
 from ckptsync.settings import Settings
 from ckptsync.sync.writer import Life
+from ckptsync.workspace.group import Group
 from ckptsync.workspace.state import State, default_destination, locked, node_root, require_apart, state_root
-from ckptsync.workspace.workspace import Session
+from ckptsync.workspace.workspace import Workspace
 
 _TICK: Final = 1.0
 
 
 @asynccontextmanager
-async def attached(run_dir: Path, settings: Settings, progress: Progress, *, for_ever: bool) -> AsyncIterator[Session]:
-    """Holds the directory's lock. With `for_ever`, an outage of any length is waited out."""
+async def attached(
+    run_dir: Path, settings: Settings, progress: Progress, *, for_ever: bool
+) -> AsyncIterator[tuple[Repository, Workspace, Settings]]:
+    """Holds the directory's lock. The settings that it gives have this node's rank. `for_ever` outlasts any outage."""
     location = default_destination(run_dir) if settings.dest is None else settings.location
     require_apart(run_dir, location)
     settings = with_place(settings, os.environ)
@@ -48,16 +52,17 @@ async def attached(run_dir: Path, settings: Settings, progress: Progress, *, for
     with ExitStack() as stack:
         lock_dir = stack.enter_context(locked(root, run_dir))
         remote = stack.enter_context(connected(location, settings, progress, disk, for_ever=for_ever))
-        session = Session(remote, str(run_dir), State.of(disk, root, location, lock_dir), settings)
+        repo, state = Repository(remote, settings), State.of(disk, root, location, lock_dir)
+        workspace = Workspace(repo, str(run_dir), state, settings, Group.of(settings))
         log.info("starting", run_dir=str(run_dir), destination=str(location))
         _allow_many_open_files()
         stack.enter_context(_observed(settings, progress))
-        yield session
+        yield repo, workspace, settings
 
 
 async def watch(life: Life) -> Verdict:
     """`Life.watch`, prompted by file events, and answering `flush`."""
-    root = life.session.state.lock_dir
+    root = life.workspace.state.lock_dir
     verdict: Verdict = await race(
         life.watch(),
         _relay_events(life),
@@ -71,18 +76,18 @@ async def watch(life: Life) -> Verdict:
 
 async def _vouch(life: Life) -> None:
     await life.is_writer.wait()
-    await keep_vouching(life.session, life.stopping)
+    await keep_vouching(life.repo, life.workspace.group, life.settings, life.stopping)
 
 
 async def _give_way_until_the_drain(life: Life) -> None:
-    session = life.session
-    assert isinstance(session.world, RealWorld)
+    world = life.repo.world
+    assert isinstance(world, RealWorld)
     await life.is_writer.wait()
     try:
-        session.world.set_niceness(session.settings.nice)
-        await race(life.stopping.wait(), priority.keep_dropping_from_cache(session))
+        world.set_niceness(life.settings.nice)
+        await race(life.stopping.wait(), priority.keep_dropping_from_cache(life.repo, life.workspace))
     finally:
-        session.world.set_niceness(0)
+        world.set_niceness(0)
     await asyncio.Future()
 
 
@@ -94,9 +99,9 @@ async def _relay_events(life: Life) -> NoReturn:
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(life.rescan.set)
 
-    with closing(Events(life.session.root, wake)) as events:
+    with closing(Events(life.workspace.root, wake)) as events:
         while True:
-            await life.session.world.offload(events.keep_watching)
+            await life.repo.world.offload(events.keep_watching)
             await asyncio.sleep(_TICK if events.is_watching else _TICK / 5)
 
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Final
 
 from ckptsync.base.paths import doubles_back, shown, why_unrestorable
-from ckptsync.detect.model import Save
 from ckptsync.disk.excludes import Excludes
 from ckptsync.disk.files import Disk
 from ckptsync.disk.scan import Node, Scan
@@ -39,12 +38,12 @@ class Scanner:
         self._last = replace(self._last, nodes=nodes)
         return self._last
 
-    def missed_files_of(self, save: Save, scan: Scan) -> bool:
+    def missed_files_of(self, save: str, finished_ns: int, scan: Scan) -> bool:
         """Whether the save's directory holds a file as old as the save that `scan` did not see."""
-        if save.path not in scan.nodes or scan.nodes[save.path].kind != "dir":
+        if save not in scan.nodes or scan.nodes[save].kind != "dir":
             return False
-        below = self._walk(save.path, scan.at).nodes
-        return any(path not in scan.nodes and node.mtime_ns <= save.finished_ns for path, node in below.items())
+        below = self._walk(save, scan.at).nodes
+        return any(path not in scan.nodes and node.mtime_ns <= finished_ns for path, node in below.items())
 
     def _walk(self, start: str, now: float) -> Scan:
         nodes: dict[str, Node] = {}

@@ -7,7 +7,6 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, GetCoreSchema
 
 from ckptsync.base import paths
 from ckptsync.errors import CkptsyncError, Damaged
-from ckptsync.transfer.client import Remote
 
 FORMAT: Final = 2
 # Parsed, `[{},{},...]` takes 25 times its size in memory. A long document of ours has far more bytes for each value.
@@ -109,8 +108,3 @@ class Document(Model):
             raise Damaged(f"{where} is not valid: {paths.shown(place)}: {first['msg']}") from error
         except (ValueError, RecursionError) as error:
             raise Damaged(f"{where} is not JSON: {error}") from error
-
-    @classmethod
-    async def load(cls, remote: Remote, key: str, sha256: str | None = None) -> Self | None:
-        fetched = await remote.read(key, cls.size_limit, sha256)
-        return None if fetched is None else cls.decode(fetched.data, remote.location.url(key))

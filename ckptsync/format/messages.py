@@ -1,18 +1,13 @@
 """What the nodes of a group tell each other, through the store."""
 
-from contextlib import suppress
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ckptsync.errors import Damaged
 from ckptsync.format import keys
 from ckptsync.format.documents import CheckpointPath, Count, Document, Id, Model, Nanoseconds, RelativePath
 from ckptsync.format.manifest import MAX_FILES, Manifest, Member
 from ckptsync.format.pointer import StoredTrainerPointer
-from ckptsync.transfer.client import Remote
-
-Message = TypeVar("Message", bound=Document)
 
 AnswerKind = Literal["note", "last.note", "busy", "none", "part", "cannot"]
 """Each has a key of its own, so that one listing tells how all nodes stand and no late write can undo a later one."""
@@ -20,13 +15,6 @@ AnswerKind = Literal["note", "last.note", "busy", "none", "part", "cannot"]
 
 def answer_key(save_id: str, rank: int, kind: AnswerKind) -> str:
     return f"{keys.answers(save_id)}{rank}.{kind}"
-
-
-async def read(remote: Remote, key: str, kind: type[Message]) -> Message | None:
-    """For one that its writer keeps rewriting, so that damage is as good as silence."""
-    with suppress(Damaged):
-        return await kind.load(remote, key)
-    return None
 
 
 class Announcement(Document):

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
-from ckptsync import settings
 from ckptsync.base.paths import shown
 from ckptsync.detect.links import linked
 from ckptsync.errors import Damaged, NoCheckpoint, UsageError
@@ -14,6 +13,7 @@ from ckptsync.format.manifest import Manifest
 from ckptsync.format.pointer import Entry, Pruned, StoredTrainerPointer
 from ckptsync.format.run import Run
 from ckptsync.history.trainer_pointers import TrainerPointers
+from ckptsync.settings import values
 from ckptsync.stores.spec import Location
 from ckptsync.transfer.client import Remote
 
@@ -25,13 +25,13 @@ class Ask:
     step: int | None = None
     checkpoint: str | None = None
     """An id or a path."""
-    best: settings.Best | None = None
+    best: values.Best | None = None
 
     @classmethod
     def of(cls, step: int | None = None, checkpoint: str | None = None, best: str | None = None) -> Self:
         """From what a user typed."""
         try:
-            rule = None if best is None else settings.best(best)
+            rule = None if best is None else values.best(best)
         except ValueError:
             raise UsageError("--best: it takes METRIC:min or METRIC:max, such as eval_loss:min") from None
         if rule and rule.how_many > 1:
@@ -65,7 +65,7 @@ def find(run: Run | None, ask: Ask, where: Location) -> Entry:
     raise NoCheckpoint(f"no checkpoint in {where} has the metric {ask.best.metric!r}; {known_metrics(live)}")
 
 
-def best_first(entries: Iterable[Entry], rule: settings.Best) -> list[Entry]:
+def best_first(entries: Iterable[Entry], rule: values.Best) -> list[Entry]:
     """Those that have the metric. A tie goes to the earlier, since a trainer repeats its last score in later saves."""
     sign = 1 if rule.direction == "min" else -1
     scored = (entry for entry in entries if rule.metric in entry.metrics)
@@ -119,6 +119,6 @@ async def links_of(remote: Remote, run: Run, entry: Entry) -> tuple[str, ...]:
     if entry.links is not None:
         return entry.links
     with suppress(Damaged):
-        if manifest := await Manifest.load(remote, keys.manifest(entry.id), entry.manifest_sha256):
+        if manifest := await remote.load(Manifest, keys.manifest(entry.id), entry.manifest_sha256):
             return linked(manifest.symlinks, entry.path, {*run.owners, *run.pruned_names})
     return ()

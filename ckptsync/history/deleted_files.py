@@ -22,7 +22,7 @@ class _Record(Document):
 
 async def read(remote: Remote, rank: int) -> tuple[str, ...]:
     try:
-        record = await _Record.load(remote, keys.deleted(rank))
+        record = await remote.load(_Record, keys.deleted(rank))
     except Damaged as error:
         log.warning("passing over a damaged record of deleted files", cause=str(error))
         return ()

@@ -10,8 +10,9 @@ from pydantic import Field
 from ckptsync.base.log import log
 from ckptsync.errors import Damaged
 from ckptsync.format import keys
-from ckptsync.format.documents import Count, Document, Id, Model, Seconds
+from ckptsync.format.documents import Count, Document, Id, Seconds
 from ckptsync.format.pointer import Pointer
+from ckptsync.format.verdict import Verdict
 from ckptsync.history.pointer_store import Ledger
 from ckptsync.stores.base import Expect
 from ckptsync.transfer.client import Remote
@@ -21,11 +22,6 @@ _MISSED_BEATS: Final = 3
 _SLOW_REQUEST: Final = 2.0
 _CLOCK_SKEW: Final = 60.0
 _MOST_LISTED: Final = 50
-
-
-class Verdict(Model):
-    safe: bool
-    lines: tuple[str, ...]
 
 
 class Heartbeat(Document):
@@ -61,7 +57,7 @@ class Heartbeat(Document):
 async def last_of(remote: Remote, pointer: Pointer) -> Heartbeat | None:
     """The last beat of the writer that the pointer names."""
     with suppress(Damaged):
-        beat = await Heartbeat.load(remote, keys.heartbeat(pointer.epoch))
+        beat = await remote.load(Heartbeat, keys.heartbeat(pointer.epoch))
         if beat and beat.nonce == pointer.nonce:
             return beat
     return None

@@ -8,11 +8,9 @@ from typing import Final
 
 from ckptsync.base import paths
 from ckptsync.base.log import log
-from ckptsync.daemon.machine import RealWorld
 from ckptsync.errors import NotOurs
 from ckptsync.format import keys
 from ckptsync.history.pointer_store import Ledger
-from ckptsync.stores import open_store
 from ckptsync.stores.base import Denied, KeyRefused, Listed, Store, StoreError
 from ckptsync.transfer.client import Remote
 
@@ -64,9 +62,9 @@ async def _run_above(remote: Remote) -> str | None:
             with suppress(OSError):
                 if world.disk.node(f"{place}/{keys.POINTER}"):
                     return place or "/"
-    elif where.prefix and isinstance(world, RealWorld):
+    elif where.prefix:
         bucket = replace(where, prefix="")
-        store = await world.offload(partial(open_store, replace(world.spec, location=bucket)))
+        store = await world.offload(partial(world.store_at, bucket))
         for prefix in (*(f"{place}/" for place in paths.parents(where.prefix.rstrip("/"))), ""):
             with suppress(StoreError):
                 if await world.offload(partial(store.stat, prefix + keys.POINTER)):

@@ -50,7 +50,7 @@ async def close(remote: Remote, note: Note) -> None:
 async def read_all(remote: Remote) -> list[Note]:
     async def read(key: str) -> Note | None:
         try:
-            return await Note.load(remote, key)
+            return await remote.load(Note, key)
         except Damaged as error:
             log.warning("passing over a damaged note", cause=str(error))
             return None

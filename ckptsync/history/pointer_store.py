@@ -88,7 +88,7 @@ class Ledger:
         if entry.id in self._manifests:
             return self._manifests[entry.id]
         key = keys.manifest(entry.id)
-        manifest = await Manifest.load(self.remote, key, entry.manifest_sha256)
+        manifest = await self.remote.load(Manifest, key, entry.manifest_sha256)
         if manifest is None:
             raise Damaged(f"{self.remote.location.url(key)} is missing")
         if (manifest.id, manifest.path) != (entry.id, entry.path):
@@ -179,7 +179,7 @@ class Ledger:
             await self.remote.write(keys.POINTER, data, Expect.ABSENT)
 
     async def _load_page(self, ref: PageRef) -> bool:
-        if ref.id not in self._pages and (page := await Page.load(self.remote, keys.page(ref.id), ref.sha256)):
+        if ref.id not in self._pages and (page := await self.remote.load(Page, keys.page(ref.id), ref.sha256)):
             self._pages[ref.id] = page.history
         return ref.id in self._pages
 

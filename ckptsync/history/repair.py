@@ -38,7 +38,7 @@ async def _rebuilt(ledger: Ledger) -> Run:
     epoch = max([1, await ledger.last_epoch(), *(entry.order[0] for entry, _ in found)])
     beat = None
     with suppress(Damaged):
-        beat = await Heartbeat.load(remote, keys.heartbeat(epoch))
+        beat = await remote.load(Heartbeat, keys.heartbeat(epoch))
     # With the last writer's names in it, that one's directory carries on, and no other can claim to be it.
     nonce, member = (beat.nonce, beat.member) if beat else (remote.world.token(), remote.world.token())
     run = Run(Pointer(run=remote.world.token(), epoch=epoch, nonce=nonce, members=(member,)), ())
@@ -90,6 +90,6 @@ async def _trainer_pointers(remote: Remote, save_id: str) -> tuple[PointerRef, .
     refs = []
     for item in await remote.list(keys.trainer_pointer(save_id, "")):
         with suppress(Damaged, ValueError):
-            if found := await StoredTrainerPointer.load(remote, item.key, sha256 := paths.name(item.key)):
+            if found := await remote.load(StoredTrainerPointer, item.key, sha256 := paths.name(item.key)):
                 refs.append(PointerRef(path=found.path, mtime_ns=found.mtime_ns, sha256=sha256))
     return tuple({ref.path: ref for ref in sorted(refs, key=lambda ref: ref.mtime_ns)}.values())

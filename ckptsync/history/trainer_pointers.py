@@ -41,7 +41,7 @@ class TrainerPointers:
     async def _load(self, entry: Entry, ref: PointerRef) -> StoredTrainerPointer | None:
         key = keys.trainer_pointer(entry.id, ref.sha256)
         try:
-            pointer = await StoredTrainerPointer.load(self._remote, key, ref.sha256)
+            pointer = await self._remote.load(StoredTrainerPointer, key, ref.sha256)
             if pointer is None or pointer.path != ref.path:
                 raise Damaged(f"{self._remote.location.url(key)} is missing")
         except Damaged as error:

@@ -4,21 +4,21 @@ import asyncio
 from typing import Final
 
 from ckptsync.disk.scanner import Scanner
-from ckptsync.workspace.workspace import Session
+from ckptsync.transfer.client import Remote
 
 _LOOKS: Final = 8
 
 
-async def until_stalled(session: Session, timeout: float) -> None:
+async def until_stalled(remote: Remote, root: str, timeout: float) -> None:
     """Counts looks, not seconds: a job that was suspended for an hour has not hung."""
     # Not the watcher's scanner: an excluded log and a temporary directory are signs of life too.
-    scanner = Scanner(session.world.disk, session.root, lambda path: False)
+    scanner = Scanner(remote.world.disk, root, lambda path: False)
 
     def look() -> object:
-        return {path: node.stamp for path, node in scanner.scan(session.world.now()).nodes.items()}
+        return {path: node.stamp for path, node in scanner.scan(remote.world.now()).nodes.items()}
 
-    last, unchanged = await session.world.offload(look), 0
+    last, unchanged = await remote.world.offload(look), 0
     while unchanged < _LOOKS:
         await asyncio.sleep(timeout / _LOOKS)
-        found = await session.world.offload(look)
+        found = await remote.world.offload(look)
         last, unchanged = found, unchanged + 1 if found == last else 0

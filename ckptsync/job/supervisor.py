@@ -14,17 +14,20 @@ from ckptsync.base.log import log
 from ckptsync.base.tasks import Pulse, race, wait_at_most
 from ckptsync.errors import CkptsyncError, NotOurs, NotSafe
 from ckptsync.format.run import Run
+from ckptsync.format.verdict import Verdict
 from ckptsync.history.choose import Ask
-from ckptsync.history.heartbeat import Verdict, last_of
+from ckptsync.history.heartbeat import last_of
+from ckptsync.history.repository import Repository
 from ckptsync.job.command import Command
 from ckptsync.job.schedulers import requeue
 from ckptsync.job.stall import until_stalled
 from ckptsync.job.watcher import Sidecar
 from ckptsync.nodes.joining import is_knocked, knock
 from ckptsync.resume.takeover import ResumePoint
-from ckptsync.settings import handed_on
+from ckptsync.settings import Settings
+from ckptsync.settings.loading import handed_on
 from ckptsync.sync.writer import Life
-from ckptsync.workspace.workspace import Session
+from ckptsync.workspace.workspace import Workspace
 
 STALLED: Final = 124
 """The exit code, as `timeout` has it."""
@@ -57,9 +60,12 @@ class _Outcome:
 
 
 class Supervisor:
-    def __init__(self, session: Session, job: Job, report: Callable[[Verdict], None]) -> None:
-        self._session = session
-        self._settings = session.settings
+    def __init__(
+        self, repo: Repository, workspace: Workspace, settings: Settings, job: Job, report: Callable[[Verdict], None]
+    ) -> None:
+        self._repo = repo
+        self._workspace = workspace
+        self._settings = settings
         self._job = job
         self._report = report
         self._command: Command | None = None
@@ -77,7 +83,10 @@ class Supervisor:
         """The exit code."""
         outcome: _Outcome | None = None
         for restarts in itertools.count():
-            point = await race(Life(self._session).resume(Ask()), self._signalled.until(lambda: self._received))
+            point = await race(
+                Life(self._repo, self._workspace, self._settings).resume(Ask()),
+                self._signalled.until(lambda: self._received),
+            )
             if self._received:
                 log.warning("stopped before the command had started")
                 break
@@ -98,7 +107,7 @@ class Supervisor:
     async def _attempt(self, point: ResumePoint | None, restarts: int) -> _Outcome:
         env, grace = self._environment(point, restarts), self._settings.grace
         self._command = command = Command(self._job.argv, env, self._job.open_files)
-        joined, sidecar, succeeded = self._session.ledger.run, Sidecar(self._session), False
+        joined, sidecar, succeeded = self._repo.ledger.run, Sidecar(self._repo, self._workspace, self._settings), False
         log.info("started the command")
         try:
             with closing(command):
@@ -119,13 +128,13 @@ class Supervisor:
 
     def _environment(self, point: ResumePoint | None, restarts: int) -> dict[str, str]:
         ours = {
-            "CKPTSYNC_RESUME_FROM": point and os.path.normpath(f"{self._session.root}/{point.path}"),
+            "CKPTSYNC_RESUME_FROM": point and os.path.normpath(f"{self._workspace.root}/{point.path}"),
             "CKPTSYNC_RESUME_STEP": point and point.step,
             "CKPTSYNC_RESTART_COUNT": restarts,
-            "CKPTSYNC_NODES": self._session.group.nodes,
-            "CKPTSYNC_NODE_RANK": self._session.group.rank,
+            "CKPTSYNC_NODES": self._workspace.group.nodes,
+            "CKPTSYNC_NODE_RANK": self._workspace.group.rank,
             # So that `flush` and the Python API find this watcher and its destination without being told.
-            "CKPTSYNC_DEST": self._session.remote.location,
+            "CKPTSYNC_DEST": self._repo.remote.location,
         }
         return {name: str(value) for name, value in {**handed_on(self._settings), **ours}.items() if value is not None}
 
@@ -139,7 +148,7 @@ class Supervisor:
         if self._job.requeue:
             reasons.append(self._until_time_to_requeue())
         # The other nodes of a healthy group may write nothing at all.
-        if self._settings.stall_timeout and self._session.group.rank == 0:
+        if self._settings.stall_timeout and self._workspace.group.rank == 0:
             reasons.append(self._until_stalled(self._settings.stall_timeout))
         instead: int | None = await race(*reasons)
         if instead is not None:
@@ -152,20 +161,20 @@ class Supervisor:
         return NotOurs.exit_code
 
     async def _until_stalled(self, timeout: float) -> int:
-        await until_stalled(self._session, timeout)
+        await until_stalled(self._repo.remote, self._workspace.root, timeout)
         log.error("stopping the command, which has stalled", wrote_nothing_for=timeout)
         return STALLED
 
     async def _until_time_to_requeue(self) -> int:
         """For a trainer that saves on the warning and trains on, or that takes no notice of it."""
         await self._signalled.until(lambda: self._is_warned)
-        ledger, since_ns = self._session.ledger, (self._session.world.now() - _HEAD_START) * 1e9
+        ledger, since_ns = self._repo.ledger, (self._repo.world.now() - _HEAD_START) * 1e9
         before = ledger.run.latest
 
         async def saved() -> None:
             while not ((latest := ledger.run.latest) and latest != before and latest.finished_ns > since_ns):
                 await asyncio.sleep(_TICK)
-            await asyncio.sleep(self._settings.settle)  # It may be on its way out, and must not get a second signal.
+            await asyncio.sleep(self._workspace.settle)  # It may be on its way out, and must not get a second signal.
 
         await wait_at_most(self._settings.grace, saved())
         if self._is_cancelled:
@@ -175,12 +184,12 @@ class Supervisor:
 
     async def _conclude(self, outcome: _Outcome) -> int:
         code = outcome.code or (0 if outcome.verdict.safe else NotSafe.exit_code)
-        is_node_0 = self._session.group.rank == 0
+        is_node_0 = self._workspace.group.rank == 0
         if outcome.is_fenced:
             return code
         if outcome.succeeded:
             if is_node_0 and outcome.verdict.safe:
-                marking = self._session.ledger.swap(Run.ended)
+                marking = self._repo.ledger.swap(Run.ended)
                 await _briefly(marking, "the run is not marked as ended; `ckptsync finish` does that")
         elif not self._received:
             await self._end_the_group(outcome.joined)
@@ -193,26 +202,27 @@ class Supervisor:
 
     async def _end_the_group(self, joined: Run) -> None:
         """Or the other nodes' trainers would wait for ours until the time limit."""
-        session = self._session
 
         async def node_0_stops() -> None:
-            while not await is_knocked(session) and (run := await session.ledger.refresh()):
-                if (beat := await last_of(session.remote, run.pointer)) and beat.verdict:
+            while not await is_knocked(self._repo.ledger, self._workspace.group) and (
+                run := await self._repo.ledger.refresh()
+            ):
+                if (beat := await last_of(self._repo.remote, run.pointer)) and beat.verdict:
                     return
-                await asyncio.sleep(session.group.pace(self._settings.heartbeat, 40))
+                await asyncio.sleep(self._workspace.group.pace(self._settings.heartbeat, 40))
 
-        if session.group.rank:
+        if self._workspace.group.rank:
             # A rank can crash on its way out, while node 0 is still writing the final model.
             with suppress(CkptsyncError):
                 await wait_at_most(self._settings.grace, race(node_0_stops(), self._signalled.wait()))
         if not self._received:
-            await _briefly(knock(session, joined), "the other nodes were not told to stop")
+            await _briefly(knock(self._repo.remote, joined), "the other nodes were not told to stop")
 
     async def _requeue(self, argv: list[str], verdict: Verdict) -> bool:
         try:
             self._require_worth_requeuing(verdict)
             log.info("requeuing the job", command=" ".join(argv))
-            await self._session.world.offload(lambda: requeue(argv))
+            await self._repo.world.offload(lambda: requeue(argv))
         except CkptsyncError as error:
             log.error("the job is NOT requeued", cause=str(error))
             return False
@@ -221,7 +231,7 @@ class Supervisor:
         return True
 
     def _require_worth_requeuing(self, verdict: Verdict) -> None:
-        run = self._session.ledger.run
+        run = self._repo.ledger.run
         if not verdict.safe:
             raise CkptsyncError("its last save is not safe; send the warning earlier, and raise --drain-timeout")
         if run.pointer.epoch - (run.latest.order[0] if run.latest else 0) >= _FRUITLESS_STARTS:

@@ -2,27 +2,31 @@
 
 import asyncio
 import traceback
-from typing import Final, NoReturn
+from typing import Final
 
 from ckptsync.base.log import log
 from ckptsync.base.tasks import race, wait_at_most
 from ckptsync.daemon import flush_requests, watcher
 from ckptsync.errors import CkptsyncError, GroupEnded, NotOurs
-from ckptsync.history.heartbeat import Verdict
+from ckptsync.format.verdict import Verdict
+from ckptsync.history.repository import Repository
+from ckptsync.settings import Settings
 from ckptsync.sync.writer import Life
-from ckptsync.workspace.workspace import Session
+from ckptsync.workspace.workspace import Workspace
 
 _FIRST_PAUSE: Final = 2.0
 _LONGEST_PAUSE: Final = 60.0
 
 
 class Sidecar:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, repo: Repository, workspace: Workspace, settings: Settings) -> None:
         """Starts watching."""
         self.is_fenced = False
         self.group_ended = asyncio.Event()
-        self._session = session
-        self._life = Life(session)
+        self._repo = repo
+        self._workspace = workspace
+        self._settings = settings
+        self._life = Life(repo, workspace, settings)
         self._stopping = asyncio.Event()
         self._trainer_succeeded = False
         self._watching = asyncio.ensure_future(self._keep_watching())
@@ -41,38 +45,27 @@ class Sidecar:
             except GroupEnded as error:
                 self.group_ended.set()
                 await self._rest(None, str(error))
-                return _not_safe(str(error))
+                return Verdict.not_safe(str(error))
             except NotOurs as error:
                 self.is_fenced = True
                 while not self._stopping.is_set():
                     log.error("the command runs on, but NOTHING that it saves is stored", cause=str(error))
                     await self._rest(_LONGEST_PAUSE, str(error))
-                return _not_safe(str(error))
+                return Verdict.not_safe(str(error))
             except Exception as error:
                 cause = str(error) if isinstance(error, CkptsyncError | OSError) else traceback.format_exc()
                 if self._stopping.is_set():
-                    return _not_safe(cause)
+                    return Verdict.not_safe(cause)
                 log.error("syncing has failed; the command runs on, and it is tried again", cause=cause, pause=pause)
                 await self._rest(pause, cause)
             pause = min(2 * pause, _LONGEST_PAUSE)
-            self._life = Life(self._session)
+            self._life = Life(self._repo, self._workspace, self._settings)
             if self._stopping.is_set():
                 self._life.stop(trainer_succeeded=self._trainer_succeeded)
 
     async def _rest(self, seconds: float | None, cause: str) -> None:
-        progress = self._session.progress
+        progress = self._repo.progress
         progress.ready = False
-        progress.unsafe_since = progress.unsafe_since or self._session.world.now()
-        await race(wait_at_most(seconds, self._stopping.wait()), self._refuse_flushes(cause))
-
-    async def _refuse_flushes(self, cause: str) -> NoReturn:
-        """A trainer that calls `flush` would otherwise wait for ever."""
-
-        async def refuse() -> Verdict:
-            return _not_safe(cause)
-
-        await flush_requests.keep_answering(self._session.state.lock_dir, refuse)
-
-
-def _not_safe(cause: str) -> Verdict:
-    return Verdict(safe=False, lines=(f"NOT safe: {cause}",))
+        progress.unsafe_since = progress.unsafe_since or self._repo.world.now()
+        refusing = flush_requests.keep_refusing(self._workspace.state.lock_dir, cause)
+        await race(wait_at_most(seconds, self._stopping.wait()), refusing)

@@ -13,30 +13,46 @@ from ckptsync.format.documents import TooLarge
 from ckptsync.format.messages import Call, Cannot, Offer, Offers, Part, answer_key
 from ckptsync.format.pointer import StoredTrainerPointer
 from ckptsync.history.pending_work import Note
+from ckptsync.history.repository import Repository
 from ckptsync.nodes import window
+from ckptsync.nodes.role import NodeRole
+from ckptsync.settings import NodeSettings
 from ckptsync.stores.base import Expect
 from ckptsync.transfer.jobs import SourceChanged
 from ckptsync.upload.admission import Intake
 from ckptsync.upload.attempt import Attempt, Attempts, StartOver
 from ckptsync.upload.backlog import Waiting
+from ckptsync.upload.reuse import Bases
 from ckptsync.upload.unfinished import Unfinished
-from ckptsync.workspace.workspace import Session
+from ckptsync.workspace.workspace import Workspace
 
 _EAGER_POLL: Final = 0.1
 _IDLE_POLL: Final = 1.0
 
 
-class Follower:
-    def __init__(self, session: Session, intake: Intake, unfinished: Unfinished, changed: Pulse) -> None:
-        self._session = session
-        self._remote = session.remote
-        self._world = session.world
+class Follower(NodeRole):
+    def __init__(
+        self,
+        repo: Repository,
+        workspace: Workspace,
+        settings: NodeSettings,
+        bases: Bases,
+        intake: Intake,
+        unfinished: Unfinished,
+        changed: Pulse,
+    ) -> None:
+        self._repo = repo
+        self._workspace = workspace
+        self._settings = settings
+        self._remote = repo.remote
+        self._world = repo.world
+        self._bases = bases
         self._intake = intake
         self._unfinished = unfinished
         self._changed = changed
-        self._attempts = Attempts(session.state)
+        self._attempts = Attempts(workspace.state)
         self._offers: Offers | None = None
-        self._heard_at = session.world.now()
+        self._heard_at = repo.world.now()
         self._has_closed = False
         self._note: Note | None = None
         self._answered: dict[str, Waiting] = {}
@@ -48,14 +64,15 @@ class Follower:
     @property
     def is_idle(self) -> bool:
         """A node with no files stays too: node 0 may yet call for the last save, and must hear that it has none."""
-        if self._draining_since is None or not self._session.group.all_write:
+        if self._draining_since is None or not self._workspace.group.all_write:
             return True
         if self._node_0_trouble():
             return True
         is_node_0_draining = self._offers is not None and self._offers.state == "draining"
-        settings = self._session.settings
+        settings = self._settings
         return (
-            not is_node_0_draining and self._world.now() - self._draining_since > settings.settle + settings.heartbeat
+            not is_node_0_draining
+            and self._world.now() - self._draining_since > self._workspace.settle + settings.heartbeat
         )
 
     async def take_stock(self, on_disk: Collection[str]) -> None:
@@ -65,17 +82,8 @@ class Follower:
     def expect_no_more(self) -> None:
         self._draining_since = self._world.now()
 
-    def drain(self) -> None:
-        self.expect_no_more()
-
-    def stop_guessing(self) -> None:
-        """Nothing is sent early in a group."""
-
-    async def close(self) -> None:
-        """Node 0 tells a node that has left by its silence."""
-
     async def keep_committing(self) -> None:
-        if self._session.group.all_write:
+        if self._workspace.group.all_write:
             await together(self._keep_listening(), self._keep_answering())
         else:
             await self._keep_passing_over()
@@ -89,21 +97,20 @@ class Follower:
             await self._changed.until(lambda: self._intake.backlog)
 
     async def _keep_listening(self) -> NoReturn:
-        session = self._session
         while True:
-            offers = await messages.read(self._remote, keys.offers(session.ledger.run.pointer.epoch), Offers)
+            offers = await self._remote.load_message(Offers, keys.offers(self._repo.ledger.run.pointer.epoch))
             if offers and offers != self._offers:
-                if offers.seq > session.ledger.run.pointer.seq:
-                    await session.ledger.refresh()
+                if offers.seq > self._repo.ledger.run.pointer.seq:
+                    await self._repo.ledger.refresh()
                 # What an earlier process of node 0 said as it left is no news of the one that may be starting.
                 self._has_closed = offers.state == "closed" and self._offers is not None
                 self._offers, self._heard_at = offers, self._world.now()
             self._pass_offers_on()
             await self._settle_accounts()
             self._changed.fire()
-            await asyncio.sleep(session.group.pace(_EAGER_POLL, 1000))
+            await asyncio.sleep(self._workspace.group.pace(_EAGER_POLL, 1000))
             if not self._is_eager():
-                rest = session.group.pace(min(_IDLE_POLL, session.settings.heartbeat), 200)
+                rest = self._workspace.group.pace(min(_IDLE_POLL, self._settings.heartbeat), 200)
                 await wait_at_most(rest, self._changed.until(self._is_eager))
 
     def _pass_offers_on(self) -> None:
@@ -122,17 +129,17 @@ class Follower:
     def _node_0_trouble(self) -> str | None:
         if self._has_closed:
             return "node 0 stopped without committing it"
-        timeout = self._session.settings.node_timeout
+        timeout = self._settings.node_timeout
         return f"node 0 has been silent for {timeout:g} s" if self._world.now() - self._heard_at > timeout else None
 
     async def _settle_accounts(self) -> None:
-        run, backlog, offers = self._session.ledger.run, self._intake.backlog, self._offers
+        run, backlog, offers = self._repo.ledger.run, self._intake.backlog, self._offers
         for save_id, waiting in list(self._answered.items()):
             if run.has_listed(save_id):
                 is_latest = run.latest is not None and run.latest.id == save_id
                 log.info("committed", checkpoint=waiting.save.path, step=waiting.save.step, latest=is_latest)
-                self._session.progress.commits += 1
-                self._session.progress.observe_commit(self._world.now() - waiting.seen_at)
+                self._repo.progress.commits += 1
+                self._repo.progress.observe_commit(self._world.now() - waiting.seen_at)
                 self._attempts.forget(waiting.signature)
                 newest = self._newest_listed.get(waiting.save.series, waiting)
                 self._newest_listed[waiting.save.series] = max(newest, waiting, key=lambda each: each.rank)
@@ -143,7 +150,7 @@ class Follower:
             elif not backlog.holds(waiting) and not (offers and offers.call and offers.call.id == save_id):
                 del self._answered[save_id]
         trouble = self._node_0_trouble()
-        self._session.progress.missing_nodes = (0,) if trouble else ()
+        self._repo.progress.missing_nodes = (0,) if trouble else ()
         for waiting in backlog:
             if self._is_passed_over(waiting):
                 self._intake.give_up(waiting, "missing_node")
@@ -155,7 +162,7 @@ class Follower:
 
     def _is_passed_over(self, waiting: Waiting) -> bool:
         """Node 0 has committed a later save, and does not offer this one: all nodes skip the same."""
-        offers, head = self._offers, self._session.ledger.run.heads.get(waiting.save.series)
+        offers, head = self._offers, self._repo.ledger.run.heads.get(waiting.save.series)
         if offers is None or not offers.lists_all or head is None or waiting is self._intake.backlog.in_flight:
             return False
         newest = self._newest_listed.get(waiting.save.series)
@@ -172,7 +179,7 @@ class Follower:
     def _open_call(self) -> Call | None:
         """The offers may lag behind the pointer, and a committed save must not be answered with a later one's files."""
         call = self._offers.call if self._offers else None
-        return None if call is None or self._session.ledger.run.has_listed(call.id) else call
+        return None if call is None or self._repo.ledger.run.has_listed(call.id) else call
 
     async def _answer_while_open(self, call: Call) -> None:
         def is_over() -> bool:
@@ -187,7 +194,7 @@ class Follower:
 
         await race(answer(), self._changed.until(is_over))
         note, self._note = self._note, None
-        if note and not self._session.ledger.run.has_listed(call.id):
+        if note and not self._repo.ledger.run.has_listed(call.id):
             # Node 0 may have cleared this attempt away while we were still sending, and must learn of the rest.
             # Under the first note's name, this one could be deleted in its place.
             await self._world.outwait_cancelled()
@@ -231,7 +238,7 @@ class Follower:
         offer = call.offer
         begun = (save for save in self._intake.unfinished.values() if not self._is_empty(save))
         is_writing = any(window.has_its_name(save, offer) for save in begun)
-        had_files = offer.series in self._newest_listed or self._session.catalog.has_files_in(offer.series)
+        had_files = offer.series in self._newest_listed or self._workspace.catalog.has_files_in(offer.series)
         return offer.may_be_without and not is_writing and not had_files and not self._namesakes(call)
 
     def _is_empty(self, save: Save) -> bool:
@@ -249,14 +256,14 @@ class Follower:
             raise StartOver
         if call.offer.is_reused and not bound:
             # Node 0 pairs its files with our first choice, which we may have made before a restart.
-            has_chosen = await self._remote.stat(answer_key(call.id, self._session.group.rank, "note"))
+            has_chosen = await self._remote.stat(answer_key(call.id, self._workspace.group.rank, "note"))
             if has_chosen or self._match(call) is not waiting or waiting.is_pinning or not waiting.is_confirmed:
                 raise StartOver
-        progress, backlog = self._session.progress, self._intake.backlog
+        progress, backlog = self._repo.progress, self._intake.backlog
         backlog.start(waiting)
         progress.transfer = Transfer("uploading", waiting.save.path, waiting.size)
         try:
-            attempt = Attempt(self._session, self._attempts, waiting, call)
+            attempt = Attempt(self._repo, self._workspace.group, self._attempts, self._bases, waiting, call)
             self._answered[call.id], self._note = waiting, attempt.note
             await race(self._upload(call, waiting, attempt), self._keep_busy(call))
         except SourceChanged:
@@ -274,14 +281,14 @@ class Follower:
         save = waiting.save
         pointers = tuple(StoredTrainerPointer.of(pointer) for pointer in waiting.pointers.values())
         part = Part(path=save.path, series=save.series, markers=save.markers, files=tuple(members), pointers=pointers)
-        self._session.catalog.expect(call.id, save, waiting.nodes, members)
+        self._workspace.catalog.expect(call.id, save, waiting.nodes, members)
         await self._write(call, "part", part.encode())
 
     async def _keep_busy(self, call: Call) -> NoReturn:
         """Tells a slow node from a dead one."""
         while True:
             await self._write(call, "busy", self._world.token().encode())
-            await asyncio.sleep(self._session.group.pace(self._session.settings.heartbeat, 200))
+            await asyncio.sleep(self._workspace.group.pace(self._settings.heartbeat, 200))
 
     async def _write(self, call: Call, kind: messages.AnswerKind, data: bytes) -> None:
-        await self._remote.write(answer_key(call.id, self._session.group.rank, kind), data, Expect.ANYTHING)
+        await self._remote.write(answer_key(call.id, self._workspace.group.rank, kind), data, Expect.ANYTHING)

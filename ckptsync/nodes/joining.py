@@ -12,13 +12,17 @@ from ckptsync.base.tasks import each, wait_at_most
 from ckptsync.disk.full import is_full
 from ckptsync.disk.scanner import STAGING_NAME
 from ckptsync.errors import CkptsyncError, Damaged, GroupEnded, UsageError
-from ckptsync.format import keys, messages
+from ckptsync.format import keys
 from ckptsync.format.messages import Announcement, Offers
 from ckptsync.format.run import Run
 from ckptsync.history.heartbeat import last_of
+from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.repository import Repository
+from ckptsync.settings import NodeSettings
 from ckptsync.stores.base import Expect
-from ckptsync.workspace.group import named
-from ckptsync.workspace.workspace import Session
+from ckptsync.transfer.client import Remote
+from ckptsync.workspace.group import Group, named
+from ckptsync.workspace.workspace import Workspace
 
 WIDTH: Final = 64
 _BEATS_UNTIL_STALE: Final = 10
@@ -26,12 +30,12 @@ _SECONDS_BETWEEN_REMINDERS: Final = 30.0
 _WAY_ON: Final = "when one node is replaced, all must be started again, with the same --nodes and --writers"
 
 
-def _interval(session: Session) -> float:
-    return session.group.pace(min(session.settings.heartbeat, 1.0), 500)
+def _interval(group: Group, settings: NodeSettings) -> float:
+    return group.pace(min(settings.heartbeat, 1.0), 500)
 
 
-def _did_not_join(session: Session, missing: list[int]) -> CkptsyncError:
-    return CkptsyncError(f"{named(missing)} did not join within {session.settings.join_timeout:g} s: {_WAY_ON}")
+def _did_not_join(missing: list[int], timeout: float) -> CkptsyncError:
+    return CkptsyncError(f"{named(missing)} did not join within {timeout:g} s: {_WAY_ON}")
 
 
 @dataclass
@@ -44,46 +48,49 @@ class _Heard:
 class Roll:
     """Node 0's side."""
 
-    def __init__(self, session: Session, *, is_resuming: bool) -> None:
-        self._session = session
-        self._world = session.world
+    def __init__(self, repo: Repository, workspace: Workspace, settings: NodeSettings, *, is_resuming: bool) -> None:
+        self._repo = repo
+        self._workspace = workspace
+        self._settings = settings
+        self._world = repo.world
         self._is_resuming = is_resuming
+        self._interval = _interval(workspace.group, settings)
         self._heard: dict[int, _Heard] = {}
 
     async def call(self) -> tuple[str, ...]:
         """The ids of nodes 1 and up, once every one has been seen alive."""
-        session, began = self._session, self._world.now()
-        ranks, reminded = range(1, session.group.nodes), float("-inf")
+        began = self._world.now()
+        ranks, reminded = range(1, self._workspace.group.nodes), float("-inf")
         while missing := [rank for rank in ranks if not self._is_alive(rank)]:
-            session.progress.missing_nodes = tuple(missing)
-            if self._world.now() - began > session.settings.join_timeout:
-                raise _did_not_join(session, missing)
+            self._repo.progress.missing_nodes = tuple(missing)
+            if self._world.now() - began > self._settings.join_timeout:
+                raise _did_not_join(missing, self._settings.join_timeout)
             if self._world.now() - reminded > _SECONDS_BETWEEN_REMINDERS:
                 reminded = self._world.now()
                 log.info(f"waiting for {named(missing)} to join")
             await each(ranks, self._listen, WIDTH)
             if not all(map(self._is_alive, ranks)):
-                await asyncio.sleep(_interval(session) / 2)
-        session.progress.missing_nodes = ()
+                await asyncio.sleep(self._interval / 2)
+        self._repo.progress.missing_nodes = ()
         members = tuple(self._heard[rank].said.member for rank in ranks)
-        place = _presence_place(session, is_resuming=self._is_resuming)
+        place = _presence_place(self._workspace, is_resuming=self._is_resuming)
 
         def sharing() -> tuple[int, ...]:
             return tuple(rank for rank in ranks if self._world.disk.node(f"{place}/{members[rank - 1]}"))
 
-        session.regroup(await self._world.offload(sharing) if members and place else ())
+        self._workspace.regroup(await self._world.offload(sharing) if members and place else ())
         return members
 
     async def hear_restored(self) -> None:
         """Raises `Damaged` if a node cannot get the base, so that all fall back together."""
-        session, pointer = self._session, self._session.ledger.run.pointer
+        pointer = self._repo.ledger.run.pointer
         missing, began = list(range(1, len(pointer.members))), self._world.now()
         while missing:
             await each(missing, self._listen, WIDTH)
             said = {rank: self._heard[rank].said for rank in missing}
             if failed := [rank for rank in missing if said[rank].damaged == pointer.epoch]:
                 raise Damaged(f"{named(failed)} could not read it")
-            heard_since = self._world.now() - session.settings.node_timeout
+            heard_since = self._world.now() - self._settings.node_timeout
             if lost := [
                 rank
                 for rank in missing
@@ -91,27 +98,27 @@ class Roll:
             ]:
                 raise CkptsyncError(f"{named(lost)} stopped before it had restored the checkpoint: {_WAY_ON}")
             if missing := [rank for rank in missing if said[rank].restored != pointer.epoch]:
-                await asyncio.sleep(_interval(session) / 2)
+                await asyncio.sleep(self._interval / 2)
 
     async def let_start(self) -> None:
-        if self._session.group.nodes > 1:
+        if self._workspace.group.nodes > 1:
             offers = Offers(beat=self._world.token()).encode()
-            key = keys.offers(self._session.ledger.run.pointer.epoch)
-            await self._session.remote.write(key, offers, Expect.ANYTHING)
+            key = keys.offers(self._repo.ledger.run.pointer.epoch)
+            await self._repo.remote.write(key, offers, Expect.ANYTHING)
 
     def _is_alive(self, rank: int) -> bool:
         """Never by one reading: a dead pod's announcement stays in the bucket."""
-        heard, group = self._heard.get(rank), self._session.group
+        heard, group = self._heard.get(rank), self._workspace.group
         if heard is None or not heard.is_refreshed:
             return False
         if (heard.said.nodes, heard.said.all_write) != (group.nodes, group.all_write):
             raise UsageError(
                 f"node {rank} was started with another --nodes or --writers than node 0; give all the same"
             )
-        return self._world.now() - heard.changed_at < _BEATS_UNTIL_STALE * _interval(self._session)
+        return self._world.now() - heard.changed_at < _BEATS_UNTIL_STALE * self._interval
 
     async def _listen(self, rank: int) -> None:
-        said = await messages.read(self._session.remote, keys.announcement(rank), Announcement)
+        said = await self._repo.remote.load_message(Announcement, keys.announcement(rank))
         # A replaced job's watcher may still be asking to be taken in, under the same key.
         if said is None or said.is_resuming != self._is_resuming:
             return
@@ -125,12 +132,15 @@ class Roll:
 class Applicant:
     """The side of every other node."""
 
-    def __init__(self, session: Session, *, is_resuming: bool) -> None:
-        self._session = session
-        self._world = session.world
+    def __init__(self, repo: Repository, workspace: Workspace, settings: NodeSettings, *, is_resuming: bool) -> None:
+        self._repo = repo
+        self._workspace = workspace
+        self._settings = settings
+        self._world = repo.world
         self._news = asyncio.Event()
-        self.member = session.world.token()
-        group = session.group
+        self._interval = _interval(workspace.group, settings)
+        self.member = repo.world.token()
+        group = workspace.group
         self._said = Announcement(
             member=self.member, nodes=group.nodes, all_write=group.all_write, is_resuming=is_resuming
         )
@@ -140,9 +150,9 @@ class Applicant:
             while True:
                 self._news.clear()
                 self._said = self._said.but(beat=self._said.beat + 1)
-                key = keys.announcement(self._session.group.rank)
-                await self._session.remote.write(key, self._said.encode(), Expect.ANYTHING)
-                await wait_at_most(_interval(self._session), self._news.wait())
+                key = keys.announcement(self._workspace.group.rank)
+                await self._repo.remote.write(key, self._said.encode(), Expect.ANYTHING)
+                await wait_at_most(self._interval, self._news.wait())
 
     def report(self, epoch: int, *, restored: bool) -> None:
         self._said = self._said.but(**{"restored" if restored else "damaged": epoch})
@@ -150,53 +160,52 @@ class Applicant:
 
     async def listing(self) -> Run:
         """The run, once an epoch lists this node."""
-        session, began = self._session, self._world.now()
+        began = self._world.now()
         log.info("waiting for node 0 to take this node in")
         knocked = None
-        while (run := await session.ledger.refresh()) is None or self.member not in run.pointer.members:
+        while (run := await self._repo.ledger.refresh()) is None or self.member not in run.pointer.members:
             if run and self._said.is_resuming and knocked != run.pointer.epoch:
-                knocked = await knock(session, run)
-            if self._world.now() - began > session.settings.join_timeout:
+                knocked = await knock(self._repo.remote, run)
+            if self._world.now() - began > self._settings.join_timeout:
                 missing = await self._absent() or [0]
-                raise _did_not_join(session, missing)
-            await asyncio.sleep(_interval(session) / 2)
-        session.regroup(run.pointer.sharing)
-        session.state.has_joined = True
+                raise _did_not_join(missing, self._settings.join_timeout)
+            await asyncio.sleep(self._interval / 2)
+        self._workspace.regroup(run.pointer.sharing)
+        self._workspace.state.has_joined = True
         return run
 
     async def may_start(self, epoch: int) -> bool:
         """True once every node has the epoch's base; False if node 0 has opened another epoch in its place."""
-        session, last, heard_at = self._session, None, self._world.now()
-        while (run := await session.ledger.refresh()) is not None and run.pointer.epoch == epoch:
-            if await session.remote.stat(keys.offers(epoch)):
+        last, heard_at = None, self._world.now()
+        while (run := await self._repo.ledger.refresh()) is not None and run.pointer.epoch == epoch:
+            if await self._repo.remote.stat(keys.offers(epoch)):
                 return True
-            if (beat := await last_of(session.remote, run.pointer)) != last:
+            if (beat := await last_of(self._repo.remote, run.pointer)) != last:
                 last, heard_at = beat, self._world.now()
             if beat and beat.verdict and not beat.verdict.safe:
                 raise CkptsyncError(f"node 0 could not resume: {' '.join(beat.verdict.lines)}")
-            if self._world.now() - heard_at > session.settings.node_timeout:
+            if self._world.now() - heard_at > self._settings.node_timeout:
                 raise CkptsyncError(f"node 0 stopped before every node had restored the checkpoint: {_WAY_ON}")
-            await asyncio.sleep(_interval(session) / 2)
+            await asyncio.sleep(self._interval / 2)
         return False
 
     async def _absent(self) -> list[int]:
         """The nodes, other than 0, that are not announcing themselves."""
-        session = self._session
-        ranks = [rank for rank in range(1, session.group.nodes) if rank != session.group.rank]
+        ranks = [rank for rank in range(1, self._workspace.group.nodes) if rank != self._workspace.group.rank]
         # A million requests would tell no more than node 0's own message does.
         if len(ranks) > WIDTH:
             return []
 
         async def is_silent(rank: int) -> bool:
-            before = await session.remote.stat(keys.announcement(rank))
-            await asyncio.sleep(3 * _interval(session))
-            return before == await session.remote.stat(keys.announcement(rank))
+            before = await self._repo.remote.stat(keys.announcement(rank))
+            await asyncio.sleep(3 * self._interval)
+            return before == await self._repo.remote.stat(keys.announcement(rank))
 
         return [rank for rank, silent in zip(ranks, await each(ranks, is_silent, WIDTH), strict=True) if silent]
 
     @contextmanager
     def _present(self) -> Iterator[None]:
-        disk, place = self._world.disk, _presence_place(self._session, is_resuming=self._said.is_resuming)
+        disk, place = self._world.disk, _presence_place(self._workspace, is_resuming=self._said.is_resuming)
         if place:
             try:
                 disk.append(f"{place}/{self.member}", b"")
@@ -212,36 +221,36 @@ class Applicant:
                 disk.remove_if_empty(place)
 
 
-def _presence_place(session: Session, *, is_resuming: bool) -> str | None:
+def _presence_place(workspace: Workspace, *, is_resuming: bool) -> str | None:
     """Where a file that one node leaves is seen by another only if the two have one run directory."""
     if is_resuming:
-        return f"{session.root}/{STAGING_NAME}"
+        return f"{workspace.root}/{STAGING_NAME}"
     # `watch` may not write into the run directory, and state that is kept elsewhere may be shared though that is not.
-    state = posixpath.dirname(session.state.root) if session.group.rank else session.state.root
-    is_beside = posixpath.dirname(state) == posixpath.dirname(session.root)
-    return f"{state}/presence" if is_beside and session.world.disk.same_mount(state, session.root) else None
+    state = posixpath.dirname(workspace.state.root) if workspace.group.rank else workspace.state.root
+    is_beside = posixpath.dirname(state) == posixpath.dirname(workspace.root)
+    return f"{state}/presence" if is_beside and workspace.world.disk.same_mount(state, workspace.root) else None
 
 
-async def knock(session: Session, run: Run) -> int:
+async def knock(remote: Remote, run: Run) -> int:
     """Tell a group that still runs that it cannot go on: this node is new, and its trainer is not theirs."""
     if len(run.pointer.members) > 1:
-        await session.remote.write(keys.knock(run.pointer.epoch), b"", Expect.ANYTHING)
+        await remote.write(keys.knock(run.pointer.epoch), b"", Expect.ANYTHING)
     return run.pointer.epoch
 
 
-def group_ended(session: Session) -> GroupEnded:
+def group_ended(remote: Remote) -> GroupEnded:
     return GroupEnded(
-        f"another node of {session.remote.location} has failed or begun to resume, so this group has ended: {_WAY_ON}"
+        f"another node of {remote.location} has failed or begun to resume, so this group has ended: {_WAY_ON}"
     )
 
 
-async def hear_knock(session: Session) -> None:
+async def hear_knock(ledger: Ledger, group: Group, settings: NodeSettings) -> None:
     """Returns once a node has been replaced. Meanwhile it is how nodes other than 0 learn that they are fenced."""
-    while not await is_knocked(session):
-        await asyncio.sleep(session.group.pace(session.settings.heartbeat, 40))
-        if session.group.rank:
-            await session.ledger.refresh()
+    while not await is_knocked(ledger, group):
+        await asyncio.sleep(group.pace(settings.heartbeat, 40))
+        if group.rank:
+            await ledger.refresh()
 
 
-async def is_knocked(session: Session) -> bool:
-    return session.group.nodes > 1 and bool(await session.remote.stat(keys.knock(session.ledger.run.pointer.epoch)))
+async def is_knocked(ledger: Ledger, group: Group) -> bool:
+    return group.nodes > 1 and bool(await ledger.remote.stat(keys.knock(ledger.run.pointer.epoch)))

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Final, NamedTuple
 
 from ckptsync.base.log import log
@@ -37,7 +38,7 @@ def with_place(settings: Settings, env: Mapping[str, str]) -> Settings:
         raise UsageError(f"the node rank is {rank} (from {source}), so --nodes must be more than that; it is {nodes}")
     if nodes > 1:
         log.info("one of several nodes", node_rank=rank, nodes=nodes, source=source)
-    return settings.model_copy(update={"nodes": nodes, "node_rank": rank})
+    return replace(settings, nodes=nodes, node_rank=rank)
 
 
 def _hints(env: Mapping[str, str]) -> Iterator[_Hint]:

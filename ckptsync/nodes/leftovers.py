@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container
 
 from ckptsync.base.tasks import each
-from ckptsync.format import keys, messages
+from ckptsync.format import keys
 from ckptsync.history.pending_work import Note
 from ckptsync.history.pointer_store import Ledger
 from ckptsync.nodes.joining import WIDTH
@@ -24,7 +24,7 @@ async def clear_answers(ledger: Ledger, under_way: Callable[[], Container[str]])
             continue
         if not ledger.run.has_listed(save_id):
             noted = [key for key in answers if key.endswith(".note")]
-            notes = await each(noted, lambda key: messages.read(remote, key, Note), WIDTH)
+            notes = await each(noted, lambda key: remote.load_message(Note, key), WIDTH)
             if doomed := _merged([note for note in notes if note and note.id == save_id]):
                 await pruning.retire(ledger, [doomed])
                 # Node 0's own note has the same id, and must stay until its own files are gone.

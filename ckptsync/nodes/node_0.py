@@ -9,15 +9,18 @@ from ckptsync.base.tasks import Pulse, each, wait_at_most
 from ckptsync.errors import CkptsyncError, Damaged
 from ckptsync.format import keys, messages
 from ckptsync.format.messages import Call, Cannot, Offer, Offers, Part, answer_key
+from ckptsync.history.repository import Repository
 from ckptsync.nodes.joining import WIDTH
 from ckptsync.nodes.window import offer_of
+from ckptsync.settings import NodeSettings
 from ckptsync.stores.base import Expect, Stat
+from ckptsync.transfer.client import Remote
 from ckptsync.transfer.jobs import SourceChanged
 from ckptsync.upload.admission import Intake
 from ckptsync.upload.attempt import Attempt, StartOver
 from ckptsync.upload.backlog import Waiting
-from ckptsync.workspace.group import named
-from ckptsync.workspace.workspace import Session
+from ckptsync.workspace.group import Group, named
+from ckptsync.workspace.workspace import Workspace
 
 _MOST_OFFERED: Final = 16
 _MOST_TAKEN: Final = 64
@@ -34,9 +37,13 @@ class LostPart(MissingPart):
 
 
 class Lead:
-    def __init__(self, session: Session, intake: Intake, changed: Pulse) -> None:
-        self._session = session
-        self._remote = session.remote
+    def __init__(
+        self, repo: Repository, workspace: Workspace, settings: NodeSettings, intake: Intake, changed: Pulse
+    ) -> None:
+        self._repo = repo
+        self._workspace = workspace
+        self._settings = settings
+        self._remote = repo.remote
         self._intake = intake
         self._changed = changed
         self._offers: dict[Waiting, Offer] = {}
@@ -51,7 +58,7 @@ class Lead:
         while True:
             await self._write()
             is_outdated = self._changed.until(lambda: self._current() != self._written)
-            await wait_at_most(self._session.settings.heartbeat, is_outdated)
+            await wait_at_most(self._settings.heartbeat, is_outdated)
 
     async def close(self) -> None:
         self.state = "closed"
@@ -65,7 +72,7 @@ class Lead:
             id=attempt.id, offer=offer, may_take_plain_names=attempt.is_fresh, taken=tuple(by_size[:_MOST_TAKEN])
         )
         self._changed.fire()
-        answers, pause = _Answers(self._session, attempt.id), _FIRST_POLL
+        answers, pause = _Answers(self._repo.remote, self._workspace.group, self._settings, attempt.id), _FIRST_POLL
         while True:
             await asyncio.sleep(pause)
             pause = min(_LAST_POLL, pause * 1.3)
@@ -75,9 +82,9 @@ class Lead:
                 raise SourceChanged
             if offer.is_reused:
                 await self._pair(waiting, attempt.id, answers)
-            lacking = [path for path in lacks(waiting, answers.parts) if not self._session.excludes(path)]
+            lacking = [path for path in lacks(waiting, answers.parts) if not self._workspace.excludes(path)]
             missing = answers.missing() or (answers.empty_handed() if lacking else [])
-            self._session.progress.missing_nodes = tuple(missing)
+            self._repo.progress.missing_nodes = tuple(missing)
             if not missing and not lacking:
                 return answers.parts
             await self._mind_silence(waiting, answers, missing, lacking)
@@ -106,16 +113,16 @@ class Lead:
         self, waiting: Waiting, answers: "_Answers", missing: list[int], lacking: list[str]
     ) -> None:
         """A node that is at work may take as long as it needs. One that is not holds up no other checkpoint."""
-        settings, pressing = self._session.settings, self._intake.backlog.pressing(self._session.ledger.run)
+        settings, pressing = self._settings, self._intake.backlog.pressing(self._repo.ledger.run)
         patience = settings.node_timeout
         if any(other is not waiting and not other.trouble for other in pressing):
             # A node needs its settle time, and a poll or two, before it can begin.
-            patience = min(patience, settings.settle + 3 * self._session.group.pace(settings.heartbeat, 200))
+            patience = min(patience, self._workspace.settle + 3 * self._workspace.group.pace(settings.heartbeat, 200))
         silent = [rank for rank, seconds in (await answers.silences(missing)).items() if seconds > patience]
         if lacking and not answers.missing() and answers.age > patience:
             raise MissingPart(f"no node has {', '.join(lacking[:3])}, which its file list names")
         if silent:
-            self._session.progress.missing_nodes = tuple(silent)
+            self._repo.progress.missing_nodes = tuple(silent)
             hint = "" if answers.parts or waiting.save.expects else " (if only node 0 saves, give --writers 0)"
             raise MissingPart(f"no part has come from {named(silent)}{hint}")
 
@@ -128,12 +135,12 @@ class Lead:
                 began_ns=began_ns,
                 previous_ns=previous_ns,
                 is_reused=self._intake.is_reused(waiting),
-                slack=self._session.settings.node_timeout,
+                slack=self._settings.node_timeout,
             )
         return self._offers[waiting]
 
     def _current(self) -> Offers:
-        run = self._session.ledger.run
+        run = self._repo.ledger.run
         queue = self._intake.backlog.by_priority(run)
         return Offers(
             beat="0",
@@ -147,7 +154,7 @@ class Lead:
     async def _write(self) -> None:
         async with self._turn:
             offers = self._current()
-            key = keys.offers(self._session.ledger.run.pointer.epoch)
+            key = keys.offers(self._repo.ledger.run.pointer.epoch)
             await self._remote.write(key, offers.but(beat=self._remote.world.token()).encode(), Expect.ANYTHING)
             self._written = offers
 
@@ -166,27 +173,29 @@ def lacks(waiting: Waiting, parts: Mapping[int, Part]) -> list[str]:
 class _Answers:
     """How the other nodes stand with one call."""
 
-    def __init__(self, session: Session, save_id: str) -> None:
-        self._session = session
-        self._remote = session.remote
+    def __init__(self, remote: Remote, group: Group, settings: NodeSettings, save_id: str) -> None:
+        self._remote = remote
+        self._group = group
+        self._settings = settings
+        self._remote = remote
         self._id = save_id
-        self._began = self._probed_at = session.world.now()
+        self._began = self._probed_at = remote.world.now()
         self._keys: set[str] = set()
         self._signs: dict[int, tuple[Stat | None, float]] = {}
         self.parts: dict[int, Part] = {}
 
     @property
     def age(self) -> float:
-        return self._session.world.now() - self._began
+        return self._remote.world.now() - self._began
 
     def _has(self, rank: int, kind: messages.AnswerKind) -> bool:
         return answer_key(self._id, rank, kind) in self._keys
 
     async def hear(self) -> None:
         self._keys = {item.key for item in await self._remote.list(keys.answers(self._id))}
-        others = self._session.group.others
+        others = self._group.others
         for rank in (rank for rank in others if self._has(rank, "cannot")):
-            said = await messages.read(self._remote, answer_key(self._id, rank, "cannot"), Cannot)
+            said = await self._remote.load_message(Cannot, answer_key(self._id, rank, "cannot"))
             if said and said.why == "gone":
                 raise LostPart(f"{named([rank])} no longer has its part")
             raise StartOver
@@ -194,7 +203,7 @@ class _Answers:
 
     async def _read(self, rank: int) -> None:
         try:
-            part = await Part.load(self._remote, answer_key(self._id, rank, "part"))
+            part = await self._remote.load(Part, answer_key(self._id, rank, "part"))
         except Damaged as error:
             log.warning("a node's part is damaged; asking for it again", node=rank, cause=str(error))
             raise StartOver from error
@@ -203,10 +212,10 @@ class _Answers:
 
     def at_work(self) -> set[int]:
         """The nodes that have chosen their files."""
-        return {rank for rank in self._session.group.others if self._has(rank, "note")}
+        return {rank for rank in self._group.others if self._has(rank, "note")}
 
     def empty_handed(self) -> list[int]:
-        return [rank for rank in self._session.group.others if rank not in self.parts]
+        return [rank for rank in self._group.others if rank not in self.parts]
 
     def missing(self) -> list[int]:
         """A node that said it had no files, and has since found some, is waited for."""
@@ -214,14 +223,14 @@ class _Answers:
 
     async def silences(self, ranks: Collection[int]) -> dict[int, float]:
         """For how many seconds each has shown no sign of work on this call."""
-        world = self._session.world
+        world = self._remote.world
 
         async def probe(rank: int) -> None:
             found = await self._remote.stat(answer_key(self._id, rank, "busy"))
             if rank not in self._signs or found != self._signs[rank][0]:
                 self._signs[rank] = (found, world.now())
 
-        if world.now() - self._probed_at >= self._session.group.pace(self._session.settings.heartbeat, 200):
+        if world.now() - self._probed_at >= self._group.pace(self._settings.heartbeat, 200):
             await each([rank for rank in ranks if self._has(rank, "busy")], probe, WIDTH)
             self._probed_at = world.now()
         return {rank: self._probed_at - self._signs.get(rank, (None, self._began))[1] for rank in ranks}

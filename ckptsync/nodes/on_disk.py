@@ -12,13 +12,16 @@ from ckptsync.errors import Damaged
 from ckptsync.format.manifest import Member
 from ckptsync.format.pointer import Entry, StoredTrainerPointer
 from ckptsync.format.run import Run
+from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.repository import Repository
 from ckptsync.workspace.borrowed import Borrowed
-from ckptsync.workspace.workspace import Look, Session
+from ckptsync.workspace.group import Group
+from ckptsync.workspace.workspace import Look, Workspace
 
 
-async def parts_on_disk(session: Session, look: Look, saves: Iterable[Save]) -> dict[str, Entry]:
+async def parts_on_disk(ledger: Ledger, group: Group, look: Look, saves: Iterable[Save]) -> dict[str, Entry]:
     """For each save on disk, the commit that has all of its files, whichever nodes they came from."""
-    run, nodes, found = session.ledger.found, look.scan.nodes, dict[str, Entry]()
+    run, nodes, found = ledger.found, look.scan.nodes, dict[str, Entry]()
     if run is None:
         return found
     for save in saves:
@@ -27,16 +30,16 @@ async def parts_on_disk(session: Session, look: Look, saves: Iterable[Save]) -> 
         if not files or (entry := run.owners.get(save.path) or next(beside, None)) is None:
             continue
         with suppress(Damaged):
-            members = (await session.ledger.manifest(entry)).view(session.group.rank)
+            members = (await ledger.manifest(entry)).view(group.rank)
             stamps = {member.path: member.stamp for member in members}
             if all(stamps.get(path) == nodes[path].stamp for path in files):
                 found[save.path] = entry
     return found
 
 
-async def left_behind(session: Session, run: Run, borrowed: Borrowed) -> list[str]:
+async def left_behind(repo: Repository, workspace: Workspace, run: Run, borrowed: Borrowed) -> list[str]:
     """The borrowed files that are still as they came, under a name that has been saved again without them."""
-    disk, root = session.world.disk, session.root
+    disk, root = repo.world.disk, workspace.root
 
     def stamp(path: str) -> Stamp | None:
         node = disk.node(f"{root}/{path}")
@@ -54,27 +57,29 @@ async def left_behind(session: Session, run: Run, borrowed: Borrowed) -> list[st
     found = []
     for name, names in by_name.items():
         with suppress(Damaged):
-            members = (await session.ledger.manifest(run.owners[name])).view(session.group.rank)
-            found += await session.world.offload(partial(of_one_name, names, members))
+            members = (await repo.ledger.manifest(run.owners[name])).view(workspace.group.rank)
+            found += await repo.world.offload(partial(of_one_name, names, members))
     return found
 
 
 async def borrowed_from(
-    session: Session, entries: Iterable[Entry], pointers: Iterable[StoredTrainerPointer]
+    repo: Repository, workspace: Workspace, entries: Iterable[Entry], pointers: Iterable[StoredTrainerPointer]
 ) -> dict[str, tuple[int, int]]:
     borrowed: set[str] = set()
     for entry in entries:
         with suppress(Damaged):
-            manifest = await session.ledger.manifest(entry)
-            own = {member.path for member in session.group.own(manifest)}
+            manifest = await repo.ledger.manifest(entry)
+            own = {member.path for member in workspace.group.own(manifest)}
             borrowed.update(each.path for each in manifest.files if each.kind != "dir" and each.path not in own)
-    if session.group.share != "whole":
+    if workspace.group.share != "whole":
         names = set(map(paths.name, borrowed))
         # Node 0 must see its own tracker, or it would judge the next save by quiet, with others still writing.
-        borrowed.update(each.path for each in pointers if session.group.rank or paths.name(each.text.strip()) in names)
+        borrowed.update(
+            each.path for each in pointers if workspace.group.rank or paths.name(each.text.strip()) in names
+        )
 
     def stamps() -> dict[str, tuple[int, int]]:
-        nodes = {path: session.world.disk.node(f"{session.root}/{path}") for path in sorted(borrowed)}
+        nodes = {path: repo.world.disk.node(f"{workspace.root}/{path}") for path in sorted(borrowed)}
         return {path: node.stamp for path, node in nodes.items() if node}
 
-    return await session.world.offload(stamps)
+    return await repo.world.offload(stamps)

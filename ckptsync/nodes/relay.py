@@ -5,12 +5,14 @@ from collections.abc import Awaitable, Callable
 from typing import Final, NoReturn
 
 from ckptsync.base.tasks import each
-from ckptsync.format import messages
 from ckptsync.format.documents import Document
-from ckptsync.history.heartbeat import Verdict
+from ckptsync.format.verdict import Verdict
+from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.repository import Repository
 from ckptsync.nodes.joining import WIDTH
+from ckptsync.settings import NodeSettings
 from ckptsync.stores.base import Expect
-from ckptsync.workspace.workspace import Session
+from ckptsync.workspace.group import Group
 
 _ANSWER: Final = ".answer"
 
@@ -19,13 +21,13 @@ class _Answer(Document):
     verdict: Verdict
 
 
-def _prefix(session: Session) -> str:
-    return f".ckptsync/group/flushes/{session.ledger.run.pointer.epoch}/"
+def _prefix(ledger: Ledger) -> str:
+    return f".ckptsync/group/flushes/{ledger.run.pointer.epoch}/"
 
 
-async def keep_answering(session: Session, flush: Callable[[], Awaitable[Verdict]]) -> NoReturn:
+async def keep_answering(ledger: Ledger, settings: NodeSettings, flush: Callable[[], Awaitable[Verdict]]) -> NoReturn:
     """Node 0's side. While nobody asks it costs one listing a heartbeat, however many nodes there are."""
-    remote, prefix = session.remote, _prefix(session)
+    remote, prefix = ledger.remote, _prefix(ledger)
     answered: set[str] = set()
 
     async def answer(requests: list[str]) -> None:
@@ -39,14 +41,14 @@ async def keep_answering(session: Session, flush: Callable[[], Awaitable[Verdict
         if requests := sorted(listed - answered):
             await answer(requests)
         answered = listed
-        await asyncio.sleep(session.settings.heartbeat)
+        await asyncio.sleep(settings.heartbeat)
 
 
-async def ask(session: Session) -> Verdict:
+async def ask(repo: Repository, group: Group, settings: NodeSettings) -> Verdict:
     """Never returns if node 0 is gone."""
-    remote, key = session.remote, _prefix(session) + session.world.token()
+    remote, key = repo.remote, _prefix(repo.ledger) + repo.world.token()
     await remote.write(key, b"", Expect.ANYTHING)
-    while (answer := await messages.read(remote, key + _ANSWER, _Answer)) is None:
-        await asyncio.sleep(session.group.pace(min(session.settings.heartbeat, 0.5), 200))
+    while (answer := await remote.load_message(_Answer, key + _ANSWER)) is None:
+        await asyncio.sleep(group.pace(min(settings.heartbeat, 0.5), 200))
     await remote.tidy(key + _ANSWER)
     return answer.verdict

@@ -44,7 +44,7 @@ async def verify(ledger: Ledger, mover: Mover, entry: Entry, found: Callable[[Da
     for ref in entry.pointers:
         key = keys.trainer_pointer(entry.id, ref.sha256)
         try:
-            if await StoredTrainerPointer.load(remote, key, ref.sha256) is None:
+            if await remote.load(StoredTrainerPointer, key, ref.sha256) is None:
                 raise Damaged(f"{remote.location.url(key)} is missing")
         except Damaged as error:
             found(error)

@@ -10,7 +10,7 @@ from ckptsync.history.ordering import place_found
 from ckptsync.resume.ownership import comes_before, is_current, just_before, next_epoch, was_wiped
 from ckptsync.workspace.index import signature
 from ckptsync.workspace.state import EpochRecord, Intent
-from ckptsync.workspace.workspace import Look, Session
+from ckptsync.workspace.workspace import Look, Workspace
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Plan:
 
 
 def plan_resume(
-    session: Session,
+    workspace: Workspace,
     run: Run | None,
     record: EpochRecord | None,
     look: Look,
@@ -53,7 +53,7 @@ def plan_resume(
     """`stored` gives, by its path, the commit that each save on disk is or is a part of."""
     finished = [save for save in look.survey.saves if save.state == "finished" or save.path in stored]
     unsent = {signature(save, look.scan.nodes): save for save in finished if save.path not in stored}
-    epoch, asked, member = run.pointer.epoch if run else 0, choice.asked, session.world.token()
+    epoch, asked, member = run.pointer.epoch if run else 0, choice.asked, workspace.world.token()
 
     if record and record.resuming and (record.resuming.from_epoch == epoch or (run and is_current(record, run))):
         # What the cut-short try has restored in part must not pass for a newer save.
@@ -61,17 +61,17 @@ def plan_resume(
         asked = asked or (run.by_id.get(record.resuming.rollback_to or "") if run else None)
         member = record.member
     else:
-        orders = _orders(session, run, record, look, unsent)
+        orders = _orders(workspace, run, record, look, unsent)
 
     if run and choice.member:
         # Node 0 has chosen, and may have gone back since the last try.
-        opened, member, asked, orders = run, choice.member, None, _orders(session, run, record, look, unsent)
+        opened, member, asked, orders = run, choice.member, None, _orders(workspace, run, record, look, unsent)
     else:
         if run and asked:
             cutoff = run.cutoff(asked, (order for name, order in orders.items() if unsent[name].series == asked.series))
             orders = {name: order for name, order in orders.items() if cutoff is None or order < cutoff}
             run = run.rolled_back(asked, cutoff, choice.damaged)
-        opened = next_epoch(session, run, (member, *choice.others))
+        opened = next_epoch(workspace, run, (member, *choice.others))
 
     def is_outdated(name: str) -> bool:
         owner = opened.owners.get(unsent[name].path)
@@ -97,22 +97,22 @@ def plan_resume(
     ]
     intent = Intent(from_epoch=epoch, rollback_to=asked.id if asked else None)
     resuming = EpochRecord(member=member, run=record.run if record else None, resuming=intent, inherited=orders)
-    is_settled = asked or (session.group.rank and opened.latest)
+    is_settled = asked or (workspace.group.rank and opened.latest)
     return Plan(opened, resuming, staying, leaving, None if is_settled else _newer_than(opened.latest, local))
 
 
 def _orders(
-    session: Session, run: Run | None, record: EpochRecord | None, look: Look, unsent: dict[str, Save]
+    workspace: Workspace, run: Run | None, record: EpochRecord | None, look: Look, unsent: dict[str, Save]
 ) -> dict[str, Order]:
     """The place in the run of each uncommitted save that has one."""
     # A part of a save on this disk says nothing of the other nodes' parts.
-    is_whole = session.group.nodes == len(session.group.sharing) + 1
+    is_whole = workspace.group.nodes == len(workspace.group.sharing) + 1
     if run is None or run.latest is None:
         # By the epoch, which all nodes see alike: one may have a record from a group that never formed.
-        is_first = run is None or (session.group.rank and run.pointer.epoch == 1)
+        is_first = run is None or (workspace.group.rank and run.pointer.epoch == 1)
         older = unsent.keys() if is_whole or is_first or record is None else unsent.keys() & record.inherited.keys()
         return place_found({name: save for name, save in unsent.items() if name in older}, 0, None)
-    if is_whole and record and is_current(record, run) and not was_wiped(session, run, look):
+    if is_whole and record and is_current(record, run) and not was_wiped(workspace, run, look):
         orders = place_found(unsent, run.pointer.epoch, run)
         return {name: record.inherited.get(name, order) for name, order in orders.items()}
     # This directory fell behind, or belongs to a writer that was fenced: only what is plainly older may stay.

@@ -13,12 +13,14 @@ from typing import Final
 
 from ckptsync.base.tasks import each, wait_at_most
 from ckptsync.disk.scan import Node
-from ckptsync.format import messages
 from ckptsync.format.documents import Document, Id
+from ckptsync.history.repository import Repository
 from ckptsync.nodes.joining import is_knocked
 from ckptsync.resume.ownership import was_wiped
+from ckptsync.settings import NodeSettings
 from ckptsync.stores.base import Expect
-from ckptsync.workspace.workspace import Look, Session
+from ckptsync.workspace.group import Group
+from ckptsync.workspace.workspace import Look, Workspace
 
 # Two, so that each can vouch for the group while the other is restarted.
 _WITNESSES: Final = (0, 1)
@@ -37,57 +39,59 @@ def _key(rank: int) -> str:
     return f".ckptsync/group/alive/{rank}"
 
 
-async def keep_vouching(session: Session, stopping: asyncio.Event) -> None:
+async def keep_vouching(repo: Repository, group: Group, settings: NodeSettings, stopping: asyncio.Event) -> None:
     """Beside a watcher: shows a restarted node that the group is live."""
-    rank, members = session.group.rank, session.ledger.run.pointer.members
-    is_vouching = session.group.nodes > 1 and rank in _WITNESSES
+    rank, members = group.rank, repo.ledger.run.pointer.members
+    is_vouching = group.nodes > 1 and rank in _WITNESSES
     while is_vouching:
         is_vouching = not stopping.is_set()
-        sign = _Sign(member=members[rank], beat=session.world.token() if is_vouching else None)
-        await session.remote.write(_key(rank), sign.encode(), Expect.ANYTHING)
-        await wait_at_most(session.settings.heartbeat, stopping.wait())
+        sign = _Sign(member=members[rank], beat=repo.world.token() if is_vouching else None)
+        await repo.remote.write(_key(rank), sign.encode(), Expect.ANYTHING)
+        await wait_at_most(settings.heartbeat, stopping.wait())
     await asyncio.Future()
 
 
-async def is_job_running(session: Session) -> bool:
-    run, record, group = await session.ledger.refresh(), session.state.record(), session.group
+async def is_job_running(repo: Repository, workspace: Workspace, settings: NodeSettings) -> bool:
+    run, record, group = await repo.ledger.refresh(), workspace.state.record(), workspace.group
     if run is None or record is None or record.resuming or len(run.pointer.members) != group.nodes:
         return False
-    if run.pointer.members[group.rank] != record.member or await is_knocked(session):
+    if run.pointer.members[group.rank] != record.member or await is_knocked(repo.ledger, workspace.group):
         return False
-    session.regroup(run.pointer.sharing)
-    session.borrow(record.borrowed)
-    look = await session.look(recognise=True)
-    if group.rank == 0 and was_wiped(session, run, look):
+    workspace.regroup(run.pointer.sharing)
+    workspace.borrow(record.borrowed)
+    look = await workspace.look(recognise=True)
+    if group.rank == 0 and was_wiped(workspace, run, look):
         return False
-    if group.rank in session.group.others and run.latest and not look.whole.nodes:
+    if group.rank in workspace.group.others and run.latest and not look.whole.nodes:
         return False
-    is_running = await _is_group_live(session) if group.nodes > 1 else await _is_saving(session, look)
-    return is_running and not await is_knocked(session)
+    is_running = (
+        await _is_group_live(repo, workspace.group, settings) if group.nodes > 1 else await _is_saving(workspace, look)
+    )
+    return is_running and not await is_knocked(repo.ledger, workspace.group)
 
 
-async def _is_group_live(session: Session) -> bool:
+async def _is_group_live(repo: Repository, group: Group, settings: NodeSettings) -> bool:
     """Never by one reading: a killed node's sign stays in the bucket."""
-    members, interval = session.ledger.run.pointer.members, session.settings.heartbeat
-    deadline = session.world.now() + _MISSED_BEATS * interval + _SLOW_REQUEST
+    members, interval = repo.ledger.run.pointer.members, settings.heartbeat
+    deadline = repo.world.now() + _MISSED_BEATS * interval + _SLOW_REQUEST
     first: dict[int, _Sign | None] = {}
 
     async def is_alive(rank: int) -> bool | None:
-        sign = await messages.read(session.remote, _key(rank), _Sign)
+        sign = await repo.remote.load_message(_Sign, _key(rank))
         has_changed = first.setdefault(rank, sign) != sign
         if sign is None or sign.member != members[rank]:
             return None
         return False if sign.beat is None else has_changed or None
 
-    while session.world.now() < deadline and not await is_knocked(session):
-        heard = await each((rank for rank in _WITNESSES if rank != session.group.rank), is_alive)
+    while repo.world.now() < deadline and not await is_knocked(repo.ledger, group):
+        heard = await each((rank for rank in _WITNESSES if rank != group.rank), is_alive)
         if any(heard) or None not in heard:
             return any(heard)
-        await asyncio.sleep(session.group.pace(interval / 2, 200))
+        await asyncio.sleep(group.pace(interval / 2, 200))
     return False
 
 
-async def _is_saving(session: Session, look: Look) -> bool:
+async def _is_saving(workspace: Workspace, look: Look) -> bool:
     """Loose files prove nothing: the new job's own shell may be writing a log."""
 
     def under_way(look: Look) -> dict[str, Node]:
@@ -98,13 +102,13 @@ async def _is_saving(session: Session, look: Look) -> bool:
     if not before:
         return False
     inside = tuple(f"{path}/" for path in before)
-    files = {f"{session.root}/{path}" for path in (*before, *(p for p in look.scan.excluded if p.startswith(inside)))}
-    if await session.world.offload(partial(_is_any_open_for_writing, files)):
+    files = {f"{workspace.root}/{path}" for path in (*before, *(p for p in look.scan.excluded if p.startswith(inside)))}
+    if await workspace.world.offload(partial(_is_any_open_for_writing, files)):
         return True
-    last_change = min(session.world.now(), max(node.changed_at for node in before.values()))
-    while session.world.now() < last_change + session.settings.settle:
+    last_change = min(workspace.world.now(), max(node.changed_at for node in before.values()))
+    while workspace.world.now() < last_change + workspace.settle:
         await asyncio.sleep(_TICK)
-        look = await session.look()
+        look = await workspace.look()
         nodes = look.scan.nodes
         has_grown = any(path not in nodes or nodes[path].stamp != node.stamp for path, node in before.items())
         if has_grown or under_way(look).keys() - before.keys():

@@ -13,16 +13,21 @@ from ckptsync.format.pointer import Entry, Order, StoredTrainerPointer
 from ckptsync.format.run import Run
 from ckptsync.history import pending_work
 from ckptsync.history.choose import Ask, Company, before, company_of, find, with_linked
-from ckptsync.history.heartbeat import LONGEST_WAIT
+from ckptsync.history.heartbeat import LONGEST_WAIT, Heart
 from ckptsync.history.pending_work import Note
+from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.repository import Repository
 from ckptsync.nodes.joining import Applicant, Roll, knock
 from ckptsync.nodes.on_disk import borrowed_from, left_behind, parts_on_disk
 from ckptsync.restore.checkpoints import Restorer
 from ckptsync.restore.loose_files import LooseRestorer
 from ckptsync.restore.target import Target
 from ckptsync.resume.plan import Choice, Plan, plan_resume
+from ckptsync.settings import NodeSettings
+from ckptsync.transfer.client import Remote
+from ckptsync.workspace.group import Group
 from ckptsync.workspace.state import EpochRecord
-from ckptsync.workspace.workspace import Look, Session
+from ckptsync.workspace.workspace import Look, Workspace
 
 
 @dataclass(frozen=True)
@@ -35,22 +40,24 @@ class _BaseDamaged(Damaged):
     """The checkpoint that the epoch opened on cannot be restored."""
 
 
-async def resume(session: Session, ask: Ask) -> ResumePoint | None:
+async def resume(repo: Repository, workspace: Workspace, settings: NodeSettings, ask: Ask) -> ResumePoint | None:
     """None on a first start. In a group it returns only once every node has the same checkpoint."""
-    session.borrow({})
-    session.ledger.member = None
-    plan = await (_follow(session, ask) if session.group.rank else _lead(session, ask))
-    point = await _point(session, plan)
+    workspace.borrow({})
+    repo.ledger.member = None
+    plan = await (
+        _follow(repo, workspace, settings, ask) if workspace.group.rank else _lead(repo, workspace, settings, ask)
+    )
+    point = await _point(repo.ledger, workspace.group, plan)
     # Last of all: a restore that was cut short must not pass for done, or the trainer would start from step 0.
-    session.state.keep_record(plan.record.but(resuming=None, run=session.ledger.run.pointer.run))
+    workspace.state.keep_record(plan.record.but(resuming=None, run=repo.ledger.run.pointer.run))
     return point
 
 
-async def _point(session: Session, plan: Plan) -> ResumePoint | None:
+async def _point(ledger: Ledger, group: Group, plan: Plan) -> ResumePoint | None:
     """Where nodes name their parts differently, each is told of its own."""
-    point, group = plan.local_point or _base(session.ledger.run), session.group
+    point = plan.local_point or _base(ledger.run)
     if isinstance(point, Entry) and group.rank in group.others:
-        manifest = await session.ledger.manifest(point)
+        manifest = await ledger.manifest(point)
         if group.own(manifest) and (name := manifest.local_name(group.rank)):
             return ResumePoint(name.path, point.step)
     return ResumePoint(point.path, point.step) if point else None
@@ -61,29 +68,34 @@ def _base(run: Run) -> Entry | None:
     return run.by_id.get(run.pointer.base or "")
 
 
-async def _lead(session: Session, ask: Ask) -> Plan:
-    ledger, where = session.ledger, session.remote.location
-    record = session.state.record()
+async def _lead(repo: Repository, workspace: Workspace, settings: NodeSettings, ask: Ask) -> Plan:
+    ledger, where = repo.ledger, repo.remote.location
+    record = workspace.state.record()
     if run := await ledger.refresh():
         if ask:
             find(run, ask, where)  # A mistyped step must end nobody's group.
-        await knock(session, run)
-    if beat := await session.heart.predecessor(record.member if record else None, LONGEST_WAIT):
+        await knock(repo.remote, run)
+    if beat := await Heart(repo.ledger, settings.heartbeat).predecessor(
+        record.member if record else None, LONGEST_WAIT
+    ):
         log.warning("the last writer is still running; taking the run over from it", host=beat.host, pid=beat.pid)
-    roll = Roll(session, is_resuming=True)
+    roll = Roll(repo, workspace, settings, is_resuming=True)
     damaged: list[str] = []
     fallback: Ask | None = None
     while True:
         others = await roll.call()
-        began = session.world.now()
+        began = repo.world.now()
         run = await ledger.refresh()
         asked = find(run, fallback or ask, where) if fallback or ask else None
-        plan, look = await _plan(session, run, Choice(asked, damaged, others))
-        await _note_renamed(session, run, plan.opened)
+        plan, look = await _plan(repo, workspace, run, Choice(asked, damaged, others))
+        await _note_renamed(repo.remote, run, plan.opened)
         if not await ledger.open(plan.opened):
             continue
         try:
-            restored: Plan = await race(_carry_out_with(roll, session, plan, look), session.heart.keep_beating())
+            restored: Plan = await race(
+                _carry_out_with(roll, repo, workspace, settings, plan, look),
+                Heart(repo.ledger, settings.heartbeat).keep_beating(),
+            )
             break
         except _BaseDamaged as error:
             base = ledger.run.latest
@@ -98,15 +110,17 @@ async def _lead(session: Session, ask: Ask) -> Plan:
             damaged.append(base.id)
             fallback = Ask(checkpoint=older.id)
     if ledger.run.latest:
-        seconds = session.world.now() - began
-        session.progress.observe_restore(seconds)
+        seconds = repo.world.now() - began
+        repo.progress.observe_restore(seconds)
         await ledger.swap(lambda run: run.with_restore(seconds))
     await roll.let_start()
     return restored
 
 
-async def _carry_out_with(roll: Roll, session: Session, plan: Plan, look: Look) -> Plan:
-    plan = await _carry_out(session, plan, look)
+async def _carry_out_with(
+    roll: Roll, repo: Repository, workspace: Workspace, settings: NodeSettings, plan: Plan, look: Look
+) -> Plan:
+    plan = await _carry_out(repo, workspace, settings, plan, look)
     try:
         await roll.hear_restored()
     except Damaged as error:
@@ -114,95 +128,97 @@ async def _carry_out_with(roll: Roll, session: Session, plan: Plan, look: Look) 
     return plan
 
 
-async def _follow(session: Session, ask: Ask) -> Plan:
+async def _follow(repo: Repository, workspace: Workspace, settings: NodeSettings, ask: Ask) -> Plan:
     """No node falls back alone: this one restores what node 0 chose, or says that it cannot."""
-    applicant = Applicant(session, is_resuming=True)
+    applicant = Applicant(repo, workspace, settings, is_resuming=True)
 
     async def follow() -> Plan:
         while True:
             run = await applicant.listing()
-            began, epoch = session.world.now(), run.pointer.epoch
+            began, epoch = repo.world.now(), run.pointer.epoch
             try:
-                plan = await _restore_base(session, run, applicant.member)
+                plan = await _restore_base(repo, workspace, settings, run, applicant.member)
             except _BaseDamaged as error:
                 log.error("DAMAGED: this node cannot restore the checkpoint", cause=str(error))
                 plan = None
             applicant.report(epoch, restored=plan is not None)
             if await applicant.may_start(epoch) and plan:
-                session.progress.observe_restore(session.world.now() - began)
+                repo.progress.observe_restore(repo.world.now() - began)
                 return plan
 
     plan: Plan = await race(follow(), applicant.keep_announcing())
-    base = _base(session.ledger.run)
-    if ask and find(session.ledger.run, ask, session.remote.location) != base:
+    base = _base(repo.ledger.run)
+    if ask and find(repo.ledger.run, ask, repo.remote.location) != base:
         raise UsageError("node 0 has resumed from another checkpoint; give every node the same --step or --checkpoint")
     return plan
 
 
-async def _restore_base(session: Session, run: Run, member: str) -> Plan:
-    if session.group.rank in session.group.sharing:
+async def _restore_base(repo: Repository, workspace: Workspace, settings: NodeSettings, run: Run, member: str) -> Plan:
+    if workspace.group.rank in workspace.group.sharing:
         return Plan(run, EpochRecord(member=member), {}, [], None)
-    return await _carry_out(session, *await _plan(session, run, Choice(member=member)))
+    return await _carry_out(repo, workspace, settings, *await _plan(repo, workspace, run, Choice(member=member)))
 
 
-async def _plan(session: Session, run: Run | None, choice: Choice) -> tuple[Plan, Look]:
-    record = session.state.record()
+async def _plan(repo: Repository, workspace: Workspace, run: Run | None, choice: Choice) -> tuple[Plan, Look]:
+    record = workspace.state.record()
     if run and record:
         # The look shows borrowed files, and would take the shard of a node that has left for part of a later save.
-        target = Target(session.root, session.state, f"epoch-{run.pointer.epoch}")
-        for path in await left_behind(session, run, record.borrowed):
+        target = Target(workspace.root, workspace.state, f"epoch-{run.pointer.epoch}")
+        for path in await left_behind(repo, workspace, run, record.borrowed):
             target.move_aside(path, "it is another node's file of an earlier save")
-    look = await session.look(recognise=True, trainer="stopped")
-    _require_readable(session, look)
-    if session.group.share == "whole":
+    look = await workspace.look(recognise=True, trainer="stopped")
+    _require_readable(workspace.root, look)
+    if workspace.group.share == "whole":
         finished = [save for save in look.survey.saves if save.state == "finished"]
-        stored = {save.path: entry for save in finished if (entry := session.catalog.entry_of(save, look.scan))}
+        stored = {save.path: entry for save in finished if (entry := workspace.catalog.entry_of(save, look.scan))}
         # What several nodes saved is not this node's own, and is no new save for that.
-        stored |= await parts_on_disk(session, look, [save for save in finished if save.path not in stored])
+        stored |= await parts_on_disk(
+            repo.ledger, workspace.group, look, [save for save in finished if save.path not in stored]
+        )
     else:
-        stored = await parts_on_disk(session, look, look.survey.saves)
-    plan = plan_resume(session, run, record, look, stored, choice)
-    session.state.keep_record(plan.record)
+        stored = await parts_on_disk(repo.ledger, workspace.group, look, look.survey.saves)
+    plan = plan_resume(workspace, run, record, look, stored, choice)
+    workspace.state.keep_record(plan.record)
     return plan, look
 
 
-def _require_readable(session: Session, look: Look) -> None:
+def _require_readable(root: str, look: Look) -> None:
     for save in look.survey.saves:
         if save.state == "unreadable":
             way_on = "; run ckptsync as the trainer's user" if save.reason.startswith("no permission") else ""
-            raise CkptsyncError(f"cannot judge {session.root}/{paths.shown(save.path)}: {save.reason}{way_on}")
+            raise CkptsyncError(f"cannot judge {root}/{paths.shown(save.path)}: {save.reason}{way_on}")
 
 
-async def _note_renamed(session: Session, run: Run | None, opened: Run) -> None:
+async def _note_renamed(remote: Remote, run: Run | None, opened: Run) -> None:
     """After a rollback some names stand for older saves again, and the next watcher must publish those."""
     names = [path for path, entry in opened.owners.items() if run and run.owners[path].id != entry.id]
     if names:
-        await pending_work.write(session.remote, Note(id=session.world.token(), publish=tuple(names)))
+        await pending_work.write(remote, Note(id=remote.world.token(), publish=tuple(names)))
 
 
-async def _carry_out(session: Session, plan: Plan, look: Look) -> Plan:
+async def _carry_out(repo: Repository, workspace: Workspace, settings: NodeSettings, plan: Plan, look: Look) -> Plan:
     """Gives the plan, with the record of what was borrowed."""
     run = plan.opened
-    session.world.disk.make_dirs(session.root)
-    target = Target(session.root, session.state, f"epoch-{run.pointer.epoch}")
-    company = await company_of(session.remote, run)
+    repo.world.disk.make_dirs(workspace.root)
+    target = Target(workspace.root, workspace.state, f"epoch-{run.pointer.epoch}")
+    company = await company_of(repo.remote, run)
     wanted = [entry for entry in company.entries if not _is_superseded(entry, run, plan)]
-    await session.world.offload(partial(_clear_the_way, target, plan))
+    await repo.world.offload(partial(_clear_the_way, target, plan))
 
-    restorer = Restorer(session.ledger, session.mover, target, view=partial(_view, session))
+    restorer = Restorer(repo.ledger, repo.mover, target, view=partial(_view, workspace.group, settings))
     if run.latest and plan.local_point is None:
         try:
             await restorer.checkpoint(run.latest)
         except Damaged as error:
             raise _BaseDamaged(str(error)) from error
     needed = (*plan.local_point.needs, *plan.local_point.links) if plan.local_point else ()
-    named = await with_linked(session.remote, run, (run.owners[path] for path in needed if path in run.owners))
+    named = await with_linked(repo.remote, run, (run.owners[path] for path in needed if path in run.owners))
     await restorer.companions(run, [*wanted, *(entry for entry in named if entry.path not in plan.staying)])
 
     present = {path: each.order for path, each in plan.staying.items()}
     present |= {path: entry.order for path, entry in restorer.restored.items()}
-    loose = LooseRestorer(session.remote, session.mover, target, extends=False, rank=session.group.rank)
-    await loose.restore(run, present, restorer.files, lambda path: not session.excludes(path))
+    loose = LooseRestorer(repo.remote, repo.mover, target, extends=False, rank=workspace.group.rank)
+    await loose.restore(run, present, restorer.files, lambda path: not workspace.excludes(path))
     pointers, dangling = _settle_pointers(company, plan, look, present)
     for path in dangling:
         target.move_aside(path, "it names a checkpoint that is not here")
@@ -211,14 +227,14 @@ async def _carry_out(session: Session, plan: Plan, look: Look) -> Plan:
     owners = (run.owners[path] for path in plan.staying if path in run.owners)
     here = [*restorer.restored.values(), *(entry for entry in owners if entry.order >= present[entry.path])]
     # One node, too, borrows from a run that had several: it may never write their shards again.
-    borrowed = await borrowed_from(session, here, pointers)
+    borrowed = await borrowed_from(repo, workspace, here, pointers)
     return replace(plan, record=plan.record.but(borrowed=borrowed))
 
 
-def _view(session: Session, manifest: Manifest) -> list[Member]:
-    group, members = session.group, manifest.view(session.group.rank)
+def _view(group: Group, settings: NodeSettings, manifest: Manifest) -> list[Member]:
+    members = manifest.view(group.rank)
     # Cut for another number of nodes, a checkpoint has no files that are this node's own.
-    if not session.settings.own_files or group.share == "whole" or manifest.nodes != len(group.others) + 1:
+    if not settings.own_files or group.share == "whole" or manifest.nodes != len(group.others) + 1:
         return members
     return [each for each in members if each.node == group.rank or each.kind == "dir" or each.path in manifest.markers]
 

@@ -11,7 +11,8 @@ from ckptsync.detect.numbers import has_time
 from ckptsync.format.pointer import Entry
 from ckptsync.format.run import Run
 from ckptsync.history.choose import best_first
-from ckptsync.settings import Best, Settings
+from ckptsync.settings import RetentionSettings
+from ckptsync.settings.values import Best
 
 SAVES_KEPT_OF_A_NAME: Final = 3
 
@@ -30,7 +31,7 @@ class Policy:
     """For a series that no rule can judge. None keeps them all."""
 
     @classmethod
-    def of(cls, settings: Settings) -> Self:
+    def of(cls, settings: RetentionSettings) -> Self:
         return cls(settings.keep_last, settings.keep_every, settings.keep_best, settings.wait_for)
 
     @property

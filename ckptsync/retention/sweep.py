@@ -43,7 +43,7 @@ class Sweeper:
     async def _withdraw_pointer(self, home: str) -> None:
         """A trainer pointer that has no state left would name something absent for ever."""
         with suppress(Damaged):
-            pointer = await StoredTrainerPointer.load(self._remote, home)
+            pointer = await self._remote.load(StoredTrainerPointer, home)
             if pointer and pointer.path not in self._pointers:
                 key = keys.plain(pointer.path, pointer.kind)
                 found = None if await self._neighbours.owner_of(key) else await self._remote.stat(key)

@@ -11,30 +11,38 @@ from ckptsync.format.pointer import Entry
 from ckptsync.format.run import Run
 from ckptsync.history import pending_work
 from ckptsync.history.pending_work import Note
+from ckptsync.history.pointer_store import Ledger
 from ckptsync.history.publish import Publisher
 from ckptsync.nodes.leftovers import clear_answers
 from ckptsync.retention import pruning
 from ckptsync.retention.policy import Policy
 from ckptsync.stores.base import Conflict, Denied, NotFound
 from ckptsync.upload.unfinished import Unfinished
-from ckptsync.workspace.workspace import Session
+from ckptsync.workspace.workspace import Workspace
 
 _PAUSE_AFTER_CONFLICT: Final = 0.2
 
 
 class Housekeeper:
     def __init__(
-        self, session: Session, unfinished: Unfinished, changed: Pulse, under_way: Callable[[], Container[str]]
+        self,
+        ledger: Ledger,
+        workspace: Workspace,
+        policy: Policy,
+        unfinished: Unfinished,
+        changed: Pulse,
+        under_way: Callable[[], Container[str]],
     ) -> None:
         """`under_way` gives the ids of the uploads that may yet commit."""
         self._unfinished = unfinished
         self._under_way = under_way
-        self._session = session
-        self._ledger = session.ledger
-        self._remote = session.remote
+        self._ledger = ledger
+        self._workspace = workspace
+        self._ledger = ledger
+        self._remote = ledger.remote
         self._changed = changed
-        self._publisher = Publisher(session.ledger)
-        self._keeper = pruning.Keeper(session.ledger, Policy.of(session.settings), session.catalog)
+        self._publisher = Publisher(ledger)
+        self._keeper = pruning.Keeper(ledger, policy, workspace.catalog)
         self._published: dict[str, str] = {}
         self._to_close: list[Note] = []
         self._to_purge: list[Note] = []
@@ -119,7 +127,7 @@ class Housekeeper:
             for note in closing:
                 await self._close(note)
         # Once even for a single node, since a group may have had the run before it.
-        if self._session.group.others or not self._has_swept:
+        if self._workspace.group.others or not self._has_swept:
             await clear_answers(self._ledger, self._under_way)
             self._has_swept = True
         await self._keeper.apply(run)

@@ -10,28 +10,46 @@ from ckptsync.base.tasks import Pulse, race, together
 from ckptsync.format.documents import TooLarge
 from ckptsync.format.pointer import Entry
 from ckptsync.history.pending_work import Note
+from ckptsync.history.repository import Repository
 from ckptsync.nodes.node_0 import Lead, LostPart, MissingPart
+from ckptsync.nodes.role import NodeRole
+from ckptsync.retention.policy import Policy
 from ckptsync.sync.cleanup import Housekeeper
 from ckptsync.transfer.jobs import SourceChanged
 from ckptsync.upload.admission import Intake
 from ckptsync.upload.attempt import Attempt, Attempts, StartOver, Stored, record_pointer
 from ckptsync.upload.backlog import Waiting, is_ahead
 from ckptsync.upload.early.sender import EarlySender
+from ckptsync.upload.reuse import Bases
 from ckptsync.upload.unfinished import Unfinished
-from ckptsync.workspace.workspace import Session
+from ckptsync.workspace.workspace import Workspace
 
 
-class Committer:
-    def __init__(self, session: Session, intake: Intake, unfinished: Unfinished, changed: Pulse) -> None:
-        self._session = session
-        self._ledger = session.ledger
+class Committer(NodeRole):
+    def __init__(
+        self,
+        repo: Repository,
+        workspace: Workspace,
+        bases: Bases,
+        policy: Policy,
+        intake: Intake,
+        unfinished: Unfinished,
+        lead: Lead | None,
+        changed: Pulse,
+    ) -> None:
+        """`lead` gathers the other nodes' parts, if they have any."""
+        self._repo = repo
+        self._workspace = workspace
+        self._ledger = repo.ledger
+        self._bases = bases
+        self._ruled_metrics = {rule.metric for rule in policy.keep_best}
         self._intake = intake
         self._backlog = intake.backlog
         self._changed = changed
-        self._attempts = Attempts(session.state)
-        self._housekeeper = Housekeeper(session, unfinished, changed, self._attempts.ids.values)
-        self._lead = Lead(session, intake, changed) if session.group.others else None
-        self._early = EarlySender(session, intake, changed)
+        self._attempts = Attempts(workspace.state)
+        self._housekeeper = Housekeeper(repo.ledger, workspace, policy, unfinished, changed, self._attempts.ids.values)
+        self._lead = lead
+        self._early = EarlySender(repo, workspace, bases, intake, changed)
         self._notes: dict[str, Note] = {}
         self._is_draining = False
 
@@ -41,7 +59,6 @@ class Committer:
         return not has_chores and self._housekeeper.is_idle and self._early.is_idle
 
     async def take_stock(self, on_disk: Collection[str]) -> None:
-        """Carry on the uploads of saves that are still here, by their signatures, and clear away all others."""
         for signature in self._attempts.ids.keys() - on_disk:
             self._attempts.forget(signature)
         found = await self._housekeeper.take_stock(set(self._attempts.ids.values()))
@@ -60,10 +77,6 @@ class Committer:
 
     def stop_guessing(self) -> None:
         self._early.stop()
-
-    async def close(self) -> None:
-        if self._lead:
-            await self._lead.close()
 
     def drain(self) -> None:
         self.expect_no_more()
@@ -89,7 +102,7 @@ class Committer:
                 await self._changed.wait()
 
     def _next(self) -> Waiting | None:
-        now = self._session.world.now()
+        now = self._repo.world.now()
         ready = [each for each in self._backlog.by_priority(self._ledger.run) if each.retry_at <= now]
         # The first waits for its pin rather than let an older one take the link, unless that is of the same name:
         # copies of a name that is rewritten fast would otherwise keep the link idle for ever.
@@ -107,11 +120,20 @@ class Committer:
         return self._is_draining and first.is_awaited and is_newer and transfer.done < transfer.size / 2
 
     async def _try(self, waiting: Waiting) -> None:
-        progress = self._session.progress
+        progress = self._repo.progress
         self._backlog.start(waiting)
         progress.transfer = transfer = Transfer("uploading", waiting.save.path, waiting.size)
         try:
-            attempt = Attempt(self._session, self._attempts, waiting, early=self._early)
+            attempt = Attempt(
+                self._repo,
+                self._workspace.group,
+                self._attempts,
+                self._bases,
+                waiting,
+                None,
+                self._early,
+                self._ruled_metrics,
+            )
             self._notes[attempt.id] = attempt.note
             stored: Stored | None = await race(
                 self._store(waiting, attempt), self._changed.until(lambda: self._should_give_way(waiting, transfer))
@@ -145,12 +167,12 @@ class Committer:
 
     async def _commit(self, waiting: Waiting, attempt: Attempt, stored: Stored) -> None:
         committed = await attempt.commit(stored)
-        entry, progress = committed.entry, self._session.progress
-        self._session.catalog.remember(entry, committed.manifest, waiting.nodes)
+        entry, progress = committed.entry, self._repo.progress
+        self._workspace.catalog.remember(entry, committed.manifest, waiting.nodes)
         self._attempts.forget(waiting.signature)
         self._housekeeper.committed(self._notes.pop(attempt.id))
         self._intake.done(waiting)
-        seconds = self._session.world.now() - waiting.seen_at
+        seconds = self._repo.world.now() - waiting.seen_at
         progress.commits += 1
         progress.observe_commit(seconds)
         is_latest = self._ledger.run.latest is not None and self._ledger.run.latest.id == entry.id

@@ -8,7 +8,8 @@ from typing import Final
 from ckptsync.base import paths
 from ckptsync.disk.scan import Node, Scan
 from ckptsync.history import deleted_files
-from ckptsync.workspace.workspace import Session
+from ckptsync.history.pointer_store import Ledger
+from ckptsync.workspace.group import Group
 
 _MOST_WITNESSES: Final = 1000
 # `rm -r` takes time, and a scan in the middle of it still finds files.
@@ -18,8 +19,9 @@ Witness = tuple[int, int, int]
 
 
 class Deletions:
-    def __init__(self, session: Session, witnesses: Mapping[str, Witness]) -> None:
-        self._session = session
+    def __init__(self, ledger: Ledger, group: Group, witnesses: Mapping[str, Witness]) -> None:
+        self._ledger = ledger
+        self._group = group
         self.witnesses = witnesses
         """Some files of the last scan. While one of them is still there, unchanged, the directory was not wiped."""
         self._present: Collection[str] = ()
@@ -55,7 +57,7 @@ class Deletions:
             await self.record()
 
     async def record(self) -> None:
-        remote, rank = self._session.remote, self._session.group.rank
+        remote, rank = self._ledger.remote, self._group.rank
         async with self._turn:
             if self._recorded is None:
                 self._recorded = dict.fromkeys(await deleted_files.read(remote, rank))
@@ -63,7 +65,7 @@ class Deletions:
             gone = dict.fromkeys(self._recorded, True) | news
             wanted = [path for path, is_gone in gone.items() if is_gone and path not in self._present]
             if wanted != list(self._recorded):
-                await self._session.ledger.refresh()  # The record may be our successor's by now.
+                await self._ledger.refresh()  # The record may be our successor's by now.
                 self._recorded = dict.fromkeys(await deleted_files.write(remote, rank, wanted))
             self._unrecorded = {path: now for path, now in self._unrecorded.items() if news.get(path) != now}
 

@@ -7,18 +7,25 @@ from typing import Final, NoReturn
 from ckptsync.base.log import log
 from ckptsync.base.tasks import Pulse, race, together, wait_at_most
 from ckptsync.disk.glance import MOST_FILES, Glance
-from ckptsync.history.heartbeat import Verdict
+from ckptsync.format.verdict import Verdict, unsafe
+from ckptsync.history.heartbeat import Heart
+from ckptsync.history.repository import Repository
 from ckptsync.nodes.follower import Follower
+from ckptsync.nodes.node_0 import Lead
+from ckptsync.nodes.role import NodeRole
+from ckptsync.retention.policy import Policy
+from ckptsync.settings import Settings
 from ckptsync.sync.committer import Committer
 from ckptsync.sync.mender import Mender
 from ckptsync.sync.mirror import Mirror
 from ckptsync.sync.status import Standing
 from ckptsync.upload.admission import Intake
 from ckptsync.upload.pinner import Pinner
+from ckptsync.upload.reuse import Bases
 from ckptsync.upload.unfinished import Unfinished
 from ckptsync.workspace.index import signature
 from ckptsync.workspace.state import EpochRecord
-from ckptsync.workspace.workspace import Look, Session, Trainer
+from ckptsync.workspace.workspace import Look, Trainer, Workspace
 
 # However busy the trainer, scanning takes at most a fifth of a core.
 _REST_FACTOR: Final = 4
@@ -31,23 +38,39 @@ _SECONDS_BETWEEN_CACHE_WRITES: Final = 60.0
 
 class Coordinator:
     def __init__(
-        self, session: Session, record: EpochRecord, rescan: asyncio.Event, trainer: Callable[[], Trainer]
+        self,
+        repo: Repository,
+        workspace: Workspace,
+        settings: Settings,
+        record: EpochRecord,
+        rescan: asyncio.Event,
+        trainer: Callable[[], Trainer],
     ) -> None:
         """Anyone may set `rescan` to say that the disk has probably changed."""
-        self._session = session
-        self._world = session.world
+        self._repo = repo
+        self._workspace = workspace
+        self._settings = settings
+        self._world = repo.world
         self._rescan = rescan
         self._trainer = trainer
         self._changed = changed = Pulse()
-        self._intake = Intake(session, record, changed, rescan)
-        self._pinner = Pinner(session, self._intake, changed)
-        self._mirror = Mirror(session, changed, rescan)
-        self._unfinished = Unfinished(session)
-        part = Follower if session.group.rank else Committer
-        self._committer = part(session, self._intake, self._unfinished, changed)
-        republish = self._committer.republish if isinstance(self._committer, Committer) else None
-        self._mender = Mender(session, self._intake, republish)
-        self._standing = Standing(session, self._intake, self._mirror, self._mender)
+        self._intake = Intake(repo, workspace, settings, record, changed, rescan)
+        self._pinner = Pinner(workspace, self._intake, changed)
+        self._mirror = Mirror(repo, workspace, settings, changed, rescan)
+        self._unfinished = Unfinished(repo, workspace, settings)
+        bases = Bases(repo.ledger, repo.mover, workspace.group.rank, is_on=not settings.no_reuse)
+        self._lead = Lead(repo, workspace, settings, self._intake, changed) if workspace.group.share == "lead" else None
+        self._committer: Committer | None = None
+        self._role: NodeRole
+        if workspace.group.rank:
+            self._role = Follower(repo, workspace, settings, bases, self._intake, self._unfinished, changed)
+        else:
+            policy = Policy.of(settings)
+            self._role = self._committer = Committer(
+                repo, workspace, bases, policy, self._intake, self._unfinished, self._lead, changed
+            )
+        self._mender = Mender(repo, workspace, self._intake, self._committer.republish if self._committer else None)
+        self._standing = Standing(repo, workspace, self._intake, self._mirror, self._mender)
         self._look: Look | None = None
         self._catching_up = 0
         self._looks_before_drain: int | None = None
@@ -61,35 +84,39 @@ class Coordinator:
                 self._keep_looking(),
                 self._keep_tallying(),
                 self._pinner.keep_pinning(),
-                self._session.comparer.keep_comparing(self._rescan.set),
+                self._workspace.comparer.keep_comparing(self._rescan.set),
                 self._keep_writing(),
-                *([] if self._session.group.rank else [self._session.heart.keep_beating()]),
+                *(
+                    []
+                    if self._workspace.group.rank
+                    else [Heart(self._repo.ledger, self._settings.heartbeat).keep_beating()]
+                ),
             )
         finally:
             self._pinner.release_all()
             self._mirror.remember()
-            self._session.comparer.write()
+            self._workspace.comparer.write()
 
     async def flush(self) -> Verdict:
         """Make safe all that is finished now, or that is being saved now and ends soon."""
-        await self._catch_up(self._session.settings.drain_timeout + self._session.settings.settle)
+        await self._catch_up(self._settings.drain_timeout + self._workspace.settle)
         await self._check_stored()
         return self.verdict(everything=False)
 
     async def sync(self) -> None:
-        self._committer.expect_no_more()
-        await self._catch_up(self._session.settings.drain_timeout + self._session.settings.settle)
+        self._role.expect_no_more()
+        await self._catch_up(self._settings.drain_timeout + self._workspace.settle)
         await self._keep_unfinished()
         await self._check_stored()
 
     async def drain(self) -> None:
         """The caller bounds the time, so the steps come in the order of what it would cost to lose them."""
         self._looks_before_drain = self._intake.looks_begun
-        self._committer.drain()
-        await self._catch_up(self._session.settings.drain_timeout / 2)
+        self._role.drain()
+        await self._catch_up(self._settings.drain_timeout / 2)
         await self._keep_unfinished()
         if any(save.state == "settling" for save in self._intake.unfinished.values()):
-            await self._catch_up(self._session.settings.drain_timeout)
+            await self._catch_up(self._settings.drain_timeout)
         await self._check_stored()
         while True:
             await self._intake.fresh_look()
@@ -101,49 +128,50 @@ class Coordinator:
 
     async def close(self) -> None:
         """Tell the other nodes that nothing more will be committed."""
-        await self._committer.close()
+        if self._lead:
+            await self._lead.close()
 
     def verdict(self, *, everything: bool) -> Verdict:
         if self._look is None:
-            return Verdict(safe=False, lines=(f"NOT safe: stopped before {self._session.root} had been scanned",))
+            return Verdict.not_safe(f"stopped before {self._workspace.root} had been scanned")
         if everything and not self._is_drained:
             self._mirror.hurry()  # The drain may have been cut short before it had asked for them.
         self._standing.tally()
         verdict = self._standing.verdict(everything=everything, kept=self._unfinished.kept)
         if everything and (self._looks_before_drain is None or self._intake.looks_done <= self._looks_before_drain):
-            unseen = f"NOT safe: stopped before a last scan of {self._session.root}, which may hold a newer checkpoint"
-            return Verdict(safe=False, lines=(*verdict.lines, unseen))
+            unseen = f"stopped before a last scan of {self._workspace.root}, which may hold a newer checkpoint"
+            return Verdict.of([*verdict.findings, unsafe(unseen)])
         return verdict
 
     async def _keep_writing(self) -> None:
         await self._changed.until(lambda: self._look)
         assert self._look is not None
-        await self._committer.take_stock({signature(save, self._look.scan.nodes) for save in self._look.survey.saves})
-        await together(self._committer.keep_committing(), self._mirror.keep_mirroring(), self._mender.keep_checking())
+        await self._role.take_stock({signature(save, self._look.scan.nodes) for save in self._look.survey.saves})
+        await together(self._role.keep_committing(), self._mirror.keep_mirroring(), self._mender.keep_checking())
 
     async def _keep_looking(self) -> NoReturn:
         remembered_at = self._world.now()
         while True:
             self._rescan.clear()
             self._intake.looks_begun += 1
-            look = await self._session.look(trainer=self._trainer())
+            look = await self._workspace.look(trainer=self._trainer())
             await self._intake.update(look)
             self._mirror.update(look.scan, look.survey.loose)
             self._standing.saw(look)
             self._look, self._intake.looks_done = look, self._intake.looks_begun
-            if not self._session.progress.ready:
-                self._session.progress.ready = True
-                log.info("watching", writer_epoch=self._session.ledger.run.pointer.epoch)
+            if not self._repo.progress.ready:
+                self._repo.progress.ready = True
+                log.info("watching", writer_epoch=self._repo.ledger.run.pointer.epoch)
             self._changed.fire()
             now = self._world.now()
             if now - remembered_at > _SECONDS_BETWEEN_CACHE_WRITES:
                 remembered_at = now
                 self._mirror.remember()
-                self._session.comparer.write()
+                self._workspace.comparer.write()
             await asyncio.sleep(min(_LONGEST_REST, max(_SHORTEST_REST, _REST_FACTOR * (now - look.scan.at))))
             # Scans do nothing for loose files that are already on their way, and would slow thousands of them down.
             awaits_a_save = self._catching_up and (self._intake.unfinished or not self._intake.is_caught_up)
-            poll = min(self._session.settings.poll, _POLL_WHILE_AWAITED if awaits_a_save else float("inf"))
+            poll = min(self._settings.poll, _POLL_WHILE_AWAITED if awaits_a_save else float("inf"))
             due = min(now + poll, look.survey.recheck_at or float("inf"))
             await wait_at_most(due - self._world.now(), self._rescan.wait())
             if len(look.scan.nodes) > MOST_FILES and look.survey.recheck_at is None and not self._rescan.is_set():
@@ -156,7 +184,7 @@ class Coordinator:
             is_busy = self._catching_up or self._intake.unfinished or self._intake.backlog
             if is_busy or await self._world.offload(glance.finds_a_change):
                 return
-            await asyncio.sleep(self._session.settings.poll)
+            await asyncio.sleep(self._settings.poll)
 
     async def _keep_tallying(self) -> NoReturn:
         while True:
@@ -175,10 +203,10 @@ class Coordinator:
 
         self._catching_up += 1
         try:
-            self._session.comparer.doubt()
+            self._workspace.comparer.doubt()
             await self._intake.fresh_look()
-            while self._session.comparer.is_comparing:
-                await self._changed.until(lambda: not self._session.comparer.is_comparing)
+            while self._workspace.comparer.is_comparing:
+                await self._changed.until(lambda: not self._workspace.comparer.is_comparing)
                 await self._intake.fresh_look()
             self._intake.await_all(and_under_way=patience > 0)
             self._mirror.hurry()
@@ -194,16 +222,17 @@ class Coordinator:
     async def _check_stored(self) -> None:
         """Every way out comes through here: what was committed long ago may have been deleted since."""
         await self._tidy_up()
-        listed = self._session.ledger.run.by_id.keys()
-        if await self._mender.check_now() or listed - self._session.ledger.run.by_id.keys():
-            await self._catch_up(self._session.settings.drain_timeout)
+        listed = self._repo.ledger.run.by_id.keys()
+        if await self._mender.check_now() or listed - self._repo.ledger.run.by_id.keys():
+            await self._catch_up(self._settings.drain_timeout)
         self._changed.fire()
         await self._tidy_up()
 
     async def _tidy_up(self) -> None:
-        await self._changed.until(lambda: self._committer.is_idle)
+        await self._changed.until(lambda: self._role.is_idle)
 
     async def _keep_unfinished(self) -> None:
         assert self._look is not None
-        self._committer.stop_guessing()
+        if self._committer:
+            self._committer.stop_guessing()
         await self._unfinished.keep(self._look)

@@ -14,41 +14,46 @@ from ckptsync.format import keys
 from ckptsync.format.labels import Label
 from ckptsync.format.manifest import Manifest, Member
 from ckptsync.format.pointer import Entry
+from ckptsync.format.verdict import Finding, unsafe
 from ckptsync.history import pending_work
 from ckptsync.history.audit import absent_of, still_missing
 from ckptsync.history.choose import with_linked
+from ckptsync.history.repository import Repository
 from ckptsync.stores.base import Conflict, Expect, Metadata, NotFound
 from ckptsync.transfer.jobs import Source, SourceChanged
 from ckptsync.transfer.journal import Journal
 from ckptsync.transfer.mover import Upload
 from ckptsync.upload.admission import Intake
-from ckptsync.workspace.workspace import Session
+from ckptsync.workspace.workspace import Workspace
 
 _SECONDS_BETWEEN_CHECKS: Final = 60.0
 _PATIENCE_AT_THE_END: Final = 5.0
 
 
 class Mender:
-    def __init__(self, session: Session, intake: Intake, republish: Callable[[Entry], None] | None) -> None:
+    def __init__(
+        self, repo: Repository, workspace: Workspace, intake: Intake, republish: Callable[[Entry], None] | None
+    ) -> None:
         """Only node 0 can `republish`."""
-        self._session = session
-        self._remote = session.remote
-        self._ledger = session.ledger
+        self._repo = repo
+        self._workspace = workspace
+        self._remote = repo.remote
+        self._ledger = repo.ledger
         self._intake = intake
         self._republish = republish
         self._turn = asyncio.Lock()
         self._has_found_damage = False
-        self._damage: tuple[str, float, list[str]] | None = None
+        self._damage: tuple[str, float, list[Finding]] | None = None
 
     @property
-    def damage(self) -> tuple[float, list[str]] | None:
+    def damage(self) -> tuple[float, list[Finding]] | None:
         """Since when, and what, of the latest checkpoint could not be mended."""
         latest = self._ledger.run.latest
         return self._damage[1:] if self._damage and latest and latest.id == self._damage[0] else None
 
     async def keep_checking(self) -> NoReturn:
         while True:
-            await asyncio.sleep(self._session.group.pace(_SECONDS_BETWEEN_CHECKS, 1))
+            await asyncio.sleep(self._workspace.group.pace(_SECONDS_BETWEEN_CHECKS, 1))
             await self._check()
 
     async def check_now(self) -> bool:
@@ -70,7 +75,7 @@ class Mender:
             run = await self._ledger.refresh()
             if run is None or run.latest is None:
                 return
-            began, flaws = self._session.world.now(), []
+            began, flaws = self._repo.world.now(), []
             for entry in await with_linked(self._remote, run, [run.latest]):
                 found = await self._mend(entry) + [
                     f"it links to {shown(path)}, which is not stored"
@@ -78,15 +83,19 @@ class Mender:
                     if path not in run.owners and not self._intake.is_waiting(path)
                 ]
                 if found and await self._ledger.still_lists(entry):
-                    flaws += [f"checkpoint {shown(entry.path)}: {flaw}" for flaw in found]
+                    flaws += [unsafe(flaw, entry.path, "checkpoint") for flaw in found]
             since, known = self.damage or (began, [])
             for flaw in (flaw for flaw in flaws if flaw not in known):
-                log.error("a stored checkpoint is damaged, and cannot be mended from this disk", cause=flaw)
+                log.error(
+                    "a stored checkpoint is damaged, and cannot be mended from this disk",
+                    checkpoint=flaw.path,
+                    cause=flaw.cause,
+                )
             self._damage = (run.latest.id, since, flaws) if flaws else None
 
     async def _mend(self, entry: Entry) -> list[str]:
         """Gives what is still wrong."""
-        is_node_0 = self._session.group.rank == 0
+        is_node_0 = self._workspace.group.rank == 0
         try:
             manifest = await self._ledger.manifest(entry) if is_node_0 else await self._own_part(entry)
             if manifest is None:
@@ -114,7 +123,7 @@ class Mender:
 
     async def _own_part(self, entry: Entry) -> Manifest | None:
         """Were all nodes to read the manifest, the bytes would grow with their square."""
-        files = await self._session.comparer.files(entry.id)
+        files = await self._workspace.comparer.files(entry.id)
         return (
             Manifest.model_construct(id=entry.id, path=entry.path, step=None, layout="", evidence="", files=files)
             if files
@@ -134,16 +143,16 @@ class Mender:
 
     async def _send_again(self, entry: Entry, member: Member) -> bool:
         """To its home, which no other save can be using, and only if it still has the manifest's hashes."""
-        session, scan = self._session, self._intake.scan
+        scan = self._intake.scan
         node = scan.nodes.get(member.path) if scan else None
         if node is None or (node.kind, node.size) != ("file", member.size):
             return False
         home = keys.home(entry.id, member.node, member.plain_key)
-        source = Source(f"{session.root}/{member.path}", node.stamp_on_disk)
+        source = Source(f"{self._workspace.root}/{member.path}", node.stamp_on_disk)
         upload = Upload(source, home, Expect.ANYTHING, _label(entry, member), member.sha256)
         try:
             async with pending_work.covering(self._remote, home, member.size):
-                await session.mover.send(upload, Journal(session.world.disk))
+                await self._repo.mover.send(upload, Journal(self._repo.world.disk))
         except (SourceChanged, OSError):
             return False
         log.error("an object was deleted from the destination, and has been sent again", path=member.path)

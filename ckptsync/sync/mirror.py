@@ -14,11 +14,13 @@ from ckptsync.disk.scan import Node, Scan
 from ckptsync.errors import cause_of
 from ckptsync.format.blocks import MAX_FILE_SIZE
 from ckptsync.format.documents import Document
+from ckptsync.history.repository import Repository
+from ckptsync.settings import Settings
 from ckptsync.stores.base import Conflict, KeyRefused, NotFound
 from ckptsync.sync.deletions import Deletions, Witness
 from ckptsync.transfer.jobs import SourceChanged
 from ckptsync.upload.loose_store import LooseStore
-from ckptsync.workspace.workspace import Session
+from ckptsync.workspace.workspace import Workspace
 
 _QUIET_BEFORE_SENDING: Final = 0.5
 _PAUSE_AFTER_TROUBLE: Final = 30.0
@@ -56,23 +58,27 @@ class Change:
 
 
 class Mirror:
-    def __init__(self, session: Session, changed: Pulse, rescan: asyncio.Event) -> None:
-        self._session = session
-        self._world = session.world
+    def __init__(
+        self, repo: Repository, workspace: Workspace, settings: Settings, changed: Pulse, rescan: asyncio.Event
+    ) -> None:
+        self._repo = repo
+        self._workspace = workspace
+        self._settings = settings
+        self._world = repo.world
         self._changed = changed
         self._rescan = rescan
         self._due: asyncio.Queue[str] = asyncio.Queue()
         self._reschedule = asyncio.Event()
         self._rests_until: dict[str, float] = {}
-        self.store = LooseStore(session)
+        self.store = LooseStore(repo, workspace, settings)
         self.changes: dict[str, Change] = {}
-        pointer = session.ledger.run.pointer
+        pointer = repo.ledger.run.pointer
         self._tenure = _Sent(run=pointer.run, epoch=pointer.epoch)
-        cached = session.state.load("loose", _Sent)
+        cached = workspace.state.load("loose", _Sent)
         if cached is None or (cached.run, cached.epoch) != (pointer.run, pointer.epoch):
             cached = self._tenure
         self._sent = dict(cached.files)
-        self._deletions = Deletions(session, cached.witnesses)
+        self._deletions = Deletions(repo.ledger, workspace.group, cached.witnesses)
         self._deletions_awaited = asyncio.Event()
         self._is_recording_awaited = False
         self._seen: dict[str, Node] = {}
@@ -115,16 +121,18 @@ class Mirror:
 
     def remember(self) -> None:
         if not self._is_remembered:
-            self._session.state.cache("loose", self._tenure.but(files=self._sent, witnesses=self._deletions.witnesses))
+            self._workspace.state.cache(
+                "loose", self._tenure.but(files=self._sent, witnesses=self._deletions.witnesses)
+            )
         self._is_remembered = True
 
     async def keep_mirroring(self) -> None:
-        senders = (self._send_due() for _ in range(self._session.link.slots))
+        senders = (self._send_due() for _ in range(self._repo.link.slots))
         await together(self._schedule(), self._keep_recording_deletions(), *senders)
 
     async def _keep_recording_deletions(self) -> NoReturn:
         while True:
-            pause = max(_LEAST_BETWEEN_RECORDS, self._session.settings.loose_interval)
+            pause = max(_LEAST_BETWEEN_RECORDS, self._settings.loose_interval)
             await wait_at_most(pause, self._deletions_awaited.wait())
             self._is_recording_awaited = self._deletions_awaited.is_set()
             self._deletions_awaited.clear()
@@ -152,7 +160,7 @@ class Mirror:
     def _due_at(self, path: str, change: Change) -> float:
         if change.is_awaited:
             return change.not_before
-        settings = self._session.settings
+        settings = self._settings
         # A directory is empty for a moment before most saves.
         quiet = settings.settle if change.node.kind == "dir" else _QUIET_BEFORE_SENDING
         due = min(change.node.changed_at + quiet, change.since + max(quiet, settings.loose_interval))
@@ -188,9 +196,7 @@ class Mirror:
             return
         now = self._world.now()
         self._sent[path], self._is_remembered = _version(node), False
-        self._rests_until[path] = now + max(
-            self._session.settings.loose_interval, min(_REST_FACTOR * (now - began), 300)
-        )
+        self._rests_until[path] = now + max(self._settings.loose_interval, min(_REST_FACTOR * (now - began), 300))
         change.trouble, change.since, change.spoiled_tries = None, began, 0
         if node.target is not None:
             await self._world.offload(lambda: self._warn_if_it_leads_out(path))
@@ -201,7 +207,7 @@ class Mirror:
 
     def _warn_if_it_leads_out(self, link: str) -> None:
         """`checkpoints -> /scratch/me` is common, and its owner may think that what is there is safe."""
-        root, disk = self._session.root, self._world.disk
+        root, disk = self._workspace.root, self._world.disk
         place = disk.real_path(f"{root}/{link}")
         with suppress(OSError):
             if not f"{place}/".startswith(f"{root}/") and (found := disk.node(place)) and found.kind == "dir":

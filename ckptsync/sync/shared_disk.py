@@ -9,36 +9,37 @@ from typing import Final, NoReturn
 from ckptsync.base.log import log
 from ckptsync.base.paths import shown
 from ckptsync.base.tasks import race, together
-from ckptsync.history.heartbeat import Heartbeat, Verdict, last_of
+from ckptsync.format.verdict import Finding, Verdict, unsafe
+from ckptsync.history.heartbeat import Heartbeat, last_of
+from ckptsync.history.repository import Repository
 from ckptsync.nodes import relay
+from ckptsync.settings import NodeSettings
 from ckptsync.sync.loop import Coordinator
-from ckptsync.workspace.workspace import Session
+from ckptsync.workspace.workspace import Workspace
 
 HANDED_OVER: Final = Verdict(safe=True, lines=("resumed; no watcher has started since",))
 """The last word of a `resume`, which says nothing of any later save."""
 
 
-def _not_safe(*causes: str) -> Verdict:
-    return Verdict(safe=False, lines=tuple(f"NOT safe: {cause}" for cause in causes))
-
-
 class Passenger:
-    def __init__(self, session: Session, own: Coordinator | None) -> None:
+    def __init__(self, repo: Repository, workspace: Workspace, settings: NodeSettings, own: Coordinator | None) -> None:
         """`own` stores the loose files of a node that has a disk of its own."""
-        self._session = session
-        self._world = session.world
+        self._repo = repo
+        self._workspace = workspace
+        self._settings = settings
+        self._world = repo.world
         self._own = own
-        self._began = self._heard_at = session.world.now()
+        self._began = self._heard_at = repo.world.now()
         self._first: Heartbeat | None = None
         """The beat that was there before we were."""
         self._beat: Heartbeat | None = None
-        self._has_listened = session.state.has_joined
-        self._at_exit = _not_safe("node 0 has not said that the checkpoints are stored")
+        self._has_listened = workspace.state.has_joined
+        self._at_exit = Verdict.not_safe("node 0 has not said that the checkpoints are stored")
 
     async def work(self) -> None:
         if self._own:
             await together(self._own.work(), self._keep_listening())
-        self._session.progress.ready = True
+        self._repo.progress.ready = True
         log.info("watching is left to node 0, which has the same run directory")
         await self._keep_listening()
 
@@ -62,12 +63,14 @@ class Passenger:
         self._at_exit = await self._ask(is_leaving=True)
 
     async def _ask(self, *, is_leaving: bool) -> Verdict:
-        verdict: Verdict = await race(relay.ask(self._session), self._until_node_0_is_gone(is_leaving))
+        verdict: Verdict = await race(
+            relay.ask(self._repo, self._workspace.group, self._settings), self._until_node_0_is_gone(is_leaving)
+        )
         return verdict
 
     async def _until_node_0_is_gone(self, is_leaving: bool) -> Verdict:
         """Its last word stands for the end of a job, but not for a flush: nobody is storing the trainer's saves."""
-        session, timeout = self._session, self._session.settings.node_timeout
+        timeout = self._settings.node_timeout
         while True:
             await self._listen()
             is_silent = self._world.now() - self._heard_at > timeout
@@ -76,46 +79,46 @@ class Passenger:
                 # What an earlier process of node 0 said as it left is no news of the one that may be starting.
                 is_news = beat != self._first or (is_silent and beat.at > self._began - timeout)
                 if is_news and not is_leaving:
-                    return _not_safe("node 0, which stores the checkpoints, has stopped; start it again")
+                    return Verdict.not_safe("node 0, which stores the checkpoints, has stopped; start it again")
                 if is_news:
                     return _joined(beat.verdict, await self._saved_since())
             if is_silent:
-                return _not_safe(f"node 0, which stores the checkpoints, has been silent for {timeout:g} s; start it")
-            await asyncio.sleep(session.group.pace(min(session.settings.heartbeat, 0.5), 100))
+                return Verdict.not_safe(
+                    f"node 0, which stores the checkpoints, has been silent for {timeout:g} s; start it"
+                )
+            await asyncio.sleep(self._workspace.group.pace(min(self._settings.heartbeat, 0.5), 100))
 
     async def _saved_since(self) -> Verdict | None:
         """Node 0 has left, and the trainer may have saved again. The directory is judged as node 0 would."""
         if self._own:
             return None
-        ours = self._session
-        session = Session(ours.remote, ours.root, ours.state, ours.settings.model_copy(update={"node_rank": 0}))
-        session.regroup(ours.group.sharing)
-        await session.ledger.refresh()
-        look, run = await session.look(), session.ledger.run
+        await self._repo.ledger.refresh()
+        as_node_0, run = self._workspace.as_node_0(), self._repo.ledger.run
+        look = await as_node_0.look()
         newest_ns = max((entry.finished_ns for entry in run.entries), default=0)
         late = [
-            f"checkpoint {shown(save.path)}: node 0 stopped without it; run `ckptsync sync` there"
+            unsafe("node 0 stopped without it; run `ckptsync sync` there", save.path, "checkpoint")
             for save in look.survey.saves
             if save.state in ("finished", "settling")
             and (save.finished_ns > newest_ns or run.is_fresh_name(save.path, save.series, save.step))
-            and not session.catalog.entry_of(save, look.scan)
+            and not as_node_0.catalog.entry_of(save, look.scan)
         ]
-        return _not_safe(*late) if late else None
+        return Verdict.of(late)
 
     async def _keep_listening(self) -> NoReturn:
         while True:
             await self._listen()
-            await asyncio.sleep(self._session.group.pace(self._session.settings.heartbeat, 40))
+            await asyncio.sleep(self._workspace.group.pace(self._settings.heartbeat, 40))
 
     async def _listen(self) -> None:
-        session, progress = self._session, self._session.progress
-        beat, now = await last_of(session.remote, session.ledger.run.pointer), self._world.now()
+        progress = self._repo.progress
+        beat, now = await last_of(self._repo.remote, self._repo.ledger.run.pointer), self._world.now()
         if not self._has_listened:
             self._has_listened, self._first = True, beat
         if beat and beat != self._beat:
             self._heard_at = now
         self._beat = beat or self._beat
-        is_silent = now - self._heard_at > session.settings.node_timeout
+        is_silent = now - self._heard_at > self._settings.node_timeout
         progress.missing_nodes = (0,) if is_silent else ()
         if self._own:
             return
@@ -127,8 +130,10 @@ class Passenger:
 
 
 def _joined(node_0: Verdict, own: Verdict | None) -> Verdict:
-    lines = [line if line.isprintable() else shown(line) for line in node_0.lines]
-    if not node_0.safe and not any(line.startswith("NOT safe") for line in lines):
-        lines = [f"NOT safe: node 0 says: {' '.join(lines)}"]
-    lines += [line for line in (own.lines if own else ()) if line.startswith(("NOT safe", "unfinished"))]
-    return Verdict(safe=node_0.safe and (own is None or own.safe), lines=tuple(lines))
+    findings = [each.but(cause=shown(each.cause)) for each in node_0.findings]
+    if not findings:
+        said = f"node 0 says: {shown(' '.join(node_0.lines))}"
+        findings = [Finding(state="remark" if node_0.safe else "unsafe", cause=said)]
+    return Verdict.of(
+        [*findings, *(each for each in (own.findings if own else ()) if each.state in ("unsafe", "unfinished"))]
+    )

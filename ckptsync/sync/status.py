@@ -4,22 +4,23 @@ from collections.abc import Collection, Iterator
 
 from ckptsync.base.log import log
 from ckptsync.base.paths import shown
-from ckptsync.history.heartbeat import Verdict
+from ckptsync.format.verdict import Finding, Verdict, unsafe
 from ckptsync.history.ordering import Setback
+from ckptsync.history.repository import Repository
 from ckptsync.sync.mender import Mender
 from ckptsync.sync.mirror import Mirror
 from ckptsync.upload.admission import Intake, last_change
 from ckptsync.upload.backlog import Waiting, is_ahead
 from ckptsync.workspace.group import named
-from ckptsync.workspace.workspace import Look, Session
+from ckptsync.workspace.workspace import Look, Workspace
 
-_MOST_NAMED = 10
 _STUCK_AFTER = 60.0
 
 
 class Standing:
-    def __init__(self, session: Session, intake: Intake, mirror: Mirror, mender: Mender) -> None:
-        self._session = session
+    def __init__(self, repo: Repository, workspace: Workspace, intake: Intake, mirror: Mirror, mender: Mender) -> None:
+        self._repo = repo
+        self._workspace = workspace
         self._intake = intake
         self._mirror = mirror
         self._mender = mender
@@ -36,21 +37,21 @@ class Standing:
             if path not in self._unreadable:
                 log.error("a directory is NOT safe", path=path, cause=cause)
         self._unreadable = {path: (self._unreadable.get(path, (scan.at,))[0], cause) for path, cause in causes.items()}
-        patience = max(_STUCK_AFTER, 2 * self._session.settings.settle)
+        patience = max(_STUCK_AFTER, 2 * self._workspace.settle)
         stuck = {path for path, save in unfinished.items() if scan.at - last_change(save, scan) > patience}
         for path in sorted(stuck - self._stuck - causes.keys()):
             log.warning("a checkpoint stays unfinished", checkpoint=path, cause=unfinished[path].reason)
         self._stuck = stuck
         for path, save in unfinished.items():
             # One that is being written does not count yet. One that lies there, or is rewritten for ever, does.
-            is_at_rest = save.state == "settling" or scan.at - last_change(save, scan) > self._session.settings.settle
+            is_at_rest = save.state == "settling" or scan.at - last_change(save, scan) > self._workspace.settle
             if is_at_rest and save.finished_ns > self._latest_ns() and any(scan.nodes[p].size for p in save.files):
                 self._unproven.setdefault(path, last_change(save, scan))
         finished = [save for save in look.survey.saves if save.state == "finished"]
         for save in finished:
             self._unproven.pop(save.path, None)
         newest = max(self._intake.backlog, key=lambda each: (each.save.role == "resume", each.rank), default=None)
-        latest = self._session.ledger.run.latest
+        latest = self._repo.ledger.run.latest
         if newest and (
             latest is None or (newest.save.role == "resume", newest.rank) > (latest.role == "resume", latest.rank)
         ):
@@ -59,17 +60,17 @@ class Standing:
             self._newest_step = latest.step
 
     def _latest_ns(self) -> int:
-        latest = self._session.ledger.run.latest
+        latest = self._repo.ledger.run.latest
         return latest.finished_ns if latest else 0
 
     def _setback(self) -> Setback | None:
         behind = (
             Setback(each.save.path, each.save.step or 0, each.behind) for each in self._intake.backlog if each.behind
         )
-        return next(behind, None) or Setback.of(self._session.ledger.run)
+        return next(behind, None) or Setback.of(self._repo.ledger.run)
 
     def tally(self) -> None:
-        progress, run = self._session.progress, self._session.ledger.run
+        progress, run = self._repo.progress, self._repo.ledger.run
         backlog, changes = list(self._intake.backlog), list(self._mirror.changes.values())
         since = [waiting.seen_at for waiting in backlog] + [change.since for change in changes]
         since += [at for at, _ in self._unreadable.values()]
@@ -91,44 +92,39 @@ class Standing:
 
     def verdict(self, *, everything: bool, kept: Collection[str] = ()) -> Verdict:
         """Of all that is on disk, or only of what was awaited. `kept` are the unfinished saves that were stored."""
-        run, where = self._session.ledger.run, self._session.remote.location
+        return Verdict.of([*self._stored(kept), *self._unsafe(everything)])
+
+    def _stored(self, kept: Collection[str]) -> Iterator[Finding]:
+        run, where = self._repo.ledger.run, self._repo.remote.location
         if run.latest is None:
-            lines = [f"no checkpoint yet in {where}"]
+            yield Finding(state="remark", cause=f"no checkpoint yet in {where}")
         else:
-            step = "" if run.latest.step is None else f" (step {run.latest.step})"
-            lines = [f"safe: {shown(run.latest.path)}{step} is the latest checkpoint in {where}"]
+            step = "" if run.latest.step is None else f"(step {run.latest.step}) "
+            yield Finding(state="safe", path=run.latest.path, cause=f"{step}is the latest checkpoint in {where}")
         if setback := self._setback():
-            lines.append(str(setback))
+            yield Finding(state="remark", cause=str(setback))
         for path, save in self._intake.unfinished.items():
             if save.state != "unreadable":
                 fate = f"its files are kept under _epochs/{run.pointer.epoch}/" if path in kept else "not stored"
-                lines.append(f"unfinished: {shown(path)} ({shown(save.reason)}); {fate}")
-        unsafe = [f"NOT safe: {line}" for line in self._unsafe(everything)]
-        return Verdict(safe=not unsafe, lines=(*_abridged(lines), *_abridged(unsafe)))
+                yield Finding(state="unfinished", path=path, cause=f"({shown(save.reason)}); {fate}")
 
     def _what_it_lacks(self, waiting: Waiting) -> str:
-        session = self._session
-        if session.progress.missing_nodes:
-            return f"it waits for {named(session.progress.missing_nodes)}"
-        return "node 0 has not committed it" if session.group.rank else "not yet uploaded"
+        if self._repo.progress.missing_nodes:
+            return f"it waits for {named(self._repo.progress.missing_nodes)}"
+        return "node 0 has not committed it" if self._workspace.group.rank else "not yet uploaded"
 
-    def _unsafe(self, everything: bool) -> Iterator[str]:
+    def _unsafe(self, everything: bool) -> Iterator[Finding]:
         for waiting in sorted(self._intake.backlog, key=lambda each: each.rank, reverse=True):
             if everything or waiting.is_awaited:
-                yield f"checkpoint {shown(waiting.save.path)}: {waiting.trouble or self._what_it_lacks(waiting)}"
+                yield unsafe(waiting.trouble or self._what_it_lacks(waiting), waiting.save.path, "checkpoint")
         for lost, cause in self._intake.lost.values():
-            if is_ahead(lost, self._session.ledger.run) and (everything or lost.is_awaited):
-                yield f"checkpoint {shown(lost.save.path)}: {cause}"
+            if is_ahead(lost, self._repo.ledger.run) and (everything or lost.is_awaited):
+                yield unsafe(cause, lost.save.path, "checkpoint")
         yield from self._mender.damage[1] if self._mender.damage else ()
-        if self._session.comparer.is_comparing:
-            yield "files whose times have changed are not yet known to have the stored bytes"
+        if self._workspace.comparer.is_comparing:
+            yield unsafe("files whose times have changed are not yet known to have the stored bytes")
         for path, (_, cause) in self._unreadable.items():
-            yield f"{shown(path)}: {cause}"
+            yield unsafe(cause, path)
         for path, change in self._mirror.changes.items():
             if change.is_awaited or change.trouble:
-                yield f"file {shown(path)}: {change.trouble or 'not yet uploaded'}"
-
-
-def _abridged(lines: list[str]) -> list[str]:
-    rest = len(lines) - _MOST_NAMED
-    return lines if rest <= 1 else [*lines[:_MOST_NAMED], f"{lines[-1].partition(':')[0]}: {rest} more"]
+                yield unsafe(change.trouble or "not yet uploaded", path, "file")

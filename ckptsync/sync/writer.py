@@ -9,20 +9,23 @@ from ckptsync.base.log import log
 from ckptsync.base.tasks import race, together, wait_at_most
 from ckptsync.disk.full import is_full, no_room
 from ckptsync.errors import CkptsyncError, NotOurs
+from ckptsync.format.verdict import Verdict
 from ckptsync.history.choose import Ask
-from ckptsync.history.heartbeat import Verdict
+from ckptsync.history.heartbeat import Heart
 from ckptsync.history.nested_runs import require_own_place
 from ckptsync.history.ordering import Setback
 from ckptsync.history.pointer_store import PointerLost
 from ckptsync.history.repair import repair
+from ckptsync.history.repository import Repository
 from ckptsync.nodes import relay
 from ckptsync.nodes.joining import group_ended, hear_knock
 from ckptsync.resume.ownership import become_writer
 from ckptsync.resume.restart import is_job_running
 from ckptsync.resume.takeover import ResumePoint, resume
+from ckptsync.settings import Settings
 from ckptsync.sync.loop import Coordinator
 from ckptsync.sync.shared_disk import HANDED_OVER, Passenger
-from ckptsync.workspace.workspace import Session, Trainer
+from ckptsync.workspace.workspace import Trainer, Workspace
 
 _TIME_FOR_LAST_WORD: Final = 2.0
 
@@ -32,8 +35,10 @@ Writer = Coordinator | Passenger
 class Life:
     """Good for one `resume` and then one `watch` or `sync`. A session may have several lives, one after another."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, repo: Repository, workspace: Workspace, settings: Settings) -> None:
+        self.repo = repo
+        self.workspace = workspace
+        self.settings = settings
         self.rescan = asyncio.Event()
         """Anyone may set it, to say that the disk has probably changed."""
         self.is_writer = asyncio.Event()
@@ -53,12 +58,12 @@ class Life:
         async def restore() -> ResumePoint | None:
             await self._probe()
             try:
-                return await resume(self.session, ask)
+                return await resume(self.repo, self.workspace, self.settings, ask)
             except OSError as error:
                 if not is_full(error):
                     raise
                 raise CkptsyncError(
-                    f"cannot resume: {no_room(error, f'{self.session.root} or its state')}. "
+                    f"cannot resume: {no_room(error, f'{self.workspace.root} or its state')}. "
                     "`ckptsync sync` needs no room, and stores what is there"
                 ) from error
 
@@ -69,13 +74,13 @@ class Life:
         try:
             point: ResumePoint | None = await race(restore(), interrupted())
         except CkptsyncError as error:
-            await self._say_last_word(Verdict(safe=False, lines=(f"failed to resume: {error}",)))
+            await self._say_last_word(Verdict.failed(f"failed to resume: {error}"))
             raise
         if point is None:
             log.info("nothing to resume: this is a first start")
         else:
             log.info("ready to resume", checkpoint=point.path, step=point.step)
-        if setback := Setback.of(self.session.ledger.run):
+        if setback := Setback.of(self.repo.ledger.run):
             log.warning(str(setback))
         return point
 
@@ -84,7 +89,7 @@ class Life:
 
         async def is_running() -> bool:
             await self._probe()
-            return await is_job_running(self.session)
+            return await is_job_running(self.repo, self.workspace, self.settings)
 
         async def stopped() -> None:
             await self.stopping.wait()
@@ -102,7 +107,7 @@ class Life:
         """Until `stop`, and then for as long as the drain takes."""
 
         async def outlast_refusals(coordinator: Writer) -> None:
-            self.session.remote.outlasts_refusals = True
+            self.repo.remote.outlasts_refusals = True
             await asyncio.Future()
 
         return await self._write(outlast_refusals)
@@ -120,51 +125,56 @@ class Life:
         return "succeeded" if self._trainer_succeeded else "unknown"
 
     async def _probe(self) -> None:
-        await self.session.remote.retrying("probe", self.session.world.probe)
-        await require_own_place(self.session.ledger)
+        await self.repo.remote.retrying("probe", self.repo.world.probe)
+        await require_own_place(self.repo.ledger)
 
     async def _mend_pointer(self) -> None:
         """A directory that has written the run has its state to go by. Anyone else must ask for a repair."""
-        record = self.session.state.record()
+        record = self.workspace.state.record()
         try:
-            await self.session.ledger.refresh()
+            await self.repo.ledger.refresh()
         except PointerLost:
-            if record is None or record.run is None or self.session.group.nodes > 1:
+            if record is None or record.run is None or self.workspace.group.nodes > 1:
                 raise
-            await repair(self.session.ledger)
+            await repair(self.repo.ledger)
 
     async def _write(self, task: Callable[[Writer], Awaitable[None]]) -> Verdict:
-        session = self.session
         # Until the first scan nothing is known to be safe, and a store that is down from the start must show.
-        session.progress.unsafe_since = session.world.now()
+        self.repo.progress.unsafe_since = self.repo.world.now()
         try:
             await race(self._work(task), self._run_out_of_time())
         except NotOurs:
             raise
         except CkptsyncError as error:
-            await self._say_last_word(Verdict(safe=False, lines=(f"failed: {error}",)))
+            await self._say_last_word(Verdict.failed(f"failed: {error}"))
             raise
         finally:
-            session.remote.outlasts_refusals = False
+            self.repo.remote.outlasts_refusals = False
         if self._coordinator is None:
-            cause = session.progress.store_trouble or "it had not yet been opened"
-            return Verdict(safe=False, lines=(f"NOT safe: nothing has reached {session.remote.location}: {cause}",))
+            cause = self.repo.progress.store_trouble or "it had not yet been opened"
+            return Verdict.not_safe(f"nothing has reached {self.repo.remote.location}: {cause}")
         verdict = self._coordinator.verdict(everything=self.stopping.is_set())
         await self._say_last_word(verdict)
         if self._has_group_ended:
             for line in verdict.lines:
                 log.warning(line)
-            raise group_ended(session)
+            raise group_ended(self.repo.remote)
         return verdict
 
     async def _work(self, task: Callable[[Writer], Awaitable[None]]) -> None:
         await self._probe()
         await self._mend_pointer()
-        record = await become_writer(self.session, self.session.settings.take_over)
-        group = self.session.group
-        own = None if group.rank in group.sharing else Coordinator(self.session, record, self.rescan, self._trainer)
+        record = await become_writer(self.repo, self.workspace, self.settings, self.settings.take_over)
+        group = self.workspace.group
+        own = (
+            None
+            if group.rank in group.sharing
+            else Coordinator(self.repo, self.workspace, self.settings, record, self.rescan, self._trainer)
+        )
         has_a_part = group.rank == 0 or group.rank in group.others
-        self._coordinator = coordinator = own if own and has_a_part else Passenger(self.session, own)
+        self._coordinator = coordinator = (
+            own if own and has_a_part else Passenger(self.repo, self.workspace, self.settings, own)
+        )
         self.is_writer.set()
 
         async def until_drained() -> None:
@@ -174,26 +184,29 @@ class Life:
                 await draining.drain()
 
         has_passengers = group.rank == 0 and len(group.others) < group.nodes - 1
-        answering = [relay.keep_answering(self.session, self.flush)] if has_passengers else []
+        answering = [relay.keep_answering(self.repo.ledger, self.settings, self.flush)] if has_passengers else []
         await race(coordinator.work(), until_drained(), self._mind_the_group(), *answering)
 
     async def _mind_the_group(self) -> None:
         """What is under way may still commit, so the end of the group is a drain like any other."""
-        if self.session.group.nodes > 1:
-            await hear_knock(self.session)
+        if self.workspace.group.nodes > 1:
+            await hear_knock(self.repo.ledger, self.workspace.group, self.settings)
             self._has_group_ended = not self.stopping.is_set()
             self.stop()
         await asyncio.Future()
 
     async def _run_out_of_time(self) -> None:
         await self.stopping.wait()
-        timeout = self.session.settings.drain_timeout
+        timeout = self.settings.drain_timeout
         log.info("draining", timeout=timeout)
         await asyncio.sleep(timeout)
         log.warning("the drain ran out of time; --drain-timeout sets how much it has", timeout=timeout)
 
     async def _say_last_word(self, verdict: Verdict) -> None:
-        if self.session.ledger.nonce and self.session.ledger.found:
+        if self.repo.ledger.nonce and self.repo.ledger.found:
             closing = [self._coordinator.close()] if self._coordinator else []
             with suppress(CkptsyncError):
-                await wait_at_most(_TIME_FOR_LAST_WORD, together(self.session.heart.beat(verdict), *closing))
+                await wait_at_most(
+                    _TIME_FOR_LAST_WORD,
+                    together(Heart(self.repo.ledger, self.settings.heartbeat).beat(verdict), *closing),
+                )

@@ -4,12 +4,14 @@ import asyncio
 import hashlib
 import random
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Final, TypeVar
 
 from ckptsync.base.log import log
 from ckptsync.base.progress import Progress
 from ckptsync.errors import Damaged
+from ckptsync.format.documents import Document
 from ckptsync.stores.base import (
     DIGEST,
     Body,
@@ -33,6 +35,7 @@ from ckptsync.stores.spec import Location
 from ckptsync.transfer.runtime import Job, World
 
 T = TypeVar("T")
+Stored = TypeVar("Stored", bound=Document)
 
 # The store's answers, as against its failures.
 _ANSWERS: Final = {
@@ -85,6 +88,16 @@ class Remote:
             return await self.request("get", fetch)
         except NotFound:
             return None
+
+    async def load(self, kind: type[Stored], key: str, sha256: str | None = None) -> Stored | None:
+        fetched = await self.read(key, kind.size_limit, sha256)
+        return None if fetched is None else kind.decode(fetched.data, self.location.url(key))
+
+    async def load_message(self, kind: type[Stored], key: str) -> Stored | None:
+        """For a document that its writer keeps rewriting, so that damage is as good as silence."""
+        with suppress(Damaged):
+            return await self.load(kind, key)
+        return None
 
     async def write(self, key: str, data: bytes, condition: Condition, metadata: Metadata | None = None) -> Version:
         tagged = {**(metadata or {}), DIGEST: hashlib.sha256(data).hexdigest()}

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import pickle
 import signal
 import subprocess
@@ -10,10 +11,10 @@ import threading
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any, Final, TypeVar
 
 from ckptsync.base.log import log
-from ckptsync.daemon.priority import lower_priority
 from ckptsync.disk.files import Disk
 from ckptsync.stores.base import Transient
 from ckptsync.stores.s3.signing import FindAccess
@@ -24,6 +25,20 @@ from ckptsync.transfer.runtime import Job
 T = TypeVar("T")
 
 _SECONDS_BEFORE_A_SPARE_GOES: Final = 20.0
+
+
+def lower_priority(leader: "subprocess.Popen[bytes]", niceness: int) -> None:
+    """Of every thread of a process that leads a session. Its I/O priority follows."""
+    if leader.returncode is not None:
+        return
+    with suppress(OSError):
+        os.setpriority(os.PRIO_PGRP, leader.pid, max(niceness, os.getpriority(os.PRIO_PROCESS, leader.pid)))
+    # Outside a container, Linux may share the CPU between sessions first, whatever their threads' niceness.
+    with suppress(OSError):
+        try:
+            Path(f"/proc/{leader.pid}/autogroup").write_text(str(niceness))
+        except BlockingIOError:  # It takes ten such changes a second, from all but root.
+            asyncio.get_running_loop().call_later(0.1, lower_priority, leader, niceness)
 
 
 class _Worker:

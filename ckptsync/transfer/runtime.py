@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 
 from ckptsync.disk.files import Disk
 from ckptsync.stores.base import Store
+from ckptsync.stores.spec import Location
 
 T = TypeVar("T")
 
@@ -27,6 +28,9 @@ class World(Protocol):
 
     def token(self) -> str:
         """Hex digits that nobody has drawn before."""
+
+    def store_at(self, location: Location) -> Store:
+        """Another place, reached with the same settings."""
 
     async def probe(self) -> None:
         """Make one attempt at finding out that the store is fit to write to. It comes before the first job."""

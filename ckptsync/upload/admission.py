@@ -15,6 +15,8 @@ from ckptsync.errors import cause_of
 from ckptsync.format.pointer import Entry, Order, reach_of
 from ckptsync.format.run import Run
 from ckptsync.history.ordering import Placed, Setback, higher_than, lowest_first, place, placed
+from ckptsync.history.repository import Repository
+from ckptsync.settings import SyncSettings
 from ckptsync.transfer.jobs import Source
 from ckptsync.upload.backlog import Backlog, Waiting, is_ahead
 from ckptsync.upload.footprint import Footprint
@@ -22,7 +24,7 @@ from ckptsync.upload.pins import Pin, Pins
 from ckptsync.upload.timings import Timings
 from ckptsync.workspace.index import signature
 from ckptsync.workspace.state import EpochRecord
-from ckptsync.workspace.workspace import Look, Session
+from ckptsync.workspace.workspace import Look, Workspace
 
 _EXPLANATIONS: Final[dict[SkipReason, str]] = {
     "deleted": "it was deleted before it could be stored",
@@ -36,9 +38,19 @@ _CLOCK_STEPPED_BACK_NS: Final = 60 * 10**9
 
 
 class Intake:
-    def __init__(self, session: Session, record: EpochRecord, changed: Pulse, rescan: asyncio.Event) -> None:
-        self._session = session
-        self._world = session.world
+    def __init__(
+        self,
+        repo: Repository,
+        workspace: Workspace,
+        settings: SyncSettings,
+        record: EpochRecord,
+        changed: Pulse,
+        rescan: asyncio.Event,
+    ) -> None:
+        self._repo = repo
+        self._workspace = workspace
+        self._settings = settings
+        self._world = repo.world
         self._record = record
         self._changed = changed
         self._rescan = rescan
@@ -52,7 +64,7 @@ class Intake:
         self.looks_begun = self.looks_done = 0
         self._owed: set[str] = set()
         self.pins = Pins(
-            self._world.disk, session.root, session.state.pins, session.settings.pin_budget, session.comparer.own_links
+            self._world.disk, workspace.root, workspace.state.pins, settings.pin_budget, workspace.comparer.own_links
         )
         self._footprint = Footprint()
         self.backlog = Backlog()
@@ -70,14 +82,14 @@ class Intake:
 
     async def update(self, look: Look) -> None:
         budget = await self._world.offload(partial(self.pins.budget, self._returning(look)))
-        scan, on_disk, run = look.scan, set(), self._session.ledger.run
+        scan, on_disk, run = look.scan, set(), self._repo.ledger.run
         self._saves = look.survey.saves
         unfinished = {save.path: save for save in look.survey.saves if save.state != "finished"}
         for save in lowest_first(save for save in look.survey.saves if save.state == "finished"):
             # It may have been pruned in the moment since the look.
-            if self._session.catalog.is_pruned(save, scan, self._session.offered):
+            if self._workspace.catalog.is_pruned(save, scan, self._workspace.offered):
                 continue
-            if entry := self._session.catalog.entry_of(save, scan):
+            if entry := self._workspace.catalog.entry_of(save, scan):
                 self._note_late_pointers(save, entry)
             elif not self._is_done(save, name := signature(save, scan.nodes), run):
                 waiting = self.backlog.get(name) or self._admit(save, scan, name)
@@ -107,7 +119,7 @@ class Intake:
 
     def _is_done(self, save: Save, name: str, run: Run) -> bool:
         """Not if it has left the destination since: somebody deleted it, or a link has come to need it."""
-        if self._session.group.rank == 0 and save.path not in self._given_up and save.path not in run.owners:
+        if self._workspace.group.rank == 0 and save.path not in self._given_up and save.path not in run.owners:
             self._committed.pop(save.path, None)
         return name == self._committed.get(save.path)
 
@@ -116,10 +128,10 @@ class Intake:
 
     def store_again(self, entry: Entry) -> bool:
         """For a commit that is damaged. False if its files have left this disk."""
-        if self._scan is None or not self._session.catalog.is_unchanged(entry, self._scan):
+        if self._scan is None or not self._workspace.catalog.is_unchanged(entry, self._scan):
             return False
         log.error("a stored checkpoint is damaged; storing it again", checkpoint=entry.path)
-        self._session.catalog.forget(entry)
+        self._workspace.catalog.forget(entry)
         self._committed.pop(entry.path, None)
         self._rescan.set()
         return True
@@ -134,7 +146,7 @@ class Intake:
 
     def skipped_since(self) -> float | None:
         """When the oldest save was finished that was skipped, and that no commit has made up for."""
-        self._skipped = [each for each in self._skipped if is_ahead(each, self._session.ledger.run)]
+        self._skipped = [each for each in self._skipped if is_ahead(each, self._repo.ledger.run)]
         return min((each.seen_at for each in self._skipped), default=None)
 
     async def fresh_look(self) -> None:
@@ -144,9 +156,9 @@ class Intake:
         await self._changed.until(lambda: self.looks_done > begun)
 
     def offered(self, offered: Mapping[str, bool]) -> None:
-        if offered.items() - self._session.offered.items():
+        if offered.items() - self._workspace.offered.items():
             self._rescan.set()
-        self._session.offered = offered
+        self._workspace.offered = offered
 
     def sources(self, waiting: Waiting) -> Mapping[str, Source]:
         return waiting.pin.sources if waiting.pin else self.pins.unpinned(waiting.nodes)
@@ -160,7 +172,7 @@ class Intake:
 
     def is_reused(self, waiting: Waiting) -> bool:
         path = waiting.save.path
-        if path in self._session.ledger.run.owners or self.is_reused_name(path):
+        if path in self._repo.ledger.run.owners or self.is_reused_name(path):
             return True
         return any(o.save.path == path for o in self.backlog if o is not waiting)
 
@@ -224,17 +236,17 @@ class Intake:
         nodes = {path: scan.nodes[path] for path in save.files}
         waiting = Waiting(save, nodes, name, self._order_of(save, name, nodes, scan), scan.at, scan)
         self._note_setback(waiting)
-        waiting.is_awaited = save.series in self._owed and is_ahead(waiting, self._session.ledger.run)
+        waiting.is_awaited = save.series in self._owed and is_ahead(waiting, self._repo.ledger.run)
         if waiting.is_awaited:
             self._owed.discard(save.series)
-        self.timings.admitted(waiting, self._session.ledger.run, is_first_look=self._scan is None)
+        self.timings.admitted(waiting, self._repo.ledger.run, is_first_look=self._scan is None)
         self.backlog.add(waiting)
         return waiting
 
     def _order_of(self, save: Save, name: str, nodes: Mapping[str, Node], scan: Scan) -> Order:
         if name in self._record.inherited:
             return self._record.inherited[name]
-        run, reach = self._session.ledger.run, reach_of(save.path, save.step)
+        run, reach = self._repo.ledger.run, reach_of(save.path, save.step)
         queued = [each for each in self.backlog if each.save.series == save.series and each.save.role != "archive"]
         others = placed(run.live, save.series)
         others += [Placed(each.order, found) for each in queued if (found := reach_of(each.save.path, each.save.step))]
@@ -254,15 +266,17 @@ class Intake:
     def _is_copied(self, save: Save, nodes: Mapping[str, Node], queued: Collection[Waiting]) -> bool:
         """Whether it came hard on the heels of a higher step, with no time for a trainer to start again in between."""
         began = min((node.mtime_ns for node in nodes.values() if node.kind == "file"), default=save.finished_ns) / 1e9
-        head = self._session.ledger.run.heads.get(save.series)
+        head = self._repo.ledger.run.heads.get(save.series)
         ended = [each.save.finished_ns for each in queued if each.is_on_disk]
         ended += [head.finished_ns] if head and head.committed_at > began else []
-        return any(abs(began - finished_ns / 1e9) < self._session.settings.settle for finished_ns in ended)
+        return any(abs(began - finished_ns / 1e9) < self._workspace.settle for finished_ns in ended)
 
     def _note_setback(self, waiting: Waiting) -> None:
-        save, run = waiting.save, self._session.ledger.run
+        save, run = waiting.save, self._repo.ledger.run
         higher = (
-            None if self._session.group.rank or waiting.signature in self._record.inherited else higher_than(run, save)
+            None
+            if self._workspace.group.rank or waiting.signature in self._record.inherited
+            else higher_than(run, save)
         )
         # An older save that is only now being sent is no news.
         if higher and (waiting.rank > higher.rank or save.finished_ns > higher.committed_at * 1e9):
@@ -290,15 +304,13 @@ class Intake:
         assert self._scan is not None
         if save.state != "unfinished":
             return save.state == "settling"
-        return self._scan.at - last_change(save, self._scan) < self._session.settings.settle
+        return self._scan.at - last_change(save, self._scan) < self._workspace.settle
 
     def ration(self) -> None:
         """Give the pin budget to the saves that go first. One with no pin lasts as long as the trainer leaves it."""
         left, in_flight = self._budget, self.backlog.in_flight
         self.affordable = set()
-        for waiting in sorted(
-            self.backlog.by_priority(self._session.ledger.run), key=lambda each: each is not in_flight
-        ):
+        for waiting in sorted(self.backlog.by_priority(self._repo.ledger.run), key=lambda each: each is not in_flight):
             if waiting.size <= left:
                 left -= waiting.size
                 self.affordable.add(waiting)
@@ -306,7 +318,7 @@ class Intake:
                 self.unpin(waiting)
             if not (waiting.is_on_disk or waiting.pin or waiting.is_pinning or waiting is in_flight):
                 self.skip(waiting, self._why_gone(waiting))
-        self._session.progress.pinned_bytes = sum(waiting.size for waiting in self.backlog if waiting.pin)
+        self._repo.progress.pinned_bytes = sum(waiting.size for waiting in self.backlog if waiting.pin)
         self._changed.fire()
 
     def _why_gone(self, waiting: Waiting) -> SkipReason:
@@ -322,7 +334,7 @@ class Intake:
         self._skipped.append(waiting)
         if series not in self.lost or self.lost[series][0].rank < waiting.rank:
             self.lost[series] = (waiting, _EXPLANATIONS[reason])
-        if waiting.is_awaited and is_ahead(waiting, self._session.ledger.run):
+        if waiting.is_awaited and is_ahead(waiting, self._repo.ledger.run):
             successor = self.backlog.newest_of(series)
             if successor and successor.rank > waiting.rank:
                 successor.is_awaited = True
@@ -330,7 +342,7 @@ class Intake:
                 self._owed.add(series)
 
     def _count_skip(self, path: str, reason: SkipReason) -> None:
-        self._session.progress.skipped[reason] += 1
+        self._repo.progress.skipped[reason] += 1
         log.warning("skipped a checkpoint", checkpoint=path, reason=reason, cause=_EXPLANATIONS[reason])
 
     def _remove(self, waiting: Waiting, *, committed: bool = False) -> None:

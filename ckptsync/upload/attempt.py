@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -22,14 +22,16 @@ from ckptsync.history import pending_work
 from ckptsync.history.evaluators import MOST_METRIC_BYTES
 from ckptsync.history.pending_work import Note, NotedSave
 from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.repository import Repository
 from ckptsync.stores.base import MIN_PART_SIZE, Conflict, Expect, KeyRefused, StoreError
 from ckptsync.transfer.jobs import Source
 from ckptsync.transfer.journal import Journal
 from ckptsync.transfer.mover import Upload
 from ckptsync.upload.backlog import Waiting
 from ckptsync.upload.early.sender import EarlySender
+from ckptsync.upload.reuse import Bases
+from ckptsync.workspace.group import Group
 from ckptsync.workspace.state import State
-from ckptsync.workspace.workspace import Session
 
 
 class StartOver(Exception):
@@ -78,18 +80,24 @@ class Committed:
 class Attempt:
     def __init__(
         self,
-        session: Session,
+        repo: Repository,
+        group: Group,
         attempts: Attempts,
+        bases: Bases,
         waiting: Waiting,
         call: Call | None = None,
         early: EarlySender | None = None,
+        ruled_metrics: Container[str] = (),
     ) -> None:
         """A node other than 0 only uploads, under the id of node 0's `call`."""
+        self._bases = bases
         self._call = call
         self._early = early
-        self._rank = session.group.rank
-        self._session = session
-        self._remote = session.remote
+        self._ruled_metrics = ruled_metrics
+        self._rank = group.rank
+        self._repo = repo
+        self._group = group
+        self._remote = repo.remote
         self._waiting = waiting
         self._save = save = waiting.save
         if len(save.files) > MAX_FILES or any(node.size > MAX_FILE_SIZE for node in waiting.nodes.values()):
@@ -99,7 +107,7 @@ class Attempt:
         self._is_resumed = waiting.signature in attempts.ids
         if not self._is_resumed:
             given = call.id if call else early.id_for(waiting) if early else None
-            attempts.begin(waiting.signature, given or f"{session.ledger.run.pointer.epoch}-{session.world.token()}")
+            attempts.begin(waiting.signature, given or f"{repo.ledger.run.pointer.epoch}-{repo.world.token()}")
         self.id = attempts.ids[waiting.signature]
         self._journal = attempts.journal(waiting.signature)
         files = {path: keys.plain(path) for path, node in waiting.nodes.items() if node.kind == "file"}
@@ -119,8 +127,8 @@ class Attempt:
             await pending_work.write(self._remote, self.note)
         # Largest first, so that the link is not left with one long file at the end.
         paths = sorted(self._save.files, key=lambda path: -self._waiting.nodes[path].size)
-        members = await each(paths, lambda path: self._member(path, sources), self._session.mover.width)
-        self._session.bases.remember(self.id, self._save.path, members)
+        members = await each(paths, lambda path: self._member(path, sources), self._repo.mover.width)
+        self._bases.remember(self.id, self._save.path, members)
         return sorted(members, key=lambda member: member.path)
 
     async def commit(self, stored: Stored) -> Committed:
@@ -143,7 +151,7 @@ class Attempt:
             layout=save.layout,
             evidence=save.reason,
             markers=tuple(dict.fromkeys([*(marker for _, part in parts for marker in part.markers), *save.markers])),
-            nodes=len(self._session.group.others) + 1,
+            nodes=len(self._group.others) + 1,
             local_names=tuple(
                 LocalName(node=rank, path=part.path, series=part.series)
                 for rank, part in parts
@@ -155,18 +163,18 @@ class Attempt:
         manifest, sha256 = await self._store_manifest(manifest)
         found = {each.path: each.but(names=(save.path,)) for _, part in reversed(parts) for each in part.pointers}
         found |= {path: StoredTrainerPointer.of(each) for path, each in self._waiting.pointers.items()}
-        pointers = await each(found.values(), lambda each: store_pointer(self._session.ledger, self.id, each))
+        pointers = await each(found.values(), lambda each: store_pointer(self._repo.ledger, self.id, each))
         entry = Entry(
             id=self.id,
             path=save.path,
             step=save.step,
             size=manifest.size,
             finished_ns=save.finished_ns,
-            committed_at=self._session.world.now(),
+            committed_at=self._repo.world.now(),
             manifest=keys.manifest(self.id),
             manifest_sha256=sha256,
             pointers=tuple(pointers),
-            links=linked(manifest.symlinks, save.path, {*save.links, *self._session.ledger.run.owners}),
+            links=linked(manifest.symlinks, save.path, {*save.links, *self._repo.ledger.run.owners}),
             behind=self._waiting.behind.id if self._waiting.behind else None,
             **dict(listing),
         )
@@ -177,13 +185,13 @@ class Attempt:
                 raise StartOver
             return run.with_commit(entry, entry.committed_at - self._waiting.seen_at)
 
-        self._session.ledger.remember(manifest)
-        await self._session.ledger.swap(add)
+        self._repo.ledger.remember(manifest)
+        await self._repo.ledger.swap(add)
         return Committed(entry, manifest)
 
     def _listed_metrics(self) -> dict[str, float]:
         """As many as fit in half of the room, which leaves the rest to evaluators. The trainer's own files have all."""
-        metrics, ruled = self._save.metrics, {rule.metric for rule in self._session.settings.keep_best}
+        metrics, ruled = self._save.metrics, self._ruled_metrics
         room, kept = MOST_METRIC_BYTES // 2, set[str]()
         for name in sorted(metrics, key=lambda name: (name not in ruled, any(map(str.isdigit, name)), len(name))):
             if (room := room - len(json.dumps({name: metrics[name]}))) < 0:
@@ -203,7 +211,7 @@ class Attempt:
     @property
     def is_fresh(self) -> bool:
         """Whether its files may take their plain names."""
-        return self._call.may_take_plain_names if self._call else self._is_fresh(self._session.ledger.run)
+        return self._call.may_take_plain_names if self._call else self._is_fresh(self._repo.ledger.run)
 
     def _is_fresh(self, run: Run) -> bool:
         return run.is_fresh_name(self._save.path, self._save.series, self._save.step)
@@ -256,9 +264,9 @@ class Attempt:
         if (self._is_resumed or source.stamp.size > MIN_PART_SIZE) and (found := await self._remote.stat(key)):
             if not upload.made(found):
                 raise Conflict(key)
-            return await self._session.mover.recall(upload, found, self._journal)
-        basis = await self._session.bases.find(self._save.series, self._save.path, path, source)
-        return await self._session.mover.send(replace(upload, basis=basis), self._journal)
+            return await self._repo.mover.recall(upload, found, self._journal)
+        basis = await self._bases.find(self._save.series, self._save.path, path, source)
+        return await self._repo.mover.send(replace(upload, basis=basis), self._journal)
 
     async def _store_manifest(self, manifest: Manifest) -> tuple[Manifest, str]:
         key, data = keys.manifest(self.id), manifest.encode_within_limit("its manifest")

@@ -16,12 +16,14 @@ from ckptsync.format.blocks import block_size_for, cut, digest_of
 from ckptsync.format.labels import Label
 from ckptsync.history import pending_work
 from ckptsync.history.nested_runs import Neighbours
+from ckptsync.history.repository import Repository
+from ckptsync.settings import TransferSettings
 from ckptsync.stores.base import MIN_PART_SIZE, Condition, Conflict, Expect, KeyRefused, NotFound, Stat
 from ckptsync.transfer.jobs import Source, SourceChanged
 from ckptsync.transfer.journal import Journal
 from ckptsync.transfer.mover import Mover, Upload
 from ckptsync.transfer.reuse import Basis
-from ckptsync.workspace.workspace import Session
+from ckptsync.workspace.workspace import Workspace
 
 _TRIES: Final = 5
 # Where its name is probably free, so small a file goes in one request, with no look beforehand.
@@ -29,18 +31,20 @@ _LARGEST_SENT_UNASKED: Final = 256 << 10
 
 
 class LooseStore:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._remote = session.remote
-        self._mover = Mover(session.remote, session.link, "loose")
-        self._neighbours = Neighbours(session.remote)
+    def __init__(self, repo: Repository, workspace: Workspace, settings: TransferSettings) -> None:
+        self._repo = repo
+        self._workspace = workspace
+        self._settings = settings
+        self._remote = repo.remote
+        self._mover = Mover(repo.remote, repo.link, "loose")
+        self._neighbours = Neighbours(repo.remote)
 
     @property
     def _epoch(self) -> int:
-        return self._session.ledger.run.pointer.epoch
+        return self._repo.ledger.run.pointer.epoch
 
     def _own_key(self, path: str, node: Node) -> str:
-        return keys.loose_of(self._session.group.rank) + keys.plain(path, node.kind)
+        return keys.loose_of(self._workspace.group.rank) + keys.plain(path, node.kind)
 
     def aside(self, path: str, node: Node) -> str:
         """The key for a file that must not have its plain name."""
@@ -55,16 +59,16 @@ class LooseStore:
             raise KeyRefused(f"its place belongs to another run, {other}; move the file, or give --exclude")
         key = key or self._own_key(path, node)
         if is_new and node.kind == "file" and node.size <= _LARGEST_SENT_UNASKED:
-            source = Source(f"{self._session.root}/{path}", node.stamp)
+            source = Source(f"{self._workspace.root}/{path}", node.stamp)
             upload = Upload(source, key, Expect.ABSENT, self._label(node).metadata())
             with suppress(Conflict, SourceChanged):
-                await self._mover.send(upload, Journal(self._session.world.disk))
+                await self._mover.send(upload, Journal(self._repo.world.disk))
                 return None
         for _ in range(_TRIES - 1):
             try:
                 return await self._put(path, node, key, is_new)
             except (Conflict, NotFound):
-                await self._session.ledger.refresh()
+                await self._repo.ledger.refresh()
         return await self._put(path, node, key, is_new)
 
     def _label(self, node: Node) -> Label:
@@ -73,20 +77,20 @@ class LooseStore:
     async def _put(self, path: str, node: Node, key: str, is_new: bool) -> None:
         seen = await self._remote.stat(key)
         old = Label.of(seen.metadata if seen else {})
-        if old.kind == "checkpoint" or (old.kind == "published" and old.save in self._session.ledger.run.by_id):
+        if old.kind == "checkpoint" or (old.kind == "published" and old.save in self._repo.ledger.run.by_id):
             # A manifest may rely on it, or be about to; or this file became part of a save while it was being sent.
             return await self._put(path, node, self.aside(path, node), is_new)
         looks_the_same = seen and (seen.size, old.mtime_ns, old.mode) == (*node.stamp, node.mode)
         if looks_the_same and node.kind == "file" and node.ctime_ns in (0, old.ctime_ns):
             return None
-        source = Source(f"{self._session.root}/{path}", node.stamp, may_grow=True)
+        source = Source(f"{self._workspace.root}/{path}", node.stamp, may_grow=True)
         text = os.fsencode(node.target or "")
         # Hashed before it is sent, since a large object's metadata is fixed before its first part.
         hashes = await self._mover.hashes(source) if node.kind == "file" else [hashlib.sha256(text).hexdigest()]
         if (old.kind, old.sha256, old.mode) == ("loose", digest_of(hashes), node.mode):
             return None
         is_anothers = old.epoch != self._epoch
-        may_reuse = seen is not None and seen.size > MIN_PART_SIZE and not self._session.settings.no_reuse
+        may_reuse = seen is not None and seen.size > MIN_PART_SIZE and not self._settings.no_reuse
         has_history = key == self._own_key(path, node) and (is_new or kind_of(paths.name(path)) == "log")
         needs_prefix = is_anothers or may_reuse or has_history
         kept = await self._prefix(source, node, hashes, seen, old) if seen and needs_prefix else None
@@ -94,7 +98,7 @@ class LooseStore:
         rewritten = None if seen and kept and 0 < seen.size < node.size else old.rewritten
         if seen and is_anothers:
             # The object may be our successor's.
-            await self._session.ledger.refresh()
+            await self._repo.ledger.refresh()
             if old.kind != "published" and kept is None:
                 await pending_work.keep_aside(self._remote, key, seen)
                 rewritten = True
@@ -111,7 +115,7 @@ class LooseStore:
         if seen and kept and may_reuse and block_size_for(seen.size) == block_size_for(node.size):
             upload = replace(upload, basis=Basis(key, seen, kept))
         async with pending_work.covering(self._remote, key, node.size):
-            await self._mover.send(upload, Journal(self._session.world.disk))
+            await self._mover.send(upload, Journal(self._repo.world.disk))
         return None
 
     async def _prefix(

@@ -11,7 +11,7 @@ from ckptsync.disk.scan import Scan
 from ckptsync.transfer.jobs import SourceChanged
 from ckptsync.upload.admission import Intake
 from ckptsync.upload.backlog import Waiting
-from ckptsync.workspace.workspace import Session
+from ckptsync.workspace.workspace import Workspace
 
 _PINNING_LANES: Final = 3
 # A file can be rewritten without its mtime moving, for as long as one tick of the filesystem's clock.
@@ -20,9 +20,9 @@ _COARSE_TICK: Final = 2.0
 
 
 class Pinner:
-    def __init__(self, session: Session, intake: Intake, changed: Pulse) -> None:
-        self._session = session
-        self._world = session.world
+    def __init__(self, workspace: Workspace, intake: Intake, changed: Pulse) -> None:
+        self._workspace = workspace
+        self._world = workspace.world
         self._intake = intake
         self._changed = changed
 
@@ -80,7 +80,9 @@ class Pinner:
         if waiting.is_confirmed:
             return None
         # A walk is not a snapshot: it can list a marker and miss the file that was written just before it.
-        if await self._world.offload(partial(self._session.scanner.missed_files_of, save, self._with_borrowed(scan))):
+        if await self._world.offload(
+            partial(self._workspace.scanner.missed_files_of, save.path, save.finished_ns, self._with_borrowed(scan))
+        ):
             raise SourceChanged
         waiting.is_confirmed = True
         log.info("checkpoint finished", checkpoint=save.path, step=save.step, bytes=waiting.size, evidence=save.reason)
@@ -94,7 +96,7 @@ class Pinner:
         return None
 
     def _with_borrowed(self, scan: Scan) -> Scan:
-        if self._intake.whole_scan is None or not self._session.borrowed:
+        if self._intake.whole_scan is None or not self._workspace.borrowed:
             return scan
         borrowed = {
             path: node

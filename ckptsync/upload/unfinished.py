@@ -6,10 +6,12 @@ from pydantic import Field
 
 from ckptsync.base.tasks import each
 from ckptsync.format.documents import Document
+from ckptsync.history.repository import Repository
+from ckptsync.settings import TransferSettings
 from ckptsync.stores.base import Conflict, KeyRefused, NotFound
 from ckptsync.transfer.jobs import SourceChanged
 from ckptsync.upload.loose_store import LooseStore
-from ckptsync.workspace.workspace import Look, Session
+from ckptsync.workspace.workspace import Look, Workspace
 
 
 class _KeptFiles(Document):
@@ -20,11 +22,13 @@ class _KeptFiles(Document):
 
 
 class Unfinished:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._store = LooseStore(session)
-        epoch = session.ledger.run.pointer.epoch
-        files = session.state.load("unfinished", _KeptFiles)
+    def __init__(self, repo: Repository, workspace: Workspace, settings: TransferSettings) -> None:
+        self._repo = repo
+        self._workspace = workspace
+        self._settings = settings
+        self._store = LooseStore(repo, workspace, settings)
+        epoch = repo.ledger.run.pointer.epoch
+        files = workspace.state.load("unfinished", _KeptFiles)
         self._files = files if files and files.epoch == epoch else _KeptFiles(epoch=epoch)
         self.kept: set[str] = set()
         """The saves of which every file was stored."""
@@ -50,9 +54,9 @@ class Unfinished:
     async def clear(self, path: str) -> None:
         """For a save that has committed after all."""
         if path in self._files.keys:
-            await each(self._files.keys[path], self._session.remote.tidy)
+            await each(self._files.keys[path], self._repo.remote.tidy)
             self._note({other: keys for other, keys in self._files.keys.items() if other != path})
 
     def _note(self, keys: dict[str, tuple[str, ...]]) -> None:
         self._files = self._files.but(keys=keys)
-        self._session.state.cache("unfinished", self._files)
+        self._workspace.state.cache("unfinished", self._files)

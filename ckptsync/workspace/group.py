@@ -2,9 +2,10 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Final, Literal
+from typing import Final, Literal, Self
 
 from ckptsync.format.manifest import Manifest, Member
+from ckptsync.settings import NodeSettings
 
 _MOST_NAMED: Final = 20
 
@@ -18,6 +19,10 @@ class Group:
     all_write: bool = True
     sharing: tuple[int, ...] = ()
     """The ranks whose run directory is node 0's own."""
+
+    @classmethod
+    def of(cls, settings: NodeSettings) -> Self:
+        return cls(settings.node_rank or 0, settings.nodes or 1, settings.writers == "all")
 
     @property
     def others(self) -> list[int]:

@@ -1,21 +1,16 @@
-"""One run directory joined to one destination: the parts that watching and resuming both need."""
+"""One run directory as this node sees it: scans it, and finds its saves and which of them are stored."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from ckptsync.detect import Detector
-from ckptsync.detect.model import Save, Survey
+from ckptsync.detect.model import Rules, Save, Survey
 from ckptsync.disk.excludes import compile_excludes
 from ckptsync.disk.scan import Scan
 from ckptsync.disk.scanner import Scanner
-from ckptsync.history.heartbeat import Heart
-from ckptsync.history.pointer_store import Ledger
-from ckptsync.settings import Settings
-from ckptsync.transfer.client import Remote
-from ckptsync.transfer.link import Link
-from ckptsync.transfer.mover import Mover
-from ckptsync.upload.reuse import Bases
+from ckptsync.history.repository import Repository
+from ckptsync.settings import DetectionSettings
 from ckptsync.workspace.borrowed import Borrowed, without
 from ckptsync.workspace.group import Group
 from ckptsync.workspace.index import Catalog
@@ -35,25 +30,20 @@ class Look:
     """Still on disk, though retention has dropped them. They are not in the survey."""
 
 
-class Session:
-    def __init__(self, remote: Remote, root: str, state: State, settings: Settings) -> None:
-        self.remote = remote
-        self.world = remote.world
-        self.progress = remote.progress
+class Workspace:
+    def __init__(self, repo: Repository, root: str, state: State, settings: DetectionSettings, group: Group) -> None:
+        self._repo = repo
+        self._settings = settings
+        self.world = repo.world
         self.root = root
         self.state = state
-        self.settings = settings
-        self.ledger = Ledger(remote)
-        self.heart = Heart(self.ledger, settings.heartbeat)
-        self.group = Group(settings.node_rank or 0, settings.nodes or 1, settings.writers == "all")
+        self.settle = settings.settle
+        self.group = group
         self.borrowed: Borrowed = {}
         self.offered: Mapping[str, bool] = {}
         """On a node other than 0: the saves that node 0 offers, and whether its marker vouches for each."""
-        self.link = Link(settings.connections, settings.bwlimit)
-        self.mover = Mover(remote, self.link, "checkpoint")
-        self.comparer = Comparer(self.world, root, state, self.mover, settings.settle)
-        self.catalog = Catalog(self.ledger, state, self.group, self.comparer)
-        self.bases = Bases(self.ledger, self.mover, self.group.rank, is_on=not settings.no_reuse)
+        self.comparer = Comparer(self.world, root, state, repo.mover, settings.settle)
+        self.catalog = Catalog(repo.ledger, state, group, self.comparer)
         self.excludes = compile_excludes(settings.exclude)
         self.scanner = Scanner(self.world.disk, root, self.excludes)
         self._detector = self._new_detector()
@@ -61,13 +51,20 @@ class Session:
         self._first_found_ns: int | None = None
 
     def _new_detector(self) -> Detector:
-        return Detector(self.settings.rules, lambda path: self.world.disk.open(f"{self.root}/{path}"))
+        return Detector(
+            Rules(self.settle, self._settings.marker, self._settings.checkpoint_glob),
+            lambda path: self.world.disk.open(f"{self.root}/{path}"),
+        )
+
+    def as_node_0(self) -> "Workspace":
+        """For a node that shares node 0's directory."""
+        return Workspace(self._repo, self.root, self.state, self._settings, replace(self.group, rank=0))
 
     def regroup(self, sharing: tuple[int, ...]) -> None:
         """Take up which nodes share node 0's directory, and forget what was judged on another belief."""
         if sharing != self.group.sharing:
             self.group = replace(self.group, sharing=sharing)
-            self.catalog = Catalog(self.ledger, self.state, self.group, self.comparer)
+            self.catalog = Catalog(self._repo.ledger, self.state, self.group, self.comparer)
             self._detector = self._new_detector()
 
     def borrow(self, borrowed: Borrowed) -> None:
@@ -77,7 +74,7 @@ class Session:
 
     async def look(self, *, recognise: bool = False, trainer: Trainer = "unknown") -> Look:
         """Scan the directory and judge what is in it."""
-        run = self.ledger.found
+        run = self._repo.ledger.found
         if self._first_sync is None:
             self._first_sync = run is None or run.latest is None
         now = self.world.now()

@@ -15,7 +15,7 @@ from ckptsync.base.progress import Progress
 from ckptsync.daemon import watcher
 from ckptsync.daemon.machine import RealWorld
 from ckptsync.history.choose import Ask
-from ckptsync.settings import Settings
+from ckptsync.settings.loading import checked
 from ckptsync.sync.writer import Life
 from ckptsync.transfer.pool import Pool
 from tests.support import layouts
@@ -53,7 +53,7 @@ class Rig:
 
     def _live(self, task, settings: dict):
         async def main():
-            given = Settings(dest=self.bucket.url, **_QUICK | settings)
+            given = checked(dest=self.bucket.url, **_QUICK | settings)
             async with watcher.attached(self.run, given, Progress(), for_ever=False) as session:
                 return await task(Life(session))
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ckptsync.daemon.reader import reader
 from ckptsync.history.choose import Ask
-from ckptsync.settings import Settings
+from ckptsync.settings.loading import checked
 from tests.campaign import trainer
 from tests.campaign.processes import Child, ckptsync
 from tests.support.servers import wait_until
@@ -40,7 +40,7 @@ class Run:
 
     def play(self, kills, deadline, on_kill):
         os.environ.update(self._bucket.env)
-        with asyncio.Runner() as runner, reader(Settings(dest=self._bucket.url, workers=1)) as source:
+        with asyncio.Runner() as runner, reader(checked(dest=self._bucket.url, workers=1)) as source:
             self._restore = lambda directory: runner.run(source.restore(directory, Ask()))
             try:
                 for _ in range(kills):

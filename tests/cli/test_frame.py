@@ -9,9 +9,8 @@ import sys
 import pytest
 import typer
 
-from ckptsync.cli import options
-from ckptsync.cli.app import app
-from ckptsync.settings import Settings
+from ckptsync.cli.app import application
+from ckptsync.settings import ABOUT
 from tests.daemon.runs import save_file
 from tests.support.cli import PATIENCE
 
@@ -24,17 +23,22 @@ def test_help_imports_nothing_heavy(cli, arguments, typer_needs):
     helped = cli.spawn(sys.executable, "-X", "importtime", "-m", "ckptsync", *arguments).wait()
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in helped.stderr.splitlines()}
     heavy = {"boto3", "botocore", "google", "azure", "pydantic", "structlog", "watchdog", "rich", "asyncio", "torch"}
-    assert "typer" in imported and imported & heavy <= typer_needs and "ckptsync.settings" not in helped.stderr
+    assert "typer" in imported and imported & heavy <= typer_needs
     assert helped.stdout.startswith("Usage: ckptsync")
 
 
 @pytest.mark.quick
 def test_every_command_has_help_and_every_setting_has_a_flag():
-    commands = typer.main.get_command(app).commands
+    commands = typer.main.get_command(application()).commands
     assert all(command.help for command in commands.values())
-    assert Settings.model_fields.keys() <= {each.name for command in commands.values() for each in command.params}
-    flags = {flag.name.replace("-", "_") for flag in (*options.WRITER, *options.SYNCING, *options.RETENTION)}
-    assert flags <= Settings.model_fields.keys()
+    assert ABOUT.keys() <= {each.name for command in commands.values() for each in command.params}
+
+
+@pytest.mark.quick
+def test_help_is_grouped_with_the_common_flags_first(cli):
+    helped = cli.run("run", "--help").stdout
+    assert helped.index("--keep-last") < helped.index("Retention:") < helped.index("--keep-every")
+    assert "Reading a run:" in cli.run("--help").stdout
 
 
 @pytest.mark.quick

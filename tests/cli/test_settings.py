@@ -5,7 +5,9 @@ import os
 import pytest
 
 from ckptsync.errors import UsageError
-from ckptsync.settings import Address, Settings, load_settings
+from ckptsync.settings import Settings
+from ckptsync.settings.loading import checked, load_settings
+from ckptsync.settings.values import Address
 
 pytestmark = pytest.mark.quick
 
@@ -27,7 +29,7 @@ def file(tmp_path):
 def test_a_flag_beats_the_environment_which_beats_the_file(file):
     os.environ.update(CKPTSYNC_CONFIG=file("settle = 1\npoll = 1\ndrain-timeout = 1"), CKPTSYNC_POLL="2")
     os.environ.update(CKPTSYNC_DRAIN_TIMEOUT="2", CKPTSYNC_SETTLE="")
-    assert load_settings({"drain_timeout": "3", "poll": None}) == Settings(settle=1, poll=2, drain_timeout=3)
+    assert load_settings({"drain_timeout": "3", "poll": None}) == checked(settle=1, poll=2, drain_timeout=3)
 
 
 def test_variables_that_kubernetes_sets_for_a_service_are_passed_over():
@@ -90,7 +92,7 @@ def test_a_wrong_value_is_named_where_it_was_given_and_not_echoed(file, name, te
 
 def test_a_file_from_windows_is_read_and_one_pattern_in_it_may_hold_a_comma(file):
     path = file(b'\xef\xbb\xbfexclude = "a,b"\r\nmarker = ["DONE", "OK"]\r\npin_budget = 1024\r\n')
-    assert load_settings({"config": path}) == Settings(exclude=["a,b"], marker=["DONE", "OK"], pin_budget=1024)
+    assert load_settings({"config": path}) == checked(exclude=["a,b"], marker=["DONE", "OK"], pin_budget=1024)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 
 from ckptsync.daemon.reader import reader
 from ckptsync.history.choose import Ask
-from ckptsync.settings import Settings
+from ckptsync.settings.loading import checked
 from tests.daemon.runs import MIB, flush, is_part, save_shards, slow
 from tests.support.cli import tree
 from tests.support.proxy import Reset
@@ -58,7 +58,7 @@ def ends_a_shard(request) -> bool:
 @pytest.fixture
 def restored(s3_bucket, tmp_path):
     """A real restore, with its worker kept from one call to the next."""
-    settings = Settings(dest=s3_bucket.url, endpoint_url=s3_bucket.spec().endpoint_url, workers=1)
+    settings = checked(dest=s3_bucket.url, endpoint_url=s3_bucket.spec().endpoint_url, workers=1)
     with asyncio.Runner() as runner, reader(settings) as source:
 
         def restore():

@@ -10,7 +10,7 @@ import pytest
 
 from ckptsync.base.progress import Progress
 from ckptsync.daemon.metrics import serving
-from ckptsync.settings import Settings
+from ckptsync.settings.loading import checked
 from tests.daemon.runs import METRICS, flush, outage, save_file, save_shards, slow, wipe
 from tests.support.servers import free_port
 
@@ -101,7 +101,7 @@ def test_a_port_that_is_taken_is_a_clear_error(ckptsync, run):
 @pytest.mark.quick
 def test_a_port_with_no_host_answers_on_both_families_and_shows_a_stuck_loop_and_missing_nodes():
     port, progress = free_port(), Progress(alive_at=time.monotonic(), missing_nodes=(3,))
-    with serving(Settings(metrics=f":{port}").metrics, progress):
+    with serving(checked(metrics=f":{port}").metrics, progress):
         for host in ("127.0.0.1", *(["[::1]"] if socket.has_dualstack_ipv6() and has_ipv6_loopback() else [])):
             with urllib.request.urlopen(f"http://{host}:{port}/metrics") as reply:
                 assert b'ckptsync_node_missing{rank="3"} 1' in reply.read()

@@ -17,12 +17,9 @@ from ckptsync.daemon.reader import Reader
 from ckptsync.disk.files import Disk
 from ckptsync.format import keys
 from ckptsync.history.choose import Ask
-from ckptsync.history.pointer_store import Ledger
-from ckptsync.settings import Settings
+from ckptsync.settings.loading import checked
 from ckptsync.stores.base import MIN_PART_SIZE, NotFound
 from ckptsync.transfer.client import Remote
-from ckptsync.transfer.link import Link
-from ckptsync.transfer.mover import Mover
 from tests.support.cli import tree
 from tests.support.objects import read
 from tests.support.proxy import Fault, Request, Rule
@@ -112,7 +109,7 @@ def in_process(bucket: Bucket, connections: int = 4, patience: float = 60) -> It
     spec = bucket.spec()
     with closing(_WithoutWorkers(spec, 1, Disk())) as world:
         remote = Remote(world, spec.location, Progress(), patience)
-        yield Reader(Settings(dest=bucket.url), Ledger(remote), Mover(remote, Link(connections), "checkpoint"))
+        yield Reader(remote, checked(dest=bucket.url, connections=connections))
 
 
 def restored(bucket: Bucket, directory: Path, checkpoint: str | None = None, everything: bool = False) -> dict:

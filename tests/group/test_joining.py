@@ -6,7 +6,7 @@ import pytest
 
 from ckptsync.errors import UsageError
 from ckptsync.nodes.launcher import with_place
-from ckptsync.settings import Settings
+from ckptsync.settings.loading import checked
 from tests.support.cli import tree
 
 STEP = {"SLURM_STEP_ID": "0", "SLURM_NODEID": "2", "SLURM_STEP_NUM_NODES": "4", "SLURM_JOB_NUM_NODES": "8"}
@@ -32,7 +32,7 @@ STEP = {"SLURM_STEP_ID": "0", "SLURM_NODEID": "2", "SLURM_STEP_NUM_NODES": "4", 
     ],
 )
 def test_the_place_comes_from_the_settings_or_the_launcher(given, env, place):
-    settings = with_place(Settings(**given), env)
+    settings = with_place(checked(**given), env)
     assert (settings.node_rank, settings.nodes) == place
 
 
@@ -40,7 +40,7 @@ def test_the_place_comes_from_the_settings_or_the_launcher(given, env, place):
 @pytest.mark.parametrize("given", [{"nodes": 2}, {"node_rank": 1}, {"nodes": 2, "node_rank": 2}])
 def test_a_place_that_cannot_be_is_refused(given):
     with pytest.raises(UsageError, match="--node"):
-        with_place(Settings(**given), {})
+        with_place(checked(**given), {})
 
 
 def test_a_node_left_waiting_names_the_missing_one_and_never_takes_a_dead_pods_word(nodes):

@@ -4,14 +4,14 @@ import sys
 from ckptsync.settings import Settings
 
 SCRIPT = """
-import ckptsync, os, sys
+import ckptsync, json, os, sys
 run_dir = os.path.abspath("run")
 os.chdir("/")
 run = ckptsync.RunDir(run_dir)
 with run.checkpoint(1) as save:
     (save.path / "state.txt").write_text("1")
 save.wait(60)
-print(run._settings.model_dump_json())
+print(json.dumps(vars(run._settings), default=str))
 """
 
 
@@ -26,5 +26,5 @@ def test_the_script_has_the_stores_settings_from_any_directory_and_none_of_the_c
 
     given = {"request_timeout": 7, "exclude": ["a,b", "*.mp4"], "single_writer": True, "retry_for": 9}
     assert (given | {"ca_bundle": f"{tmp_path}/ca.pem", "state_dir": f"{tmp_path}/state"}).items() <= seen.items()
-    defaults = json.loads(Settings().model_dump_json())
+    defaults = json.loads(json.dumps(vars(Settings()), default=str))
     assert all(seen[name] == defaults[name] for name in ("keep_last", "keep_best", "metrics", "verdict_file"))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from ckptsync.format.pointer import Entry, Pointer
 from ckptsync.format.run import Run
 from ckptsync.retention.policy import Policy, expired, reasons_to_keep
-from ckptsync.settings import best
+from ckptsync.settings.values import best
 
 pytestmark = pytest.mark.quick
 

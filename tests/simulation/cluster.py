@@ -6,7 +6,7 @@ import random
 
 from ckptsync.errors import GroupEnded
 from ckptsync.history.choose import Ask
-from ckptsync.settings import Settings
+from ckptsync.settings.loading import checked
 from tests.simulation.disk import RUN, Volume
 from tests.simulation.loop import Clock, Loop, Violation, require
 from tests.simulation.miniature import miniature
@@ -193,7 +193,7 @@ class Pod:
             settings |= {"writers": "0"} if self.sim.style.only_node_0 else {}
         if isinstance(ask, Ask) and self.rank == 0:
             self.machine.rollbacks.add(self.job.rollback)
-        self.process = Process(self, command, Settings(**settings), ask)
+        self.process = Process(self, command, checked(**settings), ask)
         if self.is_frozen:
             self.process.loop.freeze()
         return self.process

@@ -33,7 +33,7 @@ from ckptsync.upload.early.stream import Stream
 from ckptsync.upload.loose_store import LooseStore
 from ckptsync.workspace.index import Catalog
 from ckptsync.workspace.state import State
-from ckptsync.workspace.workspace import Session
+from ckptsync.workspace.workspace import Workspace
 
 GUARDS = {}
 
@@ -75,7 +75,7 @@ def each_save_has_its_own_home():
     """A file is not stored again while its plain name holds the same bytes."""
 
     async def store_file(real, attempt, path, source):
-        hashes, seen = await attempt._session.mover.hashes(source), await attempt._remote.stat(keys.plain(path))
+        hashes, seen = await attempt._repo.mover.hashes(source), await attempt._remote.stat(keys.plain(path))
         if seen and seen.metadata.get(DIGEST) == digest_of(hashes):
             return keys.plain(path), hashes
         return await real(attempt, path, source)
@@ -160,9 +160,9 @@ def a_marker_vouches_only_for_older_files():
 
 @guard
 def a_fenced_watcher_exits():
-    async def become_writer(real, session, take_over):
-        run = await session.ledger.refresh()
-        return await real(session, run.pointer.epoch if run else None)
+    async def become_writer(real, repo, workspace, settings, take_over):
+        run = await repo.ledger.refresh()
+        return await real(repo, workspace, settings, run.pointer.epoch if run else None)
 
     return [_around(writer, "become_writer", become_writer)]
 
@@ -227,19 +227,19 @@ def added_files_are_loose():
 def named_paths_are_never_loose():
     """A committed file that has changed is mirrored like a log."""
 
-    async def look(real, session, **options):
-        found = await real(session, **options)
+    async def look(real, workspace, **options):
+        found = await real(workspace, **options)
         changed = [save for save in found.survey.saves if save.state != "finished"]
-        owners = session.ledger.run.owners if session.ledger.found else ()
+        owners = workspace._repo.ledger.run.owners if workspace._repo.ledger.found else ()
         named = [path for save in changed if save.path in owners for path in save.files]
         files = [path for path in named if found.scan.nodes[path].kind == "file"]
         return replace(found, survey=replace(found.survey, loose=(*found.survey.loose, *files)))
 
     async def put(store, path, *_, **__):
-        data = store._session.world.disk.read(f"{store._session.root}/{path}")
+        data = store._workspace.world.disk.read(f"{store._workspace.root}/{path}")
         await store._remote.write(path, data or b"", Expect.ANYTHING)
 
-    return [_around(Session, "look", look), _instead(LooseStore, "put", put)]
+    return [_around(Workspace, "look", look), _instead(LooseStore, "put", put)]
 
 
 @guard
@@ -322,12 +322,13 @@ def nodes_resume_the_epochs_base():
 
 @guard
 def no_node_falls_back_alone():
-    async def restore_base(real, session, run, member):
+    async def restore_base(real, *arguments):
+        *parts, run, member = arguments
         try:
-            return await real(session, run, member)
+            return await real(*parts, run, member)
         except takeover._BaseDamaged:
             older = before(run, run.latest)[0]
-            plan = await real(session, run.rolled_back(older, run.cutoff(older)), member)
+            plan = await real(*parts, run.rolled_back(older, run.cutoff(older)), member)
             return replace(plan, local_point=older)
 
     return [_around(takeover, "_restore_base", restore_base)]
@@ -347,7 +348,7 @@ def a_draining_node_stays():
 def only_node_0_reads_parts():
     async def upload(real, follower, call, *rest):
         await real(follower, call, *rest)
-        for rank in follower._session.group.others:
+        for rank in follower._workspace.group.others:
             await follower._remote.read(f"{keys.answers(call.id)}{rank}.part", 1 << 20)
 
     return [_around(Follower, "_upload", upload)]

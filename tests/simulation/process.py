@@ -6,6 +6,7 @@ from functools import partial
 from ckptsync.base.progress import Progress
 from ckptsync.errors import CkptsyncError
 from ckptsync.history.choose import Ask
+from ckptsync.history.repository import Repository
 from ckptsync.restore.download import download
 from ckptsync.restore.target import Target
 from ckptsync.retention import pruning
@@ -15,8 +16,9 @@ from ckptsync.stores.spec import Location
 from ckptsync.sync.writer import Life
 from ckptsync.transfer import jobs
 from ckptsync.transfer.client import Remote
+from ckptsync.workspace.group import Group
 from ckptsync.workspace.state import State
-from ckptsync.workspace.workspace import Session
+from ckptsync.workspace.workspace import Workspace
 from tests.simulation.disk import RUN, Disk
 from tests.simulation.loop import Loop, Violation
 from tests.simulation.store import Connection
@@ -187,20 +189,22 @@ class Process:
     async def _obey(self):
         patience = None if self.command in ("watch", "run") else self._settings.retry_for
         remote = Remote(self.world, LOCATION, self.progress, patience)
-        session = Session(remote, RUN, State.of(self.world.disk, _STATE, LOCATION), self._settings)
+        repo, state = Repository(remote, self._settings), State.of(self.world.disk, _STATE, LOCATION)
         if self.command == "restore":
             self.world.disk.make_dirs(RUN)
-            target = Target(RUN, session.state, "restore")
-            self.point = await download(session.ledger, session.mover, target, self._ask, everything=False, only=None)
+            target = Target(RUN, state, "restore")
+            self.point = await download(repo.ledger, repo.mover, target, self._ask, everything=False, only=None)
             return
         if self.command == "prune":
-            await pruning.prune(session.ledger, Policy.of(self._settings))
+            await pruning.prune(repo.ledger, Policy.of(self._settings))
             return
         if self.command == "swap":
-            await session.ledger.refresh()
-            await session.ledger.swap(self._ask)
+            await repo.ledger.refresh()
+            await repo.ledger.swap(self._ask)
             return
-        self.life = life = Life(session)
+        self.life = life = Life(
+            repo, Workspace(repo, RUN, state, self._settings, Group.of(self._settings)), self._settings
+        )
         if self.is_resuming:
             self.point = await life.resume(self._ask)
             self.is_resuming, self.pod.machine.has_written = False, True

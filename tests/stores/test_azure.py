@@ -99,7 +99,7 @@ def test_discard_spares_an_object_that_lands_just_before_it(azure_bucket: Bucket
 @pytest.fixture
 def interrupted_copy(bucket: Bucket, relay: Relay, monkeypatch: pytest.MonkeyPatch) -> Stat:
     """Of three blocks, the first two have been copied."""
-    monkeypatch.setattr(store, "COPY_BLOCK_SIZE", MIN_PART_SIZE // 2)
+    monkeypatch.setattr(azure, "COPY_BLOCK_SIZE", MIN_PART_SIZE // 2)
     store = bucket.open(connections=1)
     seen = Stat(len(LARGE), put(store, "source", LARGE))
     relay.intercept = lambda call: Answer(503) if len(block_copies(relay)) == 3 else None

@@ -9,6 +9,7 @@ from typing import Final, NoReturn
 from ckptsync.base.tasks import Pulse, together, wait_at_most
 from ckptsync.disk.scan import Scan
 from ckptsync.format import keys
+from ckptsync.history.repository import Repository
 from ckptsync.stores.base import MIN_PART_SIZE
 from ckptsync.transfer.jobs import Source
 from ckptsync.transfer.journal import Journal
@@ -16,7 +17,8 @@ from ckptsync.upload.admission import Intake
 from ckptsync.upload.backlog import Waiting
 from ckptsync.upload.early.guess import Growing, growing
 from ckptsync.upload.early.stream import Stream
-from ckptsync.workspace.workspace import Session
+from ckptsync.upload.reuse import Bases
+from ckptsync.workspace.workspace import Workspace
 
 _BUSY_POLL: Final = 0.05
 _IDLE_POLL: Final = 0.5
@@ -24,8 +26,10 @@ _MOST_REUSED_NAMES: Final = 4
 
 
 class EarlySender:
-    def __init__(self, session: Session, intake: Intake, changed: Pulse) -> None:
-        self._session = session
+    def __init__(self, repo: Repository, workspace: Workspace, bases: Bases, intake: Intake, changed: Pulse) -> None:
+        self._repo = repo
+        self._workspace = workspace
+        self._bases = bases
         self._intake = intake
         self._changed = changed
         self._streams: dict[str, Stream] = {}
@@ -94,8 +98,8 @@ class EarlySender:
             if self._is_link_needed() or not (files or reused):
                 await self._changed.wait()
                 continue
-            written = await self._session.world.offload(partial(self._measure, files))
-            if not files and await self._session.world.offload(partial(self._has_changed, reused)):
+            written = await self._repo.world.offload(partial(self._measure, files))
+            if not files and await self._repo.world.offload(partial(self._has_changed, reused)):
                 await self._intake.fresh_look()
             if not self._is_link_needed():
                 for file in files:
@@ -113,18 +117,18 @@ class EarlySender:
         return self._is_stopped or any(not waiting.trouble for waiting in self._intake.backlog)
 
     def _growing(self) -> list[Growing]:
-        session, scan = self._session, self._intake.scan
+        scan = self._intake.scan
         if scan is None or self._is_stopped:
             return []
         if self._guessed[0] is not scan:
-            files = growing(scan, self._intake.unfinished, session.catalog.newest(), session.settings.settle)
-            self._guessed = (scan, [file for file in files if not session.excludes(file.final)])
+            files = growing(scan, self._intake.unfinished, self._workspace.catalog.newest(), self._workspace.settle)
+            self._guessed = (scan, [file for file in files if not self._workspace.excludes(file.final)])
         return self._guessed[1]
 
     def _reused_files(self) -> list[str]:
         """A file that is written again in place sends no event until it is closed, so the largest few are polled."""
         scan = self._intake.scan
-        reused = (known for known in self._session.catalog.newest() if self._intake.is_reused_name(known.path))
+        reused = (known for known in self._workspace.catalog.newest() if self._intake.is_reused_name(known.path))
         sizes = {path: stamp.size for known in reused for path, stamp in known.files.items()}
         large = [path for path, size in sizes.items() if size > MIN_PART_SIZE and scan and path in scan.nodes]
         return sorted(large, key=sizes.__getitem__)[-_MOST_REUSED_NAMES:]
@@ -133,7 +137,7 @@ class EarlySender:
         scan = self._intake.scan
         assert scan is not None
         with suppress(OSError):
-            found = ((self._session.world.disk.node(f"{scan.root}/{path}"), scan.nodes.get(path)) for path in files)
+            found = ((self._repo.world.disk.node(f"{scan.root}/{path}"), scan.nodes.get(path)) for path in files)
             return any(now and before and now.stamp != before.stamp_on_disk for now, before in found)
         return False
 
@@ -141,23 +145,25 @@ class EarlySender:
         """Up to the first hole, since some writers give a file its full size before its bytes."""
         written = {}
         for file in files:
-            with suppress(OSError), self._session.world.disk.open(f"{self._session.root}/{file.path}") as opened:
+            with suppress(OSError), self._repo.world.disk.open(f"{self._workspace.root}/{file.path}") as opened:
                 written[file.path] = opened.seek(0, os.SEEK_HOLE)
         return written
 
     def _feed(self, file: Growing, written: int) -> None:
-        session, run = self._session, self._session.ledger.run
+        run = self._repo.ledger.run
         # Two blocks, as the first holds a header, and says little of whether the rest can be copied.
         if file.final not in self._streams and written >= 2 * MIN_PART_SIZE and not self._chores:
             if file.save not in self._ids:
-                self._ids[file.save] = f"{run.pointer.epoch}-{session.world.token()}"
+                self._ids[file.save] = f"{run.pointer.epoch}-{self._repo.world.token()}"
             save_id, key = self._ids[file.save], keys.plain(file.final)
             is_fresh = file.save not in run.owners and file.save not in run.pruned_names
             key = key if is_fresh else keys.home(save_id, 0, key)
-            self._streams[file.final] = Stream(session, save_id, key, file, written)
+            self._streams[file.final] = Stream(
+                self._repo, self._workspace.root, self._bases, save_id, key, file, written
+            )
         if written and (stream := self._streams.get(file.final)):
             in_flight = sum(each.in_flight for each in self._streams.values())
-            stream.feed(file.path, written, session.link.share_for_guesses(MIN_PART_SIZE) - in_flight)
+            stream.feed(file.path, written, self._repo.link.share_for_guesses(MIN_PART_SIZE) - in_flight)
 
     def _drop_all_but(self, files: list[Growing]) -> None:
         if self._streams:

@@ -11,26 +11,30 @@ from ckptsync.format.blocks import Block, block_size_for, cut
 from ckptsync.format.labels import Label
 from ckptsync.history import pending_work
 from ckptsync.history.pending_work import Note
+from ckptsync.history.repository import Repository
 from ckptsync.stores.base import MAX_PARTS, MIN_PART_SIZE, Expect, StoreError
 from ckptsync.transfer import jobs
 from ckptsync.transfer.jobs import Source, SourceChanged
 from ckptsync.transfer.journal import Journal
 from ckptsync.transfer.mover import Upload
 from ckptsync.upload.early.guess import Growing
-from ckptsync.workspace.workspace import Session
+from ckptsync.upload.reuse import Bases
 
 
 class Stream:
-    def __init__(self, session: Session, save_id: str, key: str, file: Growing, written: int) -> None:
-        self._session = session
-        self._remote = session.remote
+    def __init__(
+        self, repo: Repository, root: str, bases: Bases, save_id: str, key: str, file: Growing, written: int
+    ) -> None:
+        self._repo = repo
+        self._root = root
+        self._remote = repo.remote
         self.save_id = save_id
         self.key = key
-        self._note = Note(id=session.world.token(), uploads=(key,))
+        self._note = Note(id=repo.world.token(), uploads=(key,))
         self._upload: str | None = None
         label = Label("checkpoint", save=save_id, node=0).metadata()
         self._plan = Upload(self._source(file.path, written), key, Expect.ABSENT, label)
-        self._opening = asyncio.create_task(self._open(file))
+        self._opening = asyncio.create_task(self._open(file, bases))
         self._sending: dict[int, asyncio.Task[None]] = {}
         self._written = 0
         self._is_refused = False
@@ -38,15 +42,15 @@ class Stream:
         """Each part's hash and receipt, by its number."""
 
     def _source(self, path: str, written: int) -> Source:
-        return Source(f"{self._session.root}/{path}", Stamp(written - written % MIN_PART_SIZE, 0), may_grow=True)
+        return Source(f"{self._root}/{path}", Stamp(written - written % MIN_PART_SIZE, 0), may_grow=True)
 
-    async def _open(self, file: Growing) -> None:
+    async def _open(self, file: Growing, bases: Bases) -> None:
         with suppress(StoreError, SourceChanged, OSError):
-            basis = await self._session.bases.find(file.series, file.save, file.final, self._plan.source)
+            basis = await bases.find(file.series, file.save, file.final, self._plan.source)
             self._plan = replace(self._plan, basis=basis)
         with suppress(StoreError):  # The commit will meet the same refusal, and report it.
             await pending_work.write(self._remote, self._note)
-            self._upload = await self._session.mover.begin(self._plan)
+            self._upload = await self._repo.mover.begin(self._plan)
 
     def feed(self, path: str, written: int, room: int) -> None:
         """Begin to send up to `room` more of the whole blocks among the file's first `written` bytes."""
@@ -67,7 +71,7 @@ class Stream:
 
     async def _send(self, source: Source, block: Block, upload: str) -> None:
         try:
-            self.sent[block.number] = await self._session.mover.send_block(
+            self.sent[block.number] = await self._repo.mover.send_block(
                 replace(self._plan, source=source), upload, block
             )
         except SourceChanged:
@@ -93,7 +97,7 @@ class Stream:
             if sent and await self._remote.work(None, partial(jobs.hash_block, source, block)) == sent[0]:
                 journal.sent(self.key, upload, block.number, *sent)
 
-        await each(cut(size), keep_if_unchanged, self._session.link.slots)
+        await each(cut(size), keep_if_unchanged, self._repo.link.slots)
         return True
 
     def cancel(self) -> None:
@@ -104,7 +108,7 @@ class Stream:
         await asyncio.wait([self._opening])
         self.cancel()
         await asyncio.gather(*self._sending.values(), return_exceptions=True)
-        await self._session.world.outwait_cancelled()
+        await self._repo.world.outwait_cancelled()
         await self._remote.discard(self.key)
         await self.close()
 

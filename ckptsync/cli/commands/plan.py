@@ -4,27 +4,27 @@ from typing import TYPE_CHECKING, Final
 
 from ckptsync.base.paths import shown
 from ckptsync.cli.frame import command
-from ckptsync.cli.options import DETECTING, Json, RunDir
+from ckptsync.cli.options import Json, RunDir
 from ckptsync.errors import UsageError
+from ckptsync.settings import DetectionSettings, Settings, names_in
 
 if TYPE_CHECKING:
     from ckptsync.detect.model import Save, Survey
     from ckptsync.disk.scan import Scan
-    from ckptsync.settings import Settings
 
 _MOST_SERIES: Final = 20
 _MOST_OF_A_SERIES: Final = 3
 _MOST_LINES: Final = 12
 
 
-@command(*DETECTING)
-def plan(settings: "Settings", run_dir: RunDir, as_json: Json = False) -> None:
+@command(*names_in(DetectionSettings))
+def plan(settings: Settings, run_dir: RunDir, as_json: Json = False) -> None:
     """Show what a first sync would take for a checkpoint, and why. Touches nothing."""
     import json
     import time
 
     from ckptsync.detect import Detector
-    from ckptsync.detect.model import Context
+    from ckptsync.detect.model import Context, Rules
     from ckptsync.disk.excludes import compile_excludes
     from ckptsync.disk.files import Disk
     from ckptsync.disk.scanner import Scanner
@@ -33,7 +33,9 @@ def plan(settings: "Settings", run_dir: RunDir, as_json: Json = False) -> None:
     root, disk = run_directory(run_dir), Disk()
     if not root.exists():
         raise UsageError(f"{shown(str(root))} does not exist; give the directory that the trainer writes into")
-    detector = Detector(settings.rules, lambda path: disk.open(f"{root}/{path}"))
+    detector = Detector(
+        Rules(settings.settle, settings.marker, settings.checkpoint_glob), lambda path: disk.open(f"{root}/{path}")
+    )
     scan = Scanner(disk, str(root), compile_excludes(settings.exclude)).scan(time.time())
     survey = detector.survey(scan, Context(first_sync=True))
     print(json.dumps(_document(scan, survey)) if as_json else "\n".join(_lines(scan, survey)))

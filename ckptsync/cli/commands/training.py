@@ -1,0 +1,153 @@
+"""Commands that run beside a trainer."""
+
+import sys
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from ckptsync.cli.frame import command, conclude, print_path, shown_progress
+from ckptsync.cli.options import SYNCING, WRITER, BestBy, Named, OptionalDest, RunDir, Step, Timeout, duration
+from ckptsync.errors import UsageError
+from ckptsync.settings import JobSettings, Settings, names_in
+
+_Words = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[DEST] -- CMD", help="The destination, as for `watch`, then the trainer's command line."),
+]
+
+
+@command(*names_in(JobSettings), *(name for name in SYNCING if name not in ("resume", "take_over")), drains=True)
+def run(settings: Settings, run_dir: RunDir, words: _Words = None) -> None:
+    """Resume, run a command with a watcher beside it, then drain.
+
+    CMD finds its checkpoint in CKPTSYNC_RESUME_FROM, which is unset on a first start. Each signal reaches CMD once.
+    The exit code is CMD's; if that is 0 but something finished is not safe, it is 5.
+    """
+    import asyncio
+    import os
+    import resource
+    import signal
+    from functools import partial
+
+    from ckptsync.base import signals
+    from ckptsync.daemon.report import report
+    from ckptsync.daemon.watcher import attached
+    from ckptsync.job.command import require_runnable
+    from ckptsync.job.orphans import reap_as_init
+    from ckptsync.job.schedulers import requeue_command
+    from ckptsync.job.supervisor import Job, Supervisor
+    from ckptsync.workspace.state import run_directory
+
+    dest, argv = _split(words or [])
+    settings = replace(settings, dest=settings.dest if dest is None else dest, take_over=None)
+    directory = run_directory(run_dir)
+    require_runnable(argv[0], directory)
+    requeue = requeue_command(os.environ) if settings.requeue else None
+    job = Job(argv, resource.getrlimit(resource.RLIMIT_NOFILE)[0], requeue)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If our parent left it ignored, no exit status could be had.
+
+    async def main() -> int:
+        loop, reaping = asyncio.get_running_loop(), asyncio.ensure_future(reap_as_init())
+        with shown_progress(settings, live=False) as progress:
+            async with attached(directory, settings, progress, for_ever=True) as (repo, workspace, placed):
+                supervisor = Supervisor(repo, workspace, placed, job, partial(report, settings))
+
+                def on_signal(number: int) -> None:
+                    loop.call_soon_threadsafe(supervisor.on_signal, number)
+
+                signals.handle(on_signal)
+                try:
+                    return await supervisor.run()
+                finally:
+                    signals.ignore()
+                    reaping.cancel()
+
+    raise typer.Exit(asyncio.run(main()))
+
+
+def _split(words: list[str]) -> tuple[str | None, list[str]]:
+    """The parser drops the `--`, which alone tells a destination from the command's first word."""
+    argv = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+    if not argv or len(words) - len(argv) not in (0, 1):
+        raise UsageError("give RUN_DIR, then the destination, then `--` and the command: run out s3://b/p -- ./train")
+    return words[0] if len(words) > len(argv) else None, argv
+
+
+@command(*SYNCING, "fence_file", drains=True)
+def watch(settings: Settings, run_dir: RunDir, dest: OptionalDest = None) -> None:
+    """Sync a run directory until SIGTERM or SIGINT, then drain."""
+    from ckptsync.cli.fence import staying_if_fenced
+    from ckptsync.cli.writer import live
+    from ckptsync.daemon import watcher
+    from ckptsync.format.verdict import Verdict
+    from ckptsync.sync.writer import Life
+
+    async def task(life: Life) -> Verdict:
+        if settings.resume:
+            await life.resume_unless_running()
+        return await watcher.watch(life)
+
+    conclude(settings, live(run_dir, settings, lambda life: staying_if_fenced(life, task(life)), for_ever=True))
+
+
+@command(*SYNCING, drains=True)
+def sync(settings: Settings, run_dir: RunDir, dest: OptionalDest = None) -> None:
+    """Sync a run directory once."""
+    from ckptsync.cli.writer import live
+    from ckptsync.format.verdict import Verdict
+    from ckptsync.history.choose import Ask
+    from ckptsync.sync.writer import Life
+    from ckptsync.workspace.state import run_directory
+
+    # To `watch` an absent directory is a trainer that has yet to start. Here it is a typo, which must not read as safe.
+    if not settings.resume and not run_directory(run_dir).exists():
+        raise UsageError(f"there is no directory {run_directory(run_dir)} to sync")
+
+    async def task(life: Life) -> Verdict:
+        if settings.resume:
+            await life.resume(Ask())
+        return await life.sync()
+
+    conclude(settings, live(run_dir, settings, task))
+
+
+@command(*WRITER, drains=True)
+def resume(
+    settings: Settings,
+    run_dir: RunDir,
+    dest: OptionalDest = None,
+    step: Step = None,
+    checkpoint: Named = None,
+    best: BestBy = None,
+) -> None:
+    """Make a run directory ready for the trainer; take the run over.
+
+    Prints the checkpoint's local path, or nothing on a first start. Naming one rolls the run back.
+    """
+    from pathlib import Path
+
+    from ckptsync.cli.writer import live
+    from ckptsync.history.choose import Ask
+    from ckptsync.sync.writer import Life
+
+    ask = Ask.of(step, checkpoint, best)
+
+    async def task(life: Life) -> Path | None:
+        point = await life.resume(ask)
+        await life.hand_over()
+        return Path(life.workspace.root, point.path) if point else None
+
+    if path := live(run_dir, replace(settings, metrics=None), task):
+        print_path(path)
+
+
+@command("state_dir")
+def flush(settings: Settings, run_dir: RunDir, timeout: Timeout = None) -> None:
+    """Wait until the watcher has made all that is finished safe."""
+    from ckptsync.daemon import flush_requests
+    from ckptsync.workspace.state import run_directory, state_root
+
+    directory = run_directory(run_dir)
+    verdict = flush_requests.ask(state_root(directory, settings.state_dir), directory, duration("--timeout", timeout))
+    conclude(replace(settings, verdict_file=None), verdict)

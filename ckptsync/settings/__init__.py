@@ -1,0 +1,213 @@
+"""Every setting, declared once: its flag, variable, TOML key, help and row in the reference follow from that."""
+
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Final, Literal, NamedTuple, TypeVar
+
+from annotated_types import Le
+
+from ckptsync.errors import UsageError
+from ckptsync.settings import values
+from ckptsync.settings.values import (
+    Address,
+    Best,
+    Duration,
+    Interval,
+    LocalPath,
+    Parsed,
+    Positive,
+    Several,
+    Size,
+    Whole,
+    Word,
+)
+
+if TYPE_CHECKING:
+    from ckptsync.stores.spec import Location, StoreSpec
+
+T = TypeVar("T")
+
+
+class About(NamedTuple):
+    takes: str | None
+    """What stands for its value in the help; None for a switch."""
+    meaning: str
+    default: str
+    is_common: bool
+    """Most people need it, so the help lists it first."""
+    is_own: bool
+    """An order to one command, which `run` does not hand on: a nested one would delete, resume or take our port."""
+
+
+def setting(
+    default: T, takes: str | None, meaning: str, *, shown: str = "", common: bool = False, own: bool = False
+) -> T:
+    """`shown` is for a default that is worked out."""
+    if isinstance(default, float):
+        shown = f"{default / 60:g}m" if default > 60 else f"{default:g}s"
+    elif takes and default not in (None, ()):
+        shown = str(default)
+    return field(default=default, metadata={"about": About(takes, meaning, shown, common, own)})
+
+
+@dataclass(frozen=True)
+class RetentionSettings:
+    heading: ClassVar = "Retention"
+
+    keep_last: Positive | None = setting(None, "N", "Keep the newest N of each series.", common=True, own=True)
+    keep_every: Positive | None = setting(None, "STEPS", "Keep those whose step is a multiple of this.", own=True)
+    keep_best: Annotated[tuple[Annotated[Best, Parsed(values.best)], ...], Parsed(values.several)] = setting(
+        (), "METRIC:min|max[:N]", "Keep the best N (1) by this metric.", own=True
+    )
+    wait_for: Several = setting((), "CONSUMER", "Keep each until this evaluator has acknowledged it.", own=True)
+
+
+@dataclass(frozen=True)
+class DetectionSettings:
+    heading: ClassVar = "Finding checkpoints"
+
+    exclude: Several = setting((), "GLOB", "Never sync what matches, by gitignore rules.", common=True)
+    marker: Several = setting((), "NAME", "A directory is a finished checkpoint once it holds this file.")
+    checkpoint_glob: Several = setting((), "GLOB", "Take what matches for checkpoints.")
+    settle: Duration = setting(10.0, "DURATION", "The quiet after which a save of unknown layout counts as finished.")
+
+
+@dataclass(frozen=True)
+class SyncSettings:
+    heading: ClassVar = "Syncing"
+
+    resume: bool = setting(False, None, "First do as `resume` does, before the trainer starts.", common=True, own=True)
+    take_over: Positive | None = setting(
+        None, "EPOCH", "End that writer epoch, and go on from this directory.", own=True
+    )
+    drain_timeout: Duration = setting(60.0, "DURATION", "The time for the last uploads before exit.", common=True)
+    poll: Interval = setting(5.0, "DURATION", "The longest time between two scans.")
+    loose_interval: Duration = setting(5.0, "DURATION", "The shortest time between two uploads of a growing file.")
+    pin_budget: Size | None = setting(None, "SIZE", "The most disk for saves that wait.", shown="half of what is free")
+    state_dir: LocalPath | None = setting(None, "DIR", "Where to keep state.", shown="beside the run directory")
+
+
+@dataclass(frozen=True)
+class JobSettings:
+    heading: ClassVar = "The command"
+
+    requeue: bool = setting(
+        False, None, "On SIGUSR1 or SIGUSR2, let CMD save, and requeue the SLURM or LSF job.", own=True
+    )
+    restarts: Whole = setting(0, "N", "If CMD fails, resume and start it again, up to N times.", common=True, own=True)
+    stall_timeout: Interval | None = setting(
+        None, "DURATION", "Stop CMD once it writes nothing for this long.", own=True
+    )
+    grace: Duration = setting(120.0, "DURATION", "CMD's time to save after a warning, or to exit when told.", own=True)
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    heading: ClassVar = "Writers and nodes"
+
+    nodes: Annotated[Positive, Le(16384)] | None = setting(
+        None, "N", "How many nodes make up the run.", shown="the launcher's"
+    )
+    node_rank: Whole | None = setting(None, "K", "Which of them this is, from 0.", shown="the launcher's")
+    writers: Annotated[Literal["all", "0"], Parsed(lambda value: values.lower(str(value)))] = setting(
+        "all", "all|0", "Whether every node saves a part of each checkpoint, or node 0 saves it all."
+    )
+    own_files: bool = setting(False, None, "Resume with just this node's files of a checkpoint, and its marker.")
+    join_timeout: Interval = setting(600.0, "DURATION", "How long to wait for the other nodes to start.")
+    node_timeout: Interval = setting(60.0, "DURATION", "The silence after which a node counts as missing.")
+    heartbeat: Annotated[Interval, Le(40)] = setting(
+        3.0, "DURATION", "The time between two signs of life, 40s at most."
+    )
+
+
+@dataclass(frozen=True)
+class TransferSettings:
+    heading: ClassVar = "Speed"
+
+    workers: Annotated[Positive, Le(64)] | None = setting(
+        None, "N", "Processes that move bytes.", shown="2; 1 on one CPU"
+    )
+    connections: Annotated[Positive, Le(512)] = setting(16, "N", "Requests in flight at once.")
+    bwlimit: Size | None = setting(None, "SIZE", "Bytes a second, such as 50M.")
+    nice: Annotated[Whole, Le(19)] = setting(10, "N", "The niceness of a watcher's workers until the drain, up to 19.")
+    no_reuse: bool = setting(False, None, "Send every byte, and never have the store copy those that it holds.")
+
+
+@dataclass(frozen=True)
+class StoreSettings:
+    heading: ClassVar = "The store"
+
+    endpoint_url: Annotated[str, Parsed(values.endpoint)] | None = setting(
+        None, "URL", "The store's address, if it is not the cloud's own.", common=True
+    )
+    ca_bundle: LocalPath | None = setting(None, "FILE", "Certificates to trust in place of the usual ones.")
+    request_timeout: Interval = setting(30.0, "DURATION", "The silence after which a request is sent again.")
+    retry_for: Duration = setting(
+        30.0, "DURATION", "How long a request may keep failing. `watch` and `run` never give up."
+    )
+    storage_class: Word | None = setting(None, "CLASS", "The storage class of the run's files.")
+    kms_key: Word | None = setting(None, "KEY", "A customer-managed encryption key.")
+    single_writer: bool = setting(False, None, "Accept a store that has no conditional writes.")
+
+
+@dataclass(frozen=True)
+class OutputSettings:
+    heading: ClassVar = "Logs and monitoring"
+
+    metrics: Annotated[Address, Parsed(values.address)] | None = setting(
+        None, "HOST:PORT", "Serve /metrics, /healthz and /readyz.", own=True
+    )
+    log_format: Annotated[Literal["text", "json"], Parsed(values.lower)] = setting(
+        "text", "text|json", "The form of the log."
+    )
+    verdict_file: LocalPath | None = setting(None, "FILE", "Also write the verdict there, up to 4,096 bytes.", own=True)
+    fence_file: LocalPath | None = setting(
+        None, "FILE", "If fenced, create this file, and exit 4 only at SIGTERM.", own=True
+    )
+
+
+@dataclass(frozen=True)
+class Settings(
+    RetentionSettings,
+    DetectionSettings,
+    SyncSettings,
+    JobSettings,
+    NodeSettings,
+    TransferSettings,
+    StoreSettings,
+    OutputSettings,
+):
+    """All of them. A class that needs one group asks for that one. `settings.loading` checks values."""
+
+    __pydantic_config__: ClassVar = {"allow_inf_nan": False}
+
+    dest: str | None = None
+    given: frozenset[str] = field(default=frozenset(), compare=False)
+    """The names of those that were not left at their defaults."""
+
+    @property
+    def location(self) -> "Location":
+        from ckptsync.stores.spec import Location
+
+        if self.dest is None:
+            raise UsageError("give a destination, such as s3://bucket/prefix, as DEST or in CKPTSYNC_DEST")
+        return Location.parse(self.dest)
+
+    def store_spec(self, location: "Location") -> "StoreSpec":
+        from ckptsync.stores.spec import StoreSpec
+
+        same: dict[str, Any] = {each.name: getattr(self, each.name) for each in fields(StoreSpec) if each.name in ABOUT}
+        same["ca_bundle"] = self.ca_bundle and str(self.ca_bundle)
+        return StoreSpec(location, **same)
+
+
+GROUPS: Final = {vars(group)["heading"]: tuple(each.name for each in fields(group)) for group in Settings.__bases__}
+"""By heading."""
+ABOUT: Final[dict[str, About]] = {each.name: each.metadata["about"] for each in fields(Settings) if each.metadata}
+
+
+def names_in(*groups: type) -> tuple[str, ...]:
+    return tuple(each.name for group in groups for each in fields(group))
+
+
+def takes_several(name: str) -> bool:
+    return name in ABOUT and getattr(Settings, name) == ()
