@@ -69,7 +69,7 @@ def miniature(seed, on_log, is_shrunk):
         stack.enter_context(mock.patch.object(workspace, "compile_excludes", _excludes))
         stack.enter_context(_remembering_decode())
         stack.enter_context(mock.patch.object(heartbeat, "os", SimpleNamespace(getpid=lambda: 1)))
-        stack.enter_context(mock.patch.object(log, "_OWN", SimpleNamespace(**levels)))
+        stack.enter_context(mock.patch.object(logger, "_OWN", SimpleNamespace(**levels)))
         stack.callback(random.setstate, random.getstate())
         random.seed(seed)  # The retry layer draws its jitter from the global generator.
         yield
