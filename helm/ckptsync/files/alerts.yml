@@ -63,16 +63,6 @@ groups:
             It probably did not load its checkpoint: check its resume flag. The higher checkpoint is kept, and
             `ckptsync status DEST` gives the command that goes back to it.
 
-      - alert: CkptsyncStepWentBack
-        expr: ckptsync_steps_behind > 0
-        labels:
-          severity: critical
-        annotations:
-          summary: "{{ $labels.run }}: the trainer is saving {{ $value }} steps below where the run had got to"
-          description: >-
-            It probably did not load its checkpoint: check its resume flag. The higher checkpoint is kept, and
-            `ckptsync status DEST` gives the command that goes back to it.
-
       - alert: CkptsyncNodeMissing
         expr: ckptsync_missing_nodes > 0
         for: 10m
