@@ -24,6 +24,10 @@ _FROM_OUTSIDE = re.compile(
 )
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--unforked", action="store_true", help="start every ckptsync command in a fresh interpreter")
+
+
 def pytest_configure(config: pytest.Config) -> None:
     """Not a fixture, as libraries read the environment when test modules import them."""
     home = tempfile.mkdtemp(prefix="ckptsync-tests-")

@@ -7,6 +7,9 @@ def test_it(cli, bucket, tmp_path):
     watcher.wait_for("committed", checkpoint="step_1.pt")
     watcher.stop()
     assert ckptsync.restored() == tree(tmp_path / "run")
+
+Commands and their workers are forked from an interpreter that has done its imports. They are started afresh under a
+prefix, with options for `Popen`, with a variable that is read during the start, and in a test marked `unforked`.
 """
 
 import itertools
@@ -15,6 +18,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,18 +29,28 @@ from typing import Any, Self
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.fork_server import Forked, ForkServer, serving
 from tests.support.servers import Bucket, wait_until
 
 PATIENCE = 120.0
 QUICK_TIMINGS = {"CKPTSYNC_SETTLE": "1", "CKPTSYNC_HEARTBEAT": "0.3", "CKPTSYNC_LOOSE_INTERVAL": "0.2"}
+_CKPTSYNC = [sys.executable, "-m", "ckptsync"]
 
 
 class Process:
-    def __init__(self, command: Sequence[Any], env: Mapping[str, str], files: Path, **popen: Any) -> None:
+    def __init__(
+        self, command: Sequence[Any], env: Mapping[str, str], files: Path, forks: ForkServer | None, **popen: Any
+    ) -> None:
+        words = list(map(str, command))
         self._out, self._err = files.with_suffix(".out"), files.with_suffix(".err")
-        with self._out.open("wb") as out, self._err.open("wb") as err:
-            popen = {"stdin": subprocess.DEVNULL, "process_group": 0} | popen
-            self.popen = subprocess.Popen(list(map(str, command)), env=env, stdout=out, stderr=err, **popen)
+        with self._out.open("wb") as out, self._err.open("wb") as err, open(os.devnull, "rb") as null:
+            if forks and not popen and words[:3] == _CKPTSYNC and forks.can_stand_in(env):
+                self.popen = Forked(
+                    forks, words[2], words[3:], env, {0: null.fileno(), 1: out.fileno(), 2: err.fileno()}
+                )
+            else:
+                popen = {"stdin": subprocess.DEVNULL, "process_group": 0} | popen
+                self.popen = subprocess.Popen(words, env=env, stdout=out, stderr=err, **popen)
         self.pid = self.popen.pid
 
     @property
@@ -88,6 +102,7 @@ class Process:
             self.popen.wait()
 
     def children(self) -> list[int]:
+        assert not isinstance(self.popen, Forked), "its workers are not its children: mark the test `unforked`"
         tasks = Path(f"/proc/{self.pid}/task").glob("*/children")
         return [int(pid) for task in tasks for pid in task.read_text().split()]
 
@@ -118,6 +133,7 @@ class Cli:
     """A command to run it under."""
     started: list[Process] = field(default_factory=list)
     numbers: Iterator[int] = field(default_factory=itertools.count)
+    forks: ForkServer | None = None
 
     def on(self, bucket: Bucket) -> Self:
         return replace(self, dest=bucket.url, env={**self.env, **bucket.env})
@@ -128,14 +144,17 @@ class Cli:
     def under(self, *prefix: str) -> Self:
         return replace(self, prefix=prefix)
 
+    def unforked(self) -> Self:
+        return replace(self, forks=None)
+
     def spawn(self, *command: Any, **popen: Any) -> Process:
         """Any program, in the same environment. It is killed when the test ends."""
         files = self.scratch / f"process-{next(self.numbers)}"
-        self.started.append(Process([*self.prefix, *command], {**os.environ, **self.env}, files, **popen))
+        self.started.append(Process([*self.prefix, *command], {**os.environ, **self.env}, files, self.forks, **popen))
         return self.started[-1]
 
     def start(self, *arguments: Any, **popen: Any) -> Process:
-        return self.spawn(sys.executable, "-m", "ckptsync", *arguments, **popen)
+        return self.spawn(*_CKPTSYNC, *arguments, **popen)
 
     def run(self, *arguments: Any, code: int | None = 0, **popen: Any) -> Process:
         return self.start(*arguments, **popen).wait(code)
@@ -179,9 +198,19 @@ def tree(root: Path) -> dict[str, Any]:
     return found
 
 
+@pytest.fixture(scope="session")
+def fork_server() -> Iterator[ForkServer]:
+    # Not under pytest's directory, whose path may be too long for a socket.
+    with tempfile.TemporaryDirectory() as directory, serving(Path(directory, "socket")) as server:
+        yield server
+
+
 @pytest.fixture
-def cli(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Cli]:
-    runner = Cli(tmp_path_factory.mktemp("cli"))
+def cli(
+    request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory, fork_server: ForkServer
+) -> Iterator[Cli]:
+    is_forked = not (request.node.get_closest_marker("unforked") or request.config.getoption("--unforked"))
+    runner = Cli(tmp_path_factory.mktemp("cli"), forks=fork_server if is_forked else None)
     yield runner
     for process in runner.started:
         process.kill()
