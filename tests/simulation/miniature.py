@@ -9,6 +9,7 @@ from unittest import mock
 
 from annotated_types import Ge
 
+from ckptsync.base import log as logger
 from ckptsync.format.documents import Document
 from ckptsync.format.manifest import Manifest, Member
 from ckptsync.format.messages import Part
