@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Final, NamedTuple
 
 from ckptsync.detect import rewrite
@@ -16,6 +17,8 @@ from ckptsync.detect.tree import Disk
 
 # How many saves must be seen with the same files before a trainer that is never quiet is believed.
 _SIGHTINGS: Final = 3
+_COPYING_NS_PER_BYTE: Final = 10
+_LONGEST_GAP_IN_A_BURST_NS: Final = 50_000_000
 
 
 class Sighting(NamedTuple):
@@ -296,8 +299,25 @@ class Judge:
 
     def _may_be_copied(self, candidate: Candidate) -> bool:
         first = self._memory.first_seen_at
-        if not self._context.first_sync or first is None or candidate.path in self._context.committed:
+        if first is None or candidate.path in self._context.committed:
             return False
+        return self._is_one_burst(candidate) or (self._context.first_sync and self._was_there(candidate, first))
+
+    def _is_one_burst(self, candidate: Candidate) -> bool:
+        """To write a step a second time a trainer must start again, which leaves a gap. A touch or a copy leaves none."""
+        nodes = [self._disk.nodes[path] for path in candidate.files if self._disk.is_file(path)]
+        stamps = sorted((node.mtime_ns, node.size) for node in nodes)
+        gaps = (end - start - size * _COPYING_NS_PER_BYTE for (start, _), (end, size) in pairwise(stamps))
+        is_numbered = guessed_step(base(candidate.path)) is not None
+        return is_numbered and self._is_stale(candidate) and all(gap < _LONGEST_GAP_IN_A_BURST_NS for gap in gaps)
+
+    def _is_stale(self, candidate: Candidate) -> bool:
+        signal, nodes = candidate.claim.signal, self._disk.nodes
+        return any(
+            signal and nodes[path].mtime_ns > signal.mtime_ns and signal.covers(path) for path in candidate.files
+        )
+
+    def _was_there(self, candidate: Candidate, first: float) -> bool:
         signal, found_ns = candidate.claim.signal, self._context.first_found_ns
         nodes = (
             self._disk.nodes[path]

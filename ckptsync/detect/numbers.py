@@ -135,6 +135,8 @@ def _meaning(number: re.Match[str], follows_a_counter: bool) -> _Meaning:
         return "aside"
     if _WHICH_LABEL.fullmatch(label) or (text.isdigit() and int(text) < _WHICH_IF_BELOW.get(label, 0)):
         return "which"
+    if not before and _WHICH_LABEL.fullmatch(re.split("[-_]", stem[number.end() + 1 :])[0]):  # `0_fold_best.pt`
+        return "which"
     if _SIZE_UNIT.match(stem, number.end()) or (is_glued and _FAMILY.fullmatch(label) and len(text) < 4):
         return "which"
     if _SCHEDULED_LABEL.fullmatch(label):
@@ -212,12 +214,30 @@ def epoch_in(name: str) -> int | None:
 
 
 @lru_cache(NAMES_CACHED)
-def guessed_step(name: str) -> int | None:
-    """The likeliest step among the numbers that may count progress."""
+def _with_only_progress(name: str) -> str:
     stem, suffix = split_suffix(name)
     stem = _RANDOM_ID.sub("*", stem)
     meanings = _meanings(stem, suffix)
-    return serial_number(_NUMBER.sub(lambda number: number[0] if next(meanings) == "progress" else "*", stem) + suffix)
+    return _NUMBER.sub(lambda number: number[0] if next(meanings) == "progress" else "*", stem) + suffix
+
+
+def guessed_step(name: str) -> int | None:
+    """The likeliest step among the numbers that may count progress."""
+    return serial_number(_with_only_progress(name))
+
+
+@lru_cache(NAMES_CACHED)
+def unexplained_numbers(name: str) -> tuple[int, ...]:
+    """The numbers that its step was guessed from, unless the name says which is the step or the epoch."""
+    if stated_step(name) is not None or epoch_in(name) is not None:
+        return ()
+    return tuple(int(each.text[:18]) for each in numbers_in(_with_only_progress(name)).counters if each.text.isdigit())
+
+
+def has_unknown_label(name: str) -> bool:
+    """Whether the word before its number says nothing of progress, as in `teacher_0.pt`."""
+    labels = (each.label for each in numbers_in(_with_only_progress(name)).counters)
+    return any(label and label not in _COUNTED_LABELS and not _PROGRESS_LABEL.fullmatch(label) for label in labels)
 
 
 @lru_cache(NAMES_CACHED)

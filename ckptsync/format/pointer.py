@@ -6,7 +6,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from ckptsync.base import paths
 from ckptsync.detect.model import Role, TrainerPointer
-from ckptsync.detect.numbers import epoch_in, series_now
+from ckptsync.detect.numbers import epoch_in, series_now, unexplained_numbers
 from ckptsync.format.documents import (
     Amendable,
     CheckpointPath,
@@ -31,8 +31,11 @@ Outcome = Literal["done", "skipped", "failed"]
 
 
 def reach_of(path: str, step: int | None) -> Reach | None:
-    """Some trainers count their steps from 0 in each epoch."""
-    return None if step is None else (epoch_in(paths.name(path)) or 0, step)
+    """Some trainers count their steps from 0 in each epoch. None for `ckpt_9_200`, where either may be the step."""
+    name = paths.name(path)
+    if step is None or (len(numbers := unexplained_numbers(name)) > 1 and step in numbers):
+        return None
+    return epoch_in(name) or 0, step
 
 
 class PointerRef(Amendable):

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
+from ckptsync.base.log import log
 from ckptsync.base.paths import shown
 from ckptsync.detect.links import linked
 from ckptsync.errors import Damaged, NoCheckpoint, UsageError
@@ -101,7 +102,10 @@ async def company_of(remote: Remote, run: Run) -> Company:
     for path in (*named, *(name for pointer in pointers for name in pointer.names)):
         if path in live:
             wanted.setdefault(path, live[path])
-    return Company(await with_linked(remote, run, wanted.values()), pointers)
+    entries = await with_linked(remote, run, wanted.values())
+    for entry, path in ((entry, path) for entry in entries for path in entry.links or () if path not in run.owners):
+        log.error("a checkpoint links to one that is not stored", checkpoint=entry.path, links_to=path)
+    return Company(entries, pointers)
 
 
 async def with_linked(remote: Remote, run: Run, entries: Iterable[Entry]) -> list[Entry]:

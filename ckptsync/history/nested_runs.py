@@ -23,7 +23,14 @@ async def require_own_place(ledger: Ledger) -> None:
     if await remote.stat(keys.POINTER):
         return
     with suppress(Denied):  # A disk's own `lost+found` cannot be listed.
-        refuse_parent_of_runs(remote, await remote.list(""))
+        refuse_parent_of_runs(remote, listed := await remote.list(""))
+        if files := [item.key for item in listed if not item.key.startswith(keys.RESERVED)]:
+            log.warning(
+                f"{where} holds files but no run, so this begins a new one. If it is a copy of a run, copy its "
+                "hidden .ckptsync/ too",
+                files=len(files),
+                such_as=files[0],
+            )
     if outer := await _run_above(remote):
         raise NotOurs(f"{where} lies inside the run {outer}; give a destination outside it")
     if where.may_mean_a_bucket:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Final, NamedTuple
 
 from ckptsync.base import paths
@@ -32,7 +33,7 @@ def place(by_time: Order, reach: Reach | None, others: Iterable[Placed], *, trus
     head = ranked[-1]
     if reach > head.reach:
         is_of_an_earlier_try = any(other.reach > reach and other.order > by_time for other in ranked)
-        return by_time if is_of_an_earlier_try else max(by_time, _after(head.order))
+        return by_time if is_of_an_earlier_try else max(by_time, after(head.order))
     if trusts_time or reach == head.reach:
         return by_time
     while ranked and ranked[-1].reach > reach:
@@ -42,26 +43,37 @@ def place(by_time: Order, reach: Reach | None, others: Iterable[Placed], *, trus
     return max(order, ranked[-1].order) if ranked else order
 
 
-def _after(order: Order) -> Order:
+def after(order: Order) -> Order:
     return order[0], order[1] + 1
 
 
-def lowest_first(saves: Iterable[Save]) -> list[Save]:
-    return sorted(saves, key=lambda save: (reach_of(save.path, save.step) or (0, 0), save.finished_ns))
+def lowest_first(saves: Mapping[str, Save]) -> list[tuple[str, Save]]:
+    return sorted(saves.items(), key=lambda pair: (reach_of(pair[1].path, pair[1].step) or (0, 0), pair[1].finished_ns))
 
 
-def place_found(saves: Mapping[str, Save], epoch: int, run: Run | None) -> dict[str, Order]:
+def place_found(saves: Mapping[str, Save], epoch: int, run: Run | None, settle: float) -> dict[str, Order]:
     """For saves that nobody saw being written, by any names for them. A copy gives them mtimes in any order."""
-    names = {save.path: name for name, save in saves.items()}
     series: dict[str, list[Placed]] = {}
-    orders = {}
-    for save in lowest_first(saves.values()):
+    orders: dict[str, Order] = {}
+    newest: dict[str, str] = {}
+    for name, save in lowest_first(saves):
         others = series.get(save.series) or series.setdefault(save.series, placed(run.live if run else (), save.series))
         reach, owner = reach_of(save.path, save.step), run.owners.get(save.path) if run else None
-        order = place((epoch, save.finished_ns), reach, others, trusts_time=owner is not None)
-        orders[names[save.path]] = order = max(order, _after(owner.order)) if owner else order
-        others += [Placed(order, reach)] if reach else []
+        order = place((epoch, save.finished_ns), reach, others, trusts_time=bool(run and is_saved_again(save, run)))
+        orders[name] = max(order, after(owner.order)) if owner else order
+        others += [Placed(orders[name], reach)] if reach else []
+        newest |= {save.series: name} if reach and save.role == "resume" else {}
+    # Nor do times within moments of each other tell the order of two series, such as `version_9/` and `version_10/`.
+    ranked = sorted(newest.values(), key=lambda name: (saves[name].step, orders[name]))
+    for lower, name in pairwise(ranked):
+        if abs(orders[lower][1] - orders[name][1]) < settle * 1e9 and saves[name].step != saves[lower].step:
+            orders[name] = max(orders[name], after(orders[lower]))
     return orders
+
+
+def is_saved_again(save: Save, run: Run) -> bool:
+    """New bytes under a stored name are a trainer's doing. A pruned name may have been copied back."""
+    return save.path in run.owners or _is_slot(save, run)
 
 
 def higher_than(run: Run, save: Save) -> Entry | None:

@@ -111,9 +111,9 @@ def _orders(
         # By the epoch, which all nodes see alike: one may have a record from a group that never formed.
         is_first = run is None or (workspace.group.rank and run.pointer.epoch == 1)
         older = unsent.keys() if is_whole or is_first or record is None else unsent.keys() & record.inherited.keys()
-        return place_found({name: save for name, save in unsent.items() if name in older}, 0, None)
+        return place_found({name: save for name, save in unsent.items() if name in older}, 0, None, workspace.settle)
     if is_whole and record and is_current(record, run) and not was_wiped(workspace, run, look):
-        orders = place_found(unsent, run.pointer.epoch, run)
+        orders = place_found(unsent, run.pointer.epoch, run, workspace.settle)
         return {name: record.inherited.get(name, order) for name, order in orders.items()}
     # This directory fell behind, or belongs to a writer that was fenced: only what is plainly older may stay.
     base = run.latest

@@ -7,7 +7,7 @@ from typing import Final, Self
 
 from ckptsync.base import paths
 from ckptsync.base.paths import shown
-from ckptsync.detect.numbers import has_time
+from ckptsync.detect.numbers import has_time, has_unknown_label, unexplained_numbers
 from ckptsync.format.pointer import Entry
 from ckptsync.format.run import Run
 from ckptsync.history.choose import best_first
@@ -68,6 +68,7 @@ def reasons_to_keep(run: Run, policy: Policy, references: References | None = No
     for saves in series.values():
         add(_by_rules(saves, policy))
         add(_highest(saves))
+        add(_perhaps_several_models(saves))
     add((run.by_id[save_id], f"{shown(name)} names it") for save_id, name in references.pointers.items())
     # One level only: each of Ray's checkpoints names the one before it, and none would ever go.
     for entry in [run.by_id[save_id] for save_id in reasons]:
@@ -116,6 +117,19 @@ def _highest(saves: Sequence[Entry]) -> _Found:
     yield from ((entry, "it has the highest step of its series") for entry in tied.values())
 
 
+def _perhaps_several_models(saves: Sequence[Entry]) -> _Found:
+    """`teacher_0` and `teacher_1`, or `len_128` and `len_256`. Numbers that count progress soon outgrow both forms."""
+
+    def is_bare(entry: Entry) -> bool:
+        name = paths.name(entry.path)
+        return unexplained_numbers(name) == (entry.step,) and has_unknown_label(name)
+
+    steps = [entry.step or 0 for entry in saves]
+    if (max(steps) < 10 or all(step.bit_count() == 1 for step in steps)) and all(map(is_bare, saves)):
+        newest = {entry.path: entry for entry in _live(saves)}
+        yield from ((entry, "the number in its name may not count progress") for entry in newest.values())
+
+
 def _live(saves: Iterable[Entry]) -> list[Entry]:
     return [entry for entry in saves if not entry.abandoned and entry.role != "archive"]
 
@@ -147,7 +161,9 @@ def _last(saves: Sequence[Entry], count: int, rule: str) -> _Found:
     yield from ((entry, rule) for entry in saves[-count:])
     by_step = sorted((entry for entry in saves if entry.reach), key=lambda entry: entry.reach or ())
     by_time = sorted(saves, key=lambda entry: min(entry.finished_ns, int(entry.committed_at * 1e9)))
-    for account, ordered in (("its step", by_step), ("its files' times", by_time)):
+    numbered = (entry for entry in saves if entry.step is not None and not entry.reach)
+    by_name = sorted(numbered, key=lambda entry: unexplained_numbers(paths.name(entry.path)))
+    for account, ordered in (("its step", by_step), ("its name", by_name), ("its files' times", by_time)):
         doubt = f"its order is in doubt: by {account} it is among the last {count}"
         yield from ((entry, doubt) for entry in ordered[-count:] if entry.id not in last)
 

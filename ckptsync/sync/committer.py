@@ -166,6 +166,9 @@ class Committer(NodeRole):
         return Stored(*await together(own, self._lead.gather(waiting, attempt)))
 
     async def _commit(self, waiting: Waiting, attempt: Attempt, stored: Stored) -> None:
+        before = self._ledger.run.owners.get(waiting.save.path)
+        if before and self._workspace.catalog.is_sound(before) and await attempt.repeats(before, stored):
+            return self._intake.done(waiting, committed=False)
         committed = await attempt.commit(stored)
         entry, progress = committed.entry, self._repo.progress
         self._workspace.catalog.remember(entry, committed.manifest, waiting.nodes)
@@ -177,6 +180,7 @@ class Committer(NodeRole):
         progress.observe_commit(seconds)
         is_latest = self._ledger.run.latest is not None and self._ledger.run.latest.id == entry.id
         log.info("committed", checkpoint=entry.path, step=entry.step, latest=is_latest, seconds=round(seconds, 2))
+        return None
 
     async def _abandon(self, waiting: Waiting) -> None:
         if self._backlog.get(waiting.signature) not in (None, waiting):

@@ -224,6 +224,7 @@ class Coordinator:
         await self._tidy_up()
         listed = self._repo.ledger.run.by_id.keys()
         if await self._mender.check_now() or listed - self._repo.ledger.run.by_id.keys():
+            self._mirror.doubt()
             await self._catch_up(self._settings.drain_timeout)
         self._changed.fire()
         await self._tidy_up()

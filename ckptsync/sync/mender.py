@@ -18,6 +18,7 @@ from ckptsync.format.verdict import Finding, unsafe
 from ckptsync.history import pending_work
 from ckptsync.history.audit import absent_of, still_missing
 from ckptsync.history.choose import with_linked
+from ckptsync.history.ordering import Setback
 from ckptsync.history.repository import Repository
 from ckptsync.stores.base import Conflict, Expect, Metadata, NotFound
 from ckptsync.transfer.jobs import Source, SourceChanged
@@ -76,7 +77,8 @@ class Mender:
             if run is None or run.latest is None:
                 return
             began, flaws = self._repo.world.now(), []
-            for entry in await with_linked(self._remote, run, [run.latest]):
+            setback = Setback.of(run)
+            for entry in await with_linked(self._remote, run, [run.latest, *([setback.higher] if setback else [])]):
                 found = await self._mend(entry) + [
                     f"it links to {shown(path)}, which is not stored"
                     for path in entry.links or ()

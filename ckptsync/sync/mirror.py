@@ -110,6 +110,10 @@ class Mirror:
                 self.changes[path] = Change(node, scan.at)
         self._reschedule.set()
 
+    def doubt(self) -> None:
+        """Somebody has deleted objects, so each file is looked for again."""
+        self._sent, self._seen = {}, {}
+
     def hurry(self) -> None:
         """Send every change seen so far at once. Later ones are not waited for, or a busy log would never let go."""
         for change in self.changes.values():

@@ -1,7 +1,7 @@
 """Turns each look at the disk into the backlog: admits finished saves, rations pins, and accounts for every loss."""
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Final
 
@@ -10,17 +10,18 @@ from ckptsync.base.log import log
 from ckptsync.base.progress import SkipReason
 from ckptsync.base.tasks import Pulse
 from ckptsync.detect.model import Save, TrainerPointer
-from ckptsync.disk.scan import Node, Scan
+from ckptsync.disk.scan import Scan
 from ckptsync.errors import cause_of
-from ckptsync.format.pointer import Entry, Order, reach_of
+from ckptsync.format.pointer import Entry
 from ckptsync.format.run import Run
-from ckptsync.history.ordering import Placed, Setback, higher_than, lowest_first, place, placed
+from ckptsync.history.ordering import lowest_first
 from ckptsync.history.repository import Repository
 from ckptsync.settings import SyncSettings
 from ckptsync.transfer.jobs import Source
 from ckptsync.upload.backlog import Backlog, Waiting, is_ahead
 from ckptsync.upload.footprint import Footprint
 from ckptsync.upload.pins import Pin, Pins
+from ckptsync.upload.placing import Placer
 from ckptsync.upload.timings import Timings
 from ckptsync.workspace.index import signature
 from ckptsync.workspace.state import EpochRecord
@@ -34,7 +35,6 @@ _EXPLANATIONS: Final[dict[SkipReason, str]] = {
     "missing_node": "another node did not store its part",
 }
 _PAUSE_AFTER_TROUBLE: Final = 10.0
-_CLOCK_STEPPED_BACK_NS: Final = 60 * 10**9
 
 
 class Intake:
@@ -51,10 +51,9 @@ class Intake:
         self._workspace = workspace
         self._settings = settings
         self._world = repo.world
-        self._record = record
         self._changed = changed
         self._rescan = rescan
-        self._budget = 0
+        self._budget = self._measured = 0
         self.affordable: set[Waiting] = set()
         self.unpinning: list[Pin] = []
         self._committed: dict[str, str] = {}
@@ -68,6 +67,7 @@ class Intake:
         )
         self._footprint = Footprint()
         self.backlog = Backlog()
+        self._placer = Placer(repo.ledger, workspace, self.backlog, record.inherited)
         self.timings = Timings()
         self.unfinished: dict[str, Save] = {}
         self.late_pointers: dict[tuple[str, str], TrainerPointer] = {}
@@ -78,24 +78,31 @@ class Intake:
         """Each series' newest save that was skipped, and why."""
         self._skipped: list[Waiting] = []
         self._saves: tuple[Save, ...] = ()
-        self._warned_of: set[str] = set()
 
     async def update(self, look: Look) -> None:
-        budget = await self._world.offload(partial(self.pins.budget, self._returning(look)))
+        measured = await self._world.offload(partial(self.pins.budget, self._returning(look)))
+        # The scan and the free space are a moment apart, so it takes two readings to give a pin up.
+        budget, self._measured = max(measured, self._measured), measured
+        if measured < self._repo.progress.pinned_bytes <= budget:
+            self._rescan.set()
         scan, on_disk, run = look.scan, set(), self._repo.ledger.run
         self._saves = look.survey.saves
         unfinished = {save.path: save for save in look.survey.saves if save.state != "finished"}
-        for save in lowest_first(save for save in look.survey.saves if save.state == "finished"):
+        new = {}
+        for save in (save for save in look.survey.saves if save.state == "finished"):
             # It may have been pruned in the moment since the look.
             if self._workspace.catalog.is_pruned(save, scan, self._workspace.offered):
                 continue
             if entry := self._workspace.catalog.entry_of(save, scan):
                 self._note_late_pointers(save, entry)
             elif not self._is_done(save, name := signature(save, scan.nodes), run):
-                waiting = self.backlog.get(name) or self._admit(save, scan, name)
-                waiting.pointers |= {pointer.path: pointer for pointer in save.pointers}
-                waiting.scan = scan
-                on_disk.add(waiting)
+                new[name] = save
+        self._placer.saw(scan, new, unfinished)
+        for name, save in lowest_first(new):
+            waiting = self.backlog.get(name) or self._admit(save, scan, name)
+            waiting.pointers |= {pointer.path: pointer for pointer in save.pointers}
+            waiting.scan = scan
+            on_disk.add(waiting)
         self._count_vanished(look, unfinished)
         self.timings.saw(scan, {path: last_change(save, scan) for path, save in unfinished.items()}, self.backlog)
         self._given_up = {path: waiting for path, waiting in self._given_up.items() if path in scan.nodes}
@@ -111,7 +118,7 @@ class Intake:
 
     def _returning(self, look: Look) -> int:
         """Bytes that count as free. Or a copy would shrink the budget that allowed it, and be made again for ever."""
-        held = sum(each.pin.copied if each.is_on_disk else each.size for each in self.backlog if each.pin)
+        held = sum(w.pin.copied if w.is_unchanged_in(look.scan) else w.size for w in self.backlog if w.pin)
         nodes, saves = look.scan.nodes, (*look.survey.saves, *look.survey.remains, *look.pruned)
         sizes = [sum(nodes[path].size for path in save.files) for save in saves]
         temporary = sum(node.size for node in look.scan.excluded.values())
@@ -214,9 +221,10 @@ class Intake:
         """Whether a save that somebody waits for is still being written, or lacks only its settle time."""
         return any(save.series in self._owed and self._is_under_way(save) for save in self.unfinished.values())
 
-    def done(self, waiting: Waiting) -> None:
+    def done(self, waiting: Waiting, *, committed: bool = True) -> None:
+        """It is not `committed` if it turned out to be stored already."""
         self._committed[waiting.save.path] = waiting.signature
-        self._remove(waiting, committed=True)
+        self._remove(waiting, committed=committed)
         self._rescan.set()
         self.ration()
 
@@ -234,56 +242,14 @@ class Intake:
 
     def _admit(self, save: Save, scan: Scan, name: str) -> Waiting:
         nodes = {path: scan.nodes[path] for path in save.files}
-        waiting = Waiting(save, nodes, name, self._order_of(save, name, nodes, scan), scan.at, scan)
-        self._note_setback(waiting)
+        waiting = Waiting(save, nodes, name, self._placer.order_of(save, name, scan), scan.at, scan)
+        self._placer.check_step(waiting)
         waiting.is_awaited = save.series in self._owed and is_ahead(waiting, self._repo.ledger.run)
         if waiting.is_awaited:
             self._owed.discard(save.series)
         self.timings.admitted(waiting, self._repo.ledger.run, is_first_look=self._scan is None)
         self.backlog.add(waiting)
         return waiting
-
-    def _order_of(self, save: Save, name: str, nodes: Mapping[str, Node], scan: Scan) -> Order:
-        if name in self._record.inherited:
-            return self._record.inherited[name]
-        run, reach = self._repo.ledger.run, reach_of(save.path, save.step)
-        queued = [each for each in self.backlog if each.save.series == save.series and each.save.role != "archive"]
-        others = placed(run.live, save.series)
-        others += [Placed(each.order, found) for each in queued if (found := reach_of(each.save.path, each.save.step))]
-        trusts_time = run.is_reused(save.path) or not (self._scan is None or self._is_copied(save, nodes, queued))
-        order = place((run.pointer.epoch, save.finished_ns), reach, others, trusts_time=trusts_time)
-        earlier = [each.order for each in self.backlog if each.save.path == save.path]
-        # What is on disk under a name came after what was there before, whatever its mtime says.
-        if owner := run.owners.get(save.path):
-            earlier.append(owner.order)
-        # Or `latest` would stand still until a clock that was set back had caught up.
-        if self._scan and run.latest and run.latest.order[1] > self._world.now() * 1e9 + _CLOCK_STEPPED_BACK_NS:
-            earlier += [run.latest.order, *(each.order for each in self.backlog)] if trusts_time else []
-        elif self._scan and reach is None and (head := run.heads.get(save.series)) and head.order[1] > scan.at * 1e9:
-            earlier += [head.order, *(each.order for each in queued)]
-        return max([order, *((epoch, ns + 1) for epoch, ns in earlier)])
-
-    def _is_copied(self, save: Save, nodes: Mapping[str, Node], queued: Collection[Waiting]) -> bool:
-        """Whether it came hard on the heels of a higher step, with no time for a trainer to start again in between."""
-        began = min((node.mtime_ns for node in nodes.values() if node.kind == "file"), default=save.finished_ns) / 1e9
-        head = self._repo.ledger.run.heads.get(save.series)
-        ended = [each.save.finished_ns for each in queued if each.is_on_disk]
-        ended += [head.finished_ns] if head and head.committed_at > began else []
-        return any(abs(began - finished_ns / 1e9) < self._workspace.settle for finished_ns in ended)
-
-    def _note_setback(self, waiting: Waiting) -> None:
-        save, run = waiting.save, self._repo.ledger.run
-        higher = (
-            None
-            if self._workspace.group.rank or waiting.signature in self._record.inherited
-            else higher_than(run, save)
-        )
-        # An older save that is only now being sent is no news.
-        if higher and (waiting.rank > higher.rank or save.finished_ns > higher.committed_at * 1e9):
-            waiting.behind = higher
-            if higher.id not in self._warned_of:
-                self._warned_of.add(higher.id)
-                log.warning(str(Setback(save.path, save.step or 0, higher)), step=save.step, highest_step=higher.step)
 
     def _note_late_pointers(self, save: Save, entry: Entry) -> None:
         recorded = {ref.path: ref.mtime_ns for ref in entry.pointers}

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -10,6 +10,7 @@ from ckptsync.base.log import log
 from ckptsync.base.tasks import each
 from ckptsync.detect.links import linked
 from ckptsync.detect.model import TrainerPointer
+from ckptsync.errors import Damaged
 from ckptsync.format import keys
 from ckptsync.format.blocks import MAX_FILE_SIZE, block_size_for
 from ckptsync.format.documents import TooLarge
@@ -130,6 +131,18 @@ class Attempt:
         members = await each(paths, lambda path: self._member(path, sources), self._repo.mover.width)
         self._bases.remember(self.id, self._save.path, members)
         return sorted(members, key=lambda member: member.path)
+
+    async def repeats(self, entry: Entry, stored: Stored) -> bool:
+        """Whether these are that commit's very bytes, as they are after a `touch` during its upload."""
+
+        def contents(members: Iterable[Member]) -> set[object]:
+            return {(member.path, member.target, member.sha256) for member in members}
+
+        if entry.abandoned or entry.size != self._waiting.size or self._group.share != "whole":
+            return False
+        with suppress(Damaged):
+            return contents((await self._repo.ledger.manifest(entry)).files) == contents(stored.own)
+        return False
 
     async def commit(self, stored: Stored) -> Committed:
         """`latest` only ever names a manifest whose files are all stored."""

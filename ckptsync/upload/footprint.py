@@ -17,7 +17,7 @@ class Footprint:
 
     def passing(self, size: int, one_save: int) -> int:
         """`size` is that of all the saves on disk now. If it grows by more than a save, rotation has stopped."""
-        if size < self._last:
+        if size < self._last or (self._at_rest is None and size and size == self._last):
             self._at_rest = size
         self._last = size
         grown = 0 if self._at_rest is None else size - self._at_rest

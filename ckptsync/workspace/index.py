@@ -146,6 +146,9 @@ class Catalog:
             self._ledger.found, save, scan, self._stamps, offered if self._group.rank else None
         )
 
+    def is_sound(self, entry: Entry) -> bool:
+        return self._known.get(entry.id) is not None
+
     def has_path(self, path: str) -> bool:
         return self._scan is None or path in self._scan.nodes
 

@@ -54,8 +54,8 @@ class Rig:
     def _live(self, task, settings: dict):
         async def main():
             given = checked(dest=self.bucket.url, **_QUICK | settings)
-            async with watcher.attached(self.run, given, Progress(), for_ever=False) as session:
-                return await task(Life(session))
+            async with watcher.attached(self.run, given, Progress(), for_ever=False) as parts:
+                return await task(Life(*parts))
 
         return asyncio.run(main())
 

@@ -33,6 +33,11 @@ def test_a_watcher_sends_again_whatever_is_deleted(ckptsync, run):
         flush(run)
         assert mirrored(ckptsync) == saved, pattern
         assert ckptsync.restored() == saved, pattern
+    (run / "config.yaml").write_text("a: 1")
+    flush(run)
+    delete(ckptsync, "*")
+    flush(run)
+    assert ckptsync.restored() == tree(run)
     assert watcher.stop().events("has been sent again", path="step-1/__1_0.distcp")
 
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import time
 
 import pytest
 
@@ -13,8 +14,10 @@ from tests.support.layouts import finish, huggingface
 
 
 def touch_all(run):
-    for path in sorted(run.rglob("*")):
-        path.touch()
+    """As `touch` does, with the times a millisecond apart however busy this machine is."""
+    now = time.time_ns()
+    for number, path in enumerate(sorted(run.rglob("*"))):
+        os.utime(path, ns=(now, now + number * 10**6))
 
 
 def write_step(path, step, size=1024):
@@ -37,6 +40,20 @@ def test_touching_every_file_changes_nothing_and_sends_nothing(ckptsync, run):
     assert not ckptsync.sync(run, "--keep-last", "2").events("committed")
     assert ckptsync.json("ls") == before
     assert [each["step"] for each in before] == [1000, 1100]
+
+
+def test_a_touch_neither_spoils_nor_reorders_what_is_not_yet_stored(ckptsync, run):
+    for step in (900, 1000):
+        finish(huggingface(run, step))
+    watcher = ckptsync.watch(run, "--bwlimit", "4k")
+    watcher.wait_for("checkpoint finished", step=900)
+    touch_all(run)
+    flush(run)
+    watcher.stop()
+    finish(huggingface(run, 1100))
+    touch_all(run)
+    ckptsync.sync(run)
+    assert ckptsync.listed() == ["checkpoint-900", "checkpoint-1000", "checkpoint-1100"]
 
 
 def test_a_touch_is_told_from_a_save_that_differs_only_far_from_its_ends(ckptsync, run):

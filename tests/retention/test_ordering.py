@@ -18,8 +18,16 @@ def save(step, finished_ns=1, name="step-{}"):
 @pytest.mark.parametrize("times", list(permutations((10, 20, 30))))
 def test_among_saves_that_were_found_steps_decide(times):
     saves = {step: save(step, time) for step, time in zip((800, 900, 1000), times, strict=True)}
-    orders = place_found(saves, 1, None)
+    orders = place_found(saves, 1, None, 0)
     assert sorted(saves, key=lambda step: (orders[step], step)) == [800, 900, 1000]
+
+
+def test_steps_decide_between_series_that_were_copied_together_and_only_then():
+    saves = {"new": save(1000, 10, "version_10/step-{}"), "old": save(900, 20, "version_9/step-{}")}
+    orders = place_found(saves, 1, None, settle=1)
+    assert orders["new"] > orders["old"]
+    orders = place_found(saves, 1, None, settle=1e-9)
+    assert orders["new"] < orders["old"]
 
 
 def test_a_higher_step_comes_last_though_the_clock_was_set_back():

@@ -124,6 +124,16 @@ def test_steps_that_start_again_in_each_epoch_have_not_gone_back():
     assert [each.path for each in run.entries if each.id in reasons_to_keep(run, Policy(1))] == ["epoch2_step1.pt"]
 
 
+def test_a_guessed_step_deletes_nothing_that_another_reading_of_the_name_would_keep():
+    run = EMPTY
+    for epoch, step in ((10, 100), (9, 200), (9, 300)):
+        run = commit(run, step, name="s", path=f"ckpt_{epoch}_{step}.pt")
+    assert kept(run, keep_last=1) == [100, 300]
+    assert kept(commit(EMPTY, 0, 1, 2, name="teacher_{}.pt"), keep_last=1) == [0, 1, 2]
+    assert kept(commit(EMPTY, 128, 256, name="bert_len_{}.pt"), keep_last=1) == [128, 256]
+    assert kept(commit(EMPTY, 500, 1000, name="sac_{}.zip"), keep_last=1) == [1000]
+
+
 def test_links_keep_a_whole_chain_and_state_only_what_it_names():
     linked = named = commit(EMPTY, 1)
     for step in (2, 3, 4):

@@ -38,15 +38,16 @@ def plan(settings: Settings, run_dir: RunDir, as_json: Json = False) -> None:
     )
     scan = Scanner(disk, str(root), compile_excludes(settings.exclude)).scan(time.time())
     survey = detector.survey(scan, Context(first_sync=True))
-    print(json.dumps(_document(scan, survey)) if as_json else "\n".join(_lines(scan, survey)))
+    latest = _latest(survey, settings.settle)
+    print(json.dumps(_document(scan, survey, latest)) if as_json else "\n".join(_lines(scan, survey, latest)))
 
 
-def _latest(survey: "Survey") -> str | None:
+def _latest(survey: "Survey", settle: float) -> str | None:
     """What is only settling counts, since a sync would wait for it."""
     from ckptsync.history.ordering import place_found
 
     whole = [save for save in survey.saves if save.state in ("finished", "settling")]
-    orders = place_found({save.path: save for save in whole}, 0, None)
+    orders = place_found({save.path: save for save in whole}, 0, None, settle)
     newest = max(whole, key=lambda save: (save.role == "resume", orders[save.path], save.step or 0), default=None)
     return newest.path if newest else None
 
@@ -63,10 +64,10 @@ def _excluded(scan: "Scan") -> list[str]:
     return sorted(path + "/" * (node.kind == "dir") for path, node in scan.excluded.items())
 
 
-def _document(scan: "Scan", survey: "Survey") -> dict[str, object]:
+def _document(scan: "Scan", survey: "Survey", latest: str | None) -> dict[str, object]:
     fields = ("path", "series", "step", "layout", "role", "state", "reason", "markers", "needs", "metrics")
     return {
-        "latest": _latest(survey),
+        "latest": latest,
         "checkpoints": [
             {field: getattr(save, field) for field in fields}
             | {"size": _size(scan, save.files), "files": _files(scan, save.files)}
@@ -79,7 +80,7 @@ def _document(scan: "Scan", survey: "Survey") -> dict[str, object]:
     }
 
 
-def _lines(scan: "Scan", survey: "Survey") -> Iterator[str]:
+def _lines(scan: "Scan", survey: "Survey", latest: str | None) -> Iterator[str]:
     by_series: dict[str, list[Save]] = {}
     for save in reversed(survey.saves):
         by_series.setdefault(save.series, []).append(save)
@@ -96,7 +97,7 @@ def _lines(scan: "Scan", survey: "Survey") -> Iterator[str]:
     yield from _section("Loose files, copied as they change", _loose(scan, survey.loose))
     yield from _section("Excluded", list(map(shown, _excluded(scan))))
     yield from _section("UNREADABLE", [f"{shown(path)}: {cause}" for path, cause in scan.unreadable.items()])
-    if latest := _latest(survey):
+    if latest:
         yield f"`latest` would be {shown(latest)}"
     elif survey.saves:
         yield "No checkpoint is finished."

@@ -1,0 +1,89 @@
+"""Gives each new save its place in the run, and says so if its step has gone backwards."""
+
+from collections.abc import Collection, Mapping
+from typing import Final
+
+from ckptsync.base.log import log
+from ckptsync.detect.model import Save
+from ckptsync.disk.scan import Scan
+from ckptsync.format.pointer import Order, reach_of
+from ckptsync.history.ordering import Placed, Setback, after, higher_than, is_saved_again, place, place_found, placed
+from ckptsync.history.pointer_store import Ledger
+from ckptsync.upload.backlog import Backlog, Waiting
+from ckptsync.workspace.workspace import Workspace
+
+_CLOCK_STEPPED_BACK_NS: Final = 60 * 10**9
+
+
+class Placer:
+    def __init__(self, ledger: Ledger, workspace: Workspace, backlog: Backlog, inherited: Mapping[str, Order]) -> None:
+        self._ledger = ledger
+        self._workspace = workspace
+        self._backlog = backlog
+        self._inherited = inherited
+        self._found: Mapping[str, Order] | None = None
+        """The places of the saves that were there before we were, by their signatures."""
+        self._uncommitted: dict[tuple[str, int | None], Order] = {}
+        self._began: dict[str, float] = {}
+        self._warned_of: set[str] = set()
+
+    def saw(self, scan: Scan, new: Mapping[str, Save], unfinished: Collection[str]) -> None:
+        """`new` are the finished saves that are not committed, by their signatures."""
+        run = self._ledger.run
+        if self._found is None:
+            self._found = place_found(new, run.pointer.epoch, run, self._workspace.settle) | self._inherited
+        here = (*unfinished, *(save.path for save in new.values()))
+        self._began = {path: self._began.get(path, scan.at) for path in here}
+        self._uncommitted = {
+            (path, step): order
+            for (path, step), order in self._uncommitted.items()
+            if path in scan.nodes and path not in run.owners
+        }
+
+    def order_of(self, save: Save, signature: str, scan: Scan) -> Order:
+        if self._found and signature in self._found:
+            order = self._found[signature]
+        else:
+            # One that is touched while it waits must not overtake the later ones.
+            order = self._uncommitted.get((save.path, save.step)) or self._order_of_seen(save, scan)
+        # What is on disk under a name came after what was there before, whatever its mtime says.
+        order = max([order, *(after(each.order) for each in self._backlog if each.save.path == save.path)])
+        if save.step is not None:
+            self._uncommitted[save.path, save.step] = order
+        return order
+
+    def _order_of_seen(self, save: Save, scan: Scan) -> Order:
+        run, reach = self._ledger.run, reach_of(save.path, save.step)
+        queued = [each for each in self._backlog if each.save.series == save.series and each.save.role != "archive"]
+        others = placed(run.live, save.series)
+        others += [Placed(each.order, found) for each in queued if (found := reach_of(each.save.path, each.save.step))]
+        trusts_time = is_saved_again(save, run) or not self._is_copied(save, scan, queued)
+        order = place((run.pointer.epoch, save.finished_ns), reach, others, trusts_time=trusts_time)
+        earlier = [run.owners[save.path].order] if save.path in run.owners else []
+        # Or `latest` would stand still until a clock that was set back had caught up.
+        if run.latest and run.latest.order[1] > scan.at * 1e9 + _CLOCK_STEPPED_BACK_NS and trusts_time:
+            earlier += [run.latest.order, *(each.order for each in self._backlog)]
+        elif reach is None and (head := run.heads.get(save.series)) and head.order[1] > scan.at * 1e9:
+            earlier += [head.order, *(each.order for each in queued)]
+        return max([order, *map(after, earlier)])
+
+    def _is_copied(self, save: Save, scan: Scan, queued: list[Waiting]) -> bool:
+        """Whether it came hard on the heels of a higher step, with no time for a trainer to start again in between."""
+        mtimes = (scan.nodes[path].mtime_ns / 1e9 for path in save.files if scan.nodes[path].kind == "file")
+        began = min([self._began.get(save.path, scan.at), *mtimes])
+        head = self._ledger.run.heads.get(save.series)
+        ended = [each.save.finished_ns for each in queued if each.is_on_disk]
+        ended += [head.finished_ns] if head and head.path in scan.nodes else []
+        return any(abs(began - finished_ns / 1e9) < self._workspace.settle for finished_ns in ended)
+
+    def check_step(self, waiting: Waiting) -> None:
+        save = waiting.save
+        if self._workspace.group.rank or waiting.signature in self._inherited:
+            return
+        higher = higher_than(self._ledger.run, save)
+        # An older save that is only now being sent is no news.
+        if higher and (waiting.rank > higher.rank or save.finished_ns > higher.committed_at * 1e9):
+            waiting.behind = higher
+            if higher.id not in self._warned_of:
+                self._warned_of.add(higher.id)
+                log.warning(str(Setback(save.path, save.step or 0, higher)), step=save.step, highest_step=higher.step)
