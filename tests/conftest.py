@@ -60,6 +60,18 @@ def pytest_configure(config: pytest.Config) -> None:
     )
 
 
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in the same hook.
+def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
+    """Tests that share something costly go to one worker, or each worker would build its own."""
+    for item in items:
+        if "cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("cluster"))
+        elif item.path.parent.name == "trainers" or item.path.name == "test_real_ranks.py":
+            item.add_marker(pytest.mark.xdist_group("trainers"))
+        elif item.path.name == "test_real_files.py":
+            item.add_marker(pytest.mark.xdist_group("frameworks"))
+
+
 @pytest.fixture(autouse=True)
 def _restored_environment() -> Iterator[None]:
     with mock.patch.dict(os.environ):

@@ -1,11 +1,8 @@
-import compileall
-
 import pytest
 
 from tests.kubernetes.cluster import Cluster
 from tests.kubernetes.kubelet import Kubelet
 from tests.kubernetes.tools import manifest_job
-from tests.support.servers import REPO
 
 
 @pytest.fixture(scope="session")
@@ -38,11 +35,13 @@ def injection(cluster):
 
 
 @pytest.fixture
-def kubelet(namespace, s3_bucket, tmp_path):
-    """The Secret `ckptsync-credentials` opens `s3_bucket`."""
+def kubelet(namespace, s3_bucket, tmp_path, fork_server):
+    """The Secret `ckptsync-credentials` opens `s3_bucket`.
+
+    The sandboxes cannot write bytecode. The fork server's imports have written it, for the dependencies too.
+    """
     secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "ckptsync-credentials"}}
     namespace.create(secret | {"stringData": s3_bucket.env | {"CKPTSYNC_HEARTBEAT": "0.5"}})
-    compileall.compile_dir(REPO / "ckptsync", quiet=2)  # As in the image; the sandboxes cannot write a cache.
     kubelet = Kubelet(namespace, tmp_path)
     yield kubelet
     kubelet.stop()

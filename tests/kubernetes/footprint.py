@@ -12,6 +12,8 @@ import pytest
 
 pytestmark = pytest.mark.timeout(3600)
 
+pytestmark = pytest.mark.unforked
+
 MIB = 1 << 20
 
 

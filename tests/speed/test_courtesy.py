@@ -40,6 +40,7 @@ def test_the_workers_fit_the_containers_limit(tmp_path, monkeypatch, files, work
     assert default_workers(tmp_path) == workers
 
 
+@pytest.mark.unforked
 def test_workers_give_way_until_the_drain(cli, local_bucket, tmp_path):
     ckptsync, run, usual = cli.on(local_bucket), tmp_path / "run", os.getpriority(os.PRIO_PROCESS, 0)
     if usual >= 2:

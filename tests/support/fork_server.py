@@ -49,6 +49,7 @@ class ForkServer:
 def serving(address: Path) -> Iterator[ForkServer]:
     """The server ends when its input closes, as it does even if pytest is killed outright."""
     command, env = [sys.executable, "-m", __name__, address], dict(os.environ)
+    env.pop("PYTEST_CURRENT_TEST", None)  # An import reads every variable there is, and this one is never the same.
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, env=env, cwd=Path(__file__).parents[2], process_group=0, **pipes) as server:
         names = server.stdout.readline()
@@ -196,7 +197,7 @@ def _fork_the_workers_too(server: ForkServer) -> None:
 
 
 def _exit_early(codes: Sequence[object]) -> None:
-    """After the threads and the other exit handlers. Freeing every module would copy every page, and double the cost."""
+    """After the threads and the other exit handlers. Freeing the modules would copy every page: twice the cost."""
     if codes and isinstance(codes[0], int):
         with suppress(OSError, ValueError):  # The interpreter is left to report it.
             sys.stdout.flush()
