@@ -109,6 +109,21 @@ class Forked:
         self.send_signal(signal.SIGKILL)
 
 
+@contextmanager
+def _s3_described() -> Iterator[None]:
+    """A loader that is made meanwhile has read the SDK's description of S3, which every command on S3 would."""
+    from botocore import loaders
+
+    loader = loaders.create_loader()
+    for kind in ("service-2", "endpoint-rule-set-1"):
+        loader.load_service_model("s3", kind, api_version=None)
+    for name in ("endpoints", "partitions", "sdk-default-configuration", "_retry"):
+        loader.load_data(name)
+    importlib.import_module("botocore.session")  # It keeps the real function, and so its own search path.
+    with mock.patch.object(loaders, "create_loader", lambda: loader):
+        yield
+
+
 def _import_everything() -> frozenset[str]:
     """Gives the names of the variables that were read meanwhile."""
     names, read = set(), type(os.environ).__getitem__
@@ -117,7 +132,7 @@ def _import_everything() -> frozenset[str]:
         names.add(os.fsdecode(name))
         return read(environ, name)
 
-    with mock.patch.object(type(os.environ), "__getitem__", noting):
+    with mock.patch.object(type(os.environ), "__getitem__", noting), _s3_described():
         package = importlib.import_module("ckptsync")
         ours = [each.name for each in pkgutil.walk_packages(package.__path__, "ckptsync.")]
         for name in [*ours, *_IMPORTED_LATE]:

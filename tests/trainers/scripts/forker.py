@@ -3,6 +3,7 @@
 It answers with the trainer's process id, and later with its exit code.
 """
 
+import gc
 import importlib.util
 import json
 import os
@@ -13,9 +14,12 @@ import tempfile
 os.environ["KERAS_BACKEND"] = "torch"
 answers = os.dup(1)
 os.dup2(2, 1)
+gc.disable()
 for module in sys.argv[1:]:
     if importlib.util.find_spec(module.partition(".")[0]):
         importlib.import_module(module)
+gc.freeze()  # Or each trainer would search, and so copy, all of the frameworks' objects, several times as it exits.
+gc.enable()
 
 for line in sys.stdin:
     if pid := os.fork():
