@@ -304,7 +304,7 @@ class Judge:
         return self._is_one_burst(candidate) or (self._context.first_sync and self._was_there(candidate, first))
 
     def _is_one_burst(self, candidate: Candidate) -> bool:
-        """To write a step a second time a trainer must start again, which leaves a gap. A touch or a copy leaves none."""
+        """To write a step a second time a trainer must start again, which leaves a gap. A copy leaves none."""
         nodes = [self._disk.nodes[path] for path in candidate.files if self._disk.is_file(path)]
         stamps = sorted((node.mtime_ns, node.size) for node in nodes)
         gaps = (end - start - size * _COPYING_NS_PER_BYTE for (start, _), (end, size) in pairwise(stamps))

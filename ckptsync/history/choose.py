@@ -103,7 +103,7 @@ async def company_of(remote: Remote, run: Run) -> Company:
         if path in live:
             wanted.setdefault(path, live[path])
     entries = await with_linked(remote, run, wanted.values())
-    for entry, path in ((entry, path) for entry in entries for path in entry.links or () if path not in run.owners):
+    for entry, path in ((each, path) for each in entries for path in each.links or () if path not in run.owners):
         log.error("a checkpoint links to one that is not stored", checkpoint=entry.path, links_to=path)
     return Company(entries, pointers)
 

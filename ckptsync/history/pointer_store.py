@@ -38,6 +38,7 @@ class Ledger:
         """Ours, once we are the writer."""
         self.member: str | None = None
         """Ours, once an epoch lists us as a node other than 0."""
+        self.times_put_back = 0
         self._version: Version | None = None
         self._pages: dict[str, tuple[Entry, ...]] = {}
         self._manifests: dict[str, Manifest] = {}
@@ -170,6 +171,7 @@ class Ledger:
         """A writer that stopped here would leave its trainer to train on with nothing stored."""
         if await self.last_epoch() > run.pointer.epoch:
             raise NotOurs(f"another writer has taken {self.remote.location} over, and its pointer was deleted since")
+        self.times_put_back += 1
         ids = await self.stored_ids()
         lost = [entry for entry in run.entries if entry.id not in ids]
         log.error("the pointer was deleted from the destination; putting it back", checkpoints_lost=len(lost))

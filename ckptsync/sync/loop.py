@@ -69,7 +69,9 @@ class Coordinator:
             self._role = self._committer = Committer(
                 repo, workspace, bases, policy, self._intake, self._unfinished, self._lead, changed
             )
-        self._mender = Mender(repo, workspace, self._intake, self._committer.republish if self._committer else None)
+        self._mender = Mender(
+            repo, workspace, self._intake, self._mirror, self._committer.republish if self._committer else None
+        )
         self._standing = Standing(repo, workspace, self._intake, self._mirror, self._mender)
         self._look: Look | None = None
         self._catching_up = 0
@@ -222,9 +224,7 @@ class Coordinator:
     async def _check_stored(self) -> None:
         """Every way out comes through here: what was committed long ago may have been deleted since."""
         await self._tidy_up()
-        listed = self._repo.ledger.run.by_id.keys()
-        if await self._mender.check_now() or listed - self._repo.ledger.run.by_id.keys():
-            self._mirror.doubt()
+        if await self._mender.check_now():
             await self._catch_up(self._settings.drain_timeout)
         self._changed.fire()
         await self._tidy_up()

@@ -14,6 +14,7 @@ from ckptsync.format import keys
 from ckptsync.format.labels import Label
 from ckptsync.format.manifest import Manifest, Member
 from ckptsync.format.pointer import Entry
+from ckptsync.format.run import Run
 from ckptsync.format.verdict import Finding, unsafe
 from ckptsync.history import pending_work
 from ckptsync.history.audit import absent_of, still_missing
@@ -21,6 +22,7 @@ from ckptsync.history.choose import with_linked
 from ckptsync.history.ordering import Setback
 from ckptsync.history.repository import Repository
 from ckptsync.stores.base import Conflict, Expect, Metadata, NotFound
+from ckptsync.sync.mirror import Mirror
 from ckptsync.transfer.jobs import Source, SourceChanged
 from ckptsync.transfer.journal import Journal
 from ckptsync.transfer.mover import Upload
@@ -33,7 +35,12 @@ _PATIENCE_AT_THE_END: Final = 5.0
 
 class Mender:
     def __init__(
-        self, repo: Repository, workspace: Workspace, intake: Intake, republish: Callable[[Entry], None] | None
+        self,
+        repo: Repository,
+        workspace: Workspace,
+        intake: Intake,
+        mirror: Mirror,
+        republish: Callable[[Entry], None] | None,
     ) -> None:
         """Only node 0 can `republish`."""
         self._repo = repo
@@ -41,6 +48,8 @@ class Mender:
         self._remote = repo.remote
         self._ledger = repo.ledger
         self._intake = intake
+        self._mirror = mirror
+        self._times_put_back = 0
         self._republish = republish
         self._turn = asyncio.Lock()
         self._has_found_damage = False
@@ -73,27 +82,34 @@ class Mender:
     async def _check(self) -> None:
         async with self._turn:
             self._has_found_damage = False
-            run = await self._ledger.refresh()
-            if run is None or run.latest is None:
-                return
-            began, flaws = self._repo.world.now(), []
-            setback = Setback.of(run)
-            for entry in await with_linked(self._remote, run, [run.latest, *([setback.higher] if setback else [])]):
-                found = await self._mend(entry) + [
-                    f"it links to {shown(path)}, which is not stored"
-                    for path in entry.links or ()
-                    if path not in run.owners and not self._intake.is_waiting(path)
-                ]
-                if found and await self._ledger.still_lists(entry):
-                    flaws += [unsafe(flaw, entry.path, "checkpoint") for flaw in found]
-            since, known = self.damage or (began, [])
-            for flaw in (flaw for flaw in flaws if flaw not in known):
-                log.error(
-                    "a stored checkpoint is damaged, and cannot be mended from this disk",
-                    checkpoint=flaw.path,
-                    cause=flaw.cause,
-                )
-            self._damage = (run.latest.id, since, flaws) if flaws else None
+            await self._ledger.refresh()
+            if self._times_put_back != self._ledger.times_put_back:
+                self._has_found_damage, self._times_put_back = True, self._ledger.times_put_back
+            await self._check_latest(self._ledger.run)
+            if self._has_found_damage:
+                self._mirror.doubt()
+
+    async def _check_latest(self, run: Run) -> None:
+        if run.latest is None:
+            return
+        began, flaws = self._repo.world.now(), []
+        setback = Setback.of(run)
+        for entry in await with_linked(self._remote, run, [run.latest, *([setback.higher] if setback else [])]):
+            found = await self._mend(entry) + [
+                f"it links to {shown(path)}, which is not stored"
+                for path in entry.links or ()
+                if path not in run.owners and not self._intake.is_waiting(path)
+            ]
+            if found and await self._ledger.still_lists(entry):
+                flaws += [unsafe(flaw, entry.path, "checkpoint") for flaw in found]
+        since, known = self.damage or (began, [])
+        for flaw in (flaw for flaw in flaws if flaw not in known):
+            log.error(
+                "a stored checkpoint is damaged, and cannot be mended from this disk",
+                checkpoint=flaw.path,
+                cause=flaw.cause,
+            )
+        self._damage = (run.latest.id, since, flaws) if flaws else None
 
     async def _mend(self, entry: Entry) -> list[str]:
         """Gives what is still wrong."""

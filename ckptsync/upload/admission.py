@@ -225,6 +225,9 @@ class Intake:
         """It is not `committed` if it turned out to be stored already."""
         self._committed[waiting.save.path] = waiting.signature
         self._remove(waiting, committed=committed)
+        if not committed:
+            self._skipped = [each for each in self._skipped if each.save.path != waiting.save.path]
+            self.lost = {series: lost for series, lost in self.lost.items() if lost[0].save.path != waiting.save.path}
         self._rescan.set()
         self.ration()
 

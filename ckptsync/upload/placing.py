@@ -31,7 +31,7 @@ class Placer:
         """`new` are the finished saves that are not committed, by their signatures."""
         run = self._ledger.run
         if self._found is None:
-            self._found = place_found(new, run.pointer.epoch, run, self._workspace.settle) | self._inherited
+            self._found = {**place_found(new, run.pointer.epoch, run, self._workspace.settle), **self._inherited}
         here = (*unfinished, *(save.path for save in new.values()))
         self._began = {path: self._began.get(path, scan.at) for path in here}
         self._uncommitted = {

@@ -169,7 +169,7 @@ class Comparer:
         copies = _Copies.model_construct(
             stamps={save_id: dict(copy.stamps) for save_id, copy in self._copies.items()},
             ctimes={
-                save_id: {path: self.own_links.follow(path, ns) for path, ns in copy.ctimes.items() if ns}
+                save_id: {path: ns for path, ns in copy.ctimes.items() if ns and self.own_links.follow(path, ns) == ns}
                 for save_id, copy in self._copies.items()
             },
         )
@@ -190,7 +190,8 @@ class Comparer:
         # The scan may be older than our last link.
         if expected not in (node.ctime_ns, self.own_links.ctime(path)):
             return True
-        copy.ctimes[path] = expected
+        if expected != copy.ctimes[path]:
+            del copy.ctimes[path]  # A write in the very moment of our link would hide behind it, so it is sampled.
         return False
 
     async def files(self, save_id: str) -> tuple[Member, ...]:

@@ -63,7 +63,7 @@ class Rig:
         async def task(life: Life) -> Progress:
             verdict = await life.sync()
             assert verdict.safe, verdict.lines
-            return life.session.progress
+            return life.repo.progress
 
         return self._live(task, settings)
 
@@ -83,7 +83,7 @@ class Rig:
             watching = asyncio.ensure_future(watcher.watch(life))
             lives.append(life)
             while not stop.is_set() and not watching.done():
-                if life.session.progress.ready:
+                if life.repo.progress.ready:
                     started.set()
                 await asyncio.sleep(0.02)
             life.stop()
@@ -99,7 +99,7 @@ class Rig:
         thread.start()
         try:
             assert started.wait(120) and lives
-            yield lives[0].session.progress
+            yield lives[0].repo.progress
         finally:
             stop.set()
             thread.join(120)

@@ -177,7 +177,7 @@ def test_restore_passes_over_a_companion_that_is_pruned_while_it_reads(rig, monk
 
 
 def test_a_url_gives_that_very_save_of_an_overwritten_name(rig, monkeypatch):
-    async def skip(*_):
+    async def skip(*_, **__):
         """As if the watcher were killed between its commit and its publish."""
 
     rig.save(1, name="last")

@@ -69,6 +69,7 @@ def test_events_are_seen_again_after_the_kernels_queue_has_overflowed(ckptsync, 
 @pytest.mark.quick
 def test_an_entry_that_cannot_be_looked_at_is_reported_and_hides_no_other(tmp_path):
     # The absolute path of this entry is too long for the kernel, and its neighbour's is not.
+    tmp_path = tmp_path.joinpath(*["r" * 200] * 3)
     deep = tmp_path
     while len(os.fsencode(deep)) < 3900:
         deep /= "d" * 100

@@ -79,7 +79,7 @@ def _commit_cost(history):
             await job.trainer.save()
             await sim.until(lambda done=done: progress.commits == done, "the commit")
             await asyncio.sleep(0.5)
-        assert len(job.pods[0].process.life.session.ledger.run.entries) == history + _COMMITS
+        assert len(job.pods[0].process.life.repo.ledger.run.entries) == history + _COMMITS
         return (network.requests.total() - requests) / _COMMITS, (network.bytes - size) / _COMMITS
 
     requests, size = _simulate(scenario, Style())

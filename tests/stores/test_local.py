@@ -41,7 +41,7 @@ pytestmark = pytest.mark.quick
 OPEN = """
 import os, signal, sys
 from ckptsync.stores.base import *
-from ckptsync.stores.local import LocalStore
+from ckptsync.stores.local.store import LocalStore
 from ckptsync.stores.spec import Location, StoreSpec
 from tests.support.objects import *
 store = LocalStore(StoreSpec(Location.parse(sys.argv[1])))
