@@ -95,6 +95,7 @@ class Intake:
                 continue
             if entry := self._workspace.catalog.entry_of(save, scan):
                 self._note_late_pointers(save, entry)
+                self._forget_skips_of(save.path)
             elif not self._is_done(save, name := signature(save, scan.nodes), run):
                 new[name] = save
         self._placer.saw(scan, new, unfinished)
@@ -129,6 +130,12 @@ class Intake:
         if self._workspace.group.rank == 0 and save.path not in self._given_up and save.path not in run.owners:
             self._committed.pop(save.path, None)
         return name == self._committed.get(save.path)
+
+    def _forget_skips_of(self, path: str) -> None:
+        """For a name whose files on disk are stored. What was skipped under it was an earlier state, or a touch."""
+        if self._skipped:
+            self._skipped = [each for each in self._skipped if each.save.path != path]
+            self.lost = {series: lost for series, lost in self.lost.items() if lost[0].save.path != path}
 
     def is_waiting(self, path: str) -> bool:
         return any(each.save.path == path for each in self.backlog)
@@ -225,9 +232,6 @@ class Intake:
         """It is not `committed` if it turned out to be stored already."""
         self._committed[waiting.save.path] = waiting.signature
         self._remove(waiting, committed=committed)
-        if not committed:
-            self._skipped = [each for each in self._skipped if each.save.path != waiting.save.path]
-            self.lost = {series: lost for series, lost in self.lost.items() if lost[0].save.path != waiting.save.path}
         self._rescan.set()
         self.ration()
 
