@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from tests.simulation.cluster import Simulation
 from tests.simulation.loop import Violation
+from tests.simulation.oracle import POINTER
 from tests.simulation.store import Trap, Weather
 from tests.simulation.trainer import LOG, Style
 
@@ -24,7 +25,8 @@ _MOMENTS = (
     ("get", "*"),
 )
 _EVALUATOR = "evaluator"
-_OF_A_SAVE = (".ckptsync/data/", ".ckptsync/manifests/")
+_MANIFESTS = ".ckptsync/manifests/"
+_OF_A_SAVE = (".ckptsync/data/", _MANIFESTS)
 
 
 class Chaos:
@@ -46,7 +48,9 @@ class Chaos:
         for name, value in (("keep_every", 2), ("keep_best", "loss:min"), ("wait_for", _EVALUATOR)):
             if rng.random() < 0.08:
                 settings[name] = value
-        self.sim = sim = Simulation(seed, self._draw_style(), echo=echo, **settings)
+        is_shared = self.nodes > 1 and rng.random() < 0.25
+        self.sim = sim = Simulation(seed, self._draw_style(is_shared), echo=echo, **settings)
+        sim.is_shared = is_shared
         sim.slowness = rng.choice((1, 1, 10, 40))
         sim.event_delay = rng.choice((0.02, 0.2, 0.5, None))
         sim.meddling = rng.choice((0, 0.05, 0.3))
@@ -72,15 +76,27 @@ class Chaos:
             self._strand,
             self._roll_back,
             self._prune,
+            self._touch,
+            self._copy,
+            self._step_clock,
+            self._delete_file,
+            self._delete_manifest,
+            self._delete_pointer,
+            self._fill_disk,
         ]
+        if not sim.style.slots:  # Nothing shows the step of a save under a reused name.
+            everything += [self._start_from_0] * 2
+        elif sim.style.layout == "file":
+            everything += [self._keep_mtimes] * 2
         # Each seed keeps to a few kinds, so that one kind can strike several times in a row.
         self._kinds = rng.sample(everything, rng.randint(2, 6))
 
     def run(self):
         self.sim.note("seed", self.sim.seed, f"nodes={self.nodes}", self.sim.style, self.sim.settings, self.sim.volumes)
+        self.sim.note("shared" if self.sim.is_shared else "separate", "disks")
         self.sim.run(self._play)
 
-    def _draw_style(self):
+    def _draw_style(self, is_shared):
         rng = self.rng
         layout = rng.choice(("marker", "dcp", "dcp", "tracker", "file"))
         return Style(
@@ -93,7 +109,7 @@ class Chaos:
             logs=rng.random() < 0.3,
             repeats_itself=rng.random() < 0.5,
             only_node_0=layout == "file" or rng.random() < 0.15,
-            clashes=layout == "marker" and rng.random() < 0.5,
+            clashes=layout == "marker" and rng.random() < 0.5 and not is_shared,
             seeks_back=rng.random() < 0.25,
             has_frozen_weights=rng.random() < 0.5,
             parts=rng.choice((1, 1, 1, 2, 3)),
@@ -136,14 +152,18 @@ class Chaos:
         self.sim.note("FAULT", name)
         await fault()
 
-    def _submit(self, machines, is_first=False, **options):
-        first = self.rng.choice(("resume", "resume", "run", *([None] if is_first else [])))
+    def _submit(self, machines, is_first=False, copied=None, **options):
+        """`copied` is the trainer whose directory the machines have. With no resume, the next one goes on from there."""
+        first = self.rng.choice(("resume", "resume", "run", *[None] * (3 if copied else is_first)))
         then = "sync" if len(machines) == 1 and first != "run" and self.rng.random() < 0.1 else "watch"
         job = self.sim.job(machines, first=first, then=then, **options)
 
         async def start():
-            if await job.start() and not self._is_calm:
-                job.train()
+            if await job.start():
+                if copied and not first:
+                    job.trainer.step = copied.step
+                if not self._is_calm:
+                    job.train()
 
         self._starts.append(self.sim.spawn(start()))
 
@@ -214,6 +234,69 @@ class Chaos:
             self._later(0.4, self.rng.choice((pod.freeze, pod.process.kill)))
             self.sim.loop.call_later(0.4 + 6 * self.rng.random(), pod.thaw)
 
+    @property
+    def _volumes(self):
+        return list(dict.fromkeys(machine.volume for machine in self._job.machines))
+
+    async def _stop_between_saves(self):
+        """False if it cannot. Among the files of a save that is half rewritten, only the mtimes tell old from new."""
+        job = self._job
+        for _ in range(100):
+            if job.trainer and job.trainer.is_between_saves and not job.is_over:
+                job.stop_training()
+                return True
+            await asyncio.sleep(0.05)
+        return False
+
+    async def _touch(self):
+        if await self._stop_between_saves():
+            for volume in self._volumes:
+                await self.sim.touch(volume, self.rng.choice((0, 0.005, 0.1)))
+            self._job.train()
+
+    async def _copy(self):
+        if await self._stop_between_saves():
+            job, machines = self._job, self.sim.machines(len(self._job.pods), self._job.machines[0].skew)
+            await self._end_job()
+            for source, machine in zip(self._volumes, machines, strict=False):
+                await self.sim.copy(source, machine.volume, lambda names: self.rng.sample(names, len(names)))
+            self._submit(machines, copied=job.trainer)
+
+    async def _step_clock(self):
+        step = self.rng.choice((-1, 1)) * self.rng.choice((3, 30, 3600)) * self.rng.uniform(0.5, 1.5)
+        self.sim.note("the clocks step by", step)
+        for machine in self._job.machines:
+            machine.skew += step
+
+    async def _start_from_0(self):
+        if await self._stop_between_saves():
+            self._job.trainer.start_from_0()
+            await asyncio.sleep(self.rng.choice((0, self.sim.settings["settle"])))
+            self._job.train()
+
+    async def _keep_mtimes(self):
+        if self._job.trainer:
+            self._job.trainer.keeps_mtimes = True
+
+    async def _delete_file(self):
+        self._delete(lambda key: not key.startswith(_MANIFESTS))
+
+    async def _delete_manifest(self):
+        self._delete(lambda key: key.startswith(_MANIFESTS))
+
+    def _delete(self, is_wanted):
+        if self.sim.oracle.latest and (keys := list(filter(is_wanted, self.sim.oracle.objects_of_latest()))):
+            self.sim.delete(self.rng.choice(keys))
+
+    async def _delete_pointer(self):
+        if self.sim.oracle.latest:
+            self.sim.delete(POINTER)
+
+    async def _fill_disk(self):
+        volume = self.rng.choice(self._volumes)
+        volume.capacity = volume.used_bytes() + self.rng.choice((0, self.rng.randrange(2000)))
+        self._later(8, lambda: setattr(volume, "capacity", None))
+
     async def _end_job(self):
         job = self._job
         if self.rng.random() < 0.3:
@@ -229,7 +312,7 @@ class Chaos:
         """The disks are kept; or, of several, all but one."""
         machines = self._job.machines
         await self._end_job()
-        if len(machines) > 1 and self.rng.random() < 0.5:
+        if len(self._volumes) > 1 and self.rng.random() < 0.5:
             machines[self.rng.randrange(len(machines))] = self.sim.machines(1, machines[0].skew)[0]
         self._submit(machines)
 
@@ -272,6 +355,8 @@ class Chaos:
         for job in sim.jobs:
             job.thaw()
             job.stop_training()
+            for machine in job.machines:
+                machine.volume.capacity = None
         for process in sim.processes.values():
             process.writes_left = None
         # A job that was replaced while it waited to start would otherwise start now, and take the run over.
@@ -286,8 +371,13 @@ class Chaos:
             await sim.until(self._starts[-1].done, "a new job to start", 900)
         job = self._job
         if job.is_over:
+            if oracle.is_harmed(oracle.latest):
+                return  # The seed has left nothing to resume from.
             raise Violation("liveness: a new job cannot start")
+        await self._check_mended(job)
         await asyncio.sleep(sim.style.interval)
+        if job.trainer.step < max(oracle.overtaken_steps, default=0):
+            await self._let_a_lower_step_be_seen(job)
         save = await job.trainer.save()
         if oracle.latest and oracle.latest.mtimes & save.mtimes:
             await asyncio.sleep(sim.style.interval)
@@ -299,6 +389,30 @@ class Chaos:
             )
             stale.kill()
         await self._check_end(job, save)
+
+    async def _check_mended(self, job):
+        oracle, volumes = self.sim.oracle, self._volumes
+
+        def is_mendable():
+            save = oracle.latest
+            return (
+                oracle.is_harmed(save)
+                and save.job is job
+                and all(
+                    volumes[node % len(volumes)].files().get(path) == data for (node, path), data in save.files.items()
+                )
+            )
+
+        await self.sim.until(lambda: POINTER in self.sim.bucket.objects or not oracle.has_lost_pointer, "the pointer")
+        await self.sim.until(lambda: not is_mendable(), f"{oracle.latest} to be mended from the disk")
+
+    async def _let_a_lower_step_be_seen(self, job):
+        """Only a watcher that sees it being written takes it for the latest. To `sync`, the steps decide."""
+        if job.pods[0].process.command == "sync":
+            job.trainer.step = max(self.sim.oracle.overtaken_steps)
+        else:
+            await self.sim.until(lambda: all(pod.process.is_writer for pod in job.pods), "the sidecars")
+            await asyncio.sleep(1 + self.sim.settings["settle"])
 
     async def _check_end(self, job, save):
         sim = self.sim
@@ -318,7 +432,7 @@ class Chaos:
     def _check_leftovers(self):
         """Only where the last writer had the time to tidy up, and nothing can have arrived afterwards."""
         sim = self.sim
-        delays = ("strand", "prune", "pause sidecar")
+        delays = ("strand", "prune", "pause sidecar", "delete manifest", "delete pointer")
         if (
             sim.network.faults["late"]
             or any(self.faults[kind] for kind in delays)

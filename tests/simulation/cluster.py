@@ -7,6 +7,7 @@ import random
 from ckptsync.config import Settings
 from ckptsync.errors import GroupEnded
 from ckptsync.protocol.choose import Ask
+from ckptsync.protocol.ledger import PointerLost
 from tests.simulation.disk import RUN, Volume
 from tests.simulation.loop import Clock, Loop, Violation, require
 from tests.simulation.miniature import miniature
@@ -42,6 +43,8 @@ class Simulation:
         self.meddling = 0.0
         """The chance that the trainer's next operation falls just before a given read of the disk."""
         self.volumes = {}
+        self.is_shared = False
+        """Whether the machines of a job have one filesystem."""
         self.expects_damage = False
         self.is_shrunk = True
         self._echo = echo
@@ -85,7 +88,41 @@ class Simulation:
 
     def machines(self, count=1, skew=0.0):
         """Their clocks agree with each other to 20 ms."""
-        return [Machine(self, skew + self.rng.uniform(-0.01, 0.01)) for _ in range(count)]
+        machines = [Machine(self, skew + self.rng.uniform(-0.01, 0.01)) for _ in range(count)]
+        for machine in machines if self.is_shared else ():
+            machine.volume = machines[0].volume
+        return machines
+
+    async def touch(self, volume, pause=0.005):
+        """Every file in name order, as people do against a scratch purge."""
+        for path in volume.files():
+            if inode := volume.inodes.get(f"{RUN}/{path}"):
+                old_ns = inode.mtime_ns
+                volume.touch(f"{RUN}/{path}")
+                self.oracle.retimed(path, inode.data, old_ns, inode.mtime_ns)
+                await asyncio.sleep(pause)
+
+    async def copy(self, source, target, order):
+        """`cp -r` of the run directory. `order` sorts the names in a directory."""
+
+        async def copy(path):
+            inode = source.get(path)
+            if inode.kind == "symlink":
+                target.create(path, "symlink", inode.target)
+            elif inode.kind == "file":
+                target.store(path, inode.data)
+                self.oracle.retimed(path.removeprefix(f"{RUN}/"), inode.data, inode.mtime_ns, target.get(path).mtime_ns)
+                await asyncio.sleep(0.005)
+            else:
+                target.make_dirs(path)
+                for name in order(sorted(inode.names)):
+                    await copy(f"{path}/{name}")
+
+        await copy(RUN)
+
+    def delete(self, key):
+        self.expects_damage = True
+        self.oracle.delete(key)
 
     def job(self, machines=1, **options):
         self.jobs.append(Job(self, self.machines(machines) if isinstance(machines, int) else machines, **options))
@@ -153,7 +190,7 @@ class Machine:
         self.name = f"host-{next(sim.numbers)}"
         self.skew = skew
         self._clock = sim.clock
-        self.now = lambda: _START + skew + sim.clock.now
+        self.now = lambda: _START + self.skew + sim.clock.now
         self.volume = Volume(self.now, **sim.volumes)
         self.has_written = False
         self.rollbacks = set()
@@ -182,6 +219,8 @@ class Pod:
         self.name = f"{job.name}.{rank}"
         self.process = None
         self.is_frozen = False
+        if rank and self.sim.is_shared:
+            return  # No event tells of what another machine writes.
         machine.volume.on_change = self._on_change
         if self.sim.meddling:
             machine.volume.on_read = self._on_read
@@ -308,6 +347,9 @@ class Job:
                 if await process.resumed:
                     point = process.point
                     break
+                if isinstance(process.error, PointerLost) and self.sim.oracle.has_lost_pointer:
+                    await self.sim.aside("repair").exited  # As its message says.
+                    continue
                 self._judge_exit(process)
                 # One node alone cannot start again, once node 0 has gone on and lost the run to another job.
                 if process.exit_code > 1 or (pod.rank and self._has_lead_been_refused):
@@ -330,7 +372,9 @@ class Job:
         if isinstance(process.error, GroupEnded):
             self.kill()
             return
-        if process.exit_code == 6 and not self.sim.oracle.is_fenced(process):
+        oracle = self.sim.oracle
+        is_harmed = any(map(oracle.is_harmed, oracle.listed.values()))
+        if process.exit_code == 6 and not oracle.is_fenced(process) and not (is_harmed and process.is_resuming):
             raise Violation(f"P2: {process.name} finds damage: {process.error}")
         is_rightful = writer is not None and writer.pod.job is self and self is self.sim.jobs[-1]
         # A trainer that has deleted its only save, and for seconds begins no other, has wiped its directory.
@@ -357,6 +401,8 @@ class Job:
             steps = [int(digits) for name in names if (digits := "".join(filter(str.isdigit, name)))]
             if style.layout == "tracker" and not (beside and pod.rank):
                 steps = [int(volume.files()[TRACKER] or -1)] if TRACKER in names else []
+            # The higher steps of an earlier try stay on disk, as they do in the bucket.
+            steps = [step for step in steps if step not in oracle.overtaken_steps or (save and step <= save.step)]
             if not style.slots and max(steps, default=None) != (saves[-1] and saves[-1].step):
                 raise Violation(f"P1: {pod.name} resumes from {saves[-1]}, but its trainer finds {sorted(names)}")
             if LINK in names and volume.get(f"{RUN}/{LINK}").target not in names:

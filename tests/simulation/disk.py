@@ -1,4 +1,4 @@
-"""A filesystem in memory, with inodes, hard links and mtimes; and a process's way to it, which a kill cuts."""
+"""A filesystem in memory, with inodes, hard links, times and a capacity; and a process's way to it, which a kill cuts."""
 
 import errno
 import itertools
@@ -10,6 +10,7 @@ from ckptsync.watch.scan import Node, Stamp
 
 RUN = "/scratch/run"
 _TICK_NS = 4_000_000
+_AMPLE = 1 << 30
 
 
 def _error(number, path):
@@ -21,11 +22,12 @@ def _parent(path):
 
 
 class Inode:
-    __slots__ = ("data", "kind", "mode", "mtime_ns", "names", "node", "number", "target")
+    __slots__ = ("data", "is_weightless", "kind", "mode", "mtime_ns", "names", "node", "number", "target")
 
     def __init__(self, number, kind, target=None):
         self.number, self.kind, self.target = number, kind, target
         self.data, self.names = b"", set()
+        self.mtime_ns, self.is_weightless = 0, False
         self.mode = {"file": 0o644, "dir": 0o755, "symlink": 0o777}[kind]
 
 
@@ -37,6 +39,7 @@ class Volume:
         self.now, self.links, self.reflinks = now, links, reflinks
         self.on_change = self.on_read = lambda: None
         """Called when the run directory has changed; and before a read, so that a trainer can get in between two."""
+        self.capacity = None
         self._numbers = itertools.count(1)
         self.wipe()
 
@@ -51,6 +54,22 @@ class Volume:
         found = ((path, self.inodes[path]) for path in self._tree(directory)) if directory in self.inodes else ()
         return {path[skip:]: inode.data for path, inode in found if inode.kind == "file"}
 
+    def used_bytes(self):
+        """A deleted file counts while a link or a descriptor keeps it. A reflink shares its original's bytes."""
+        return sum(
+            {id(inode.data): len(inode.data) for inode in self.inodes.values() if not inode.is_weightless}.values()
+        )
+
+    def free_bytes(self):
+        return _AMPLE if self.capacity is None else max(0, self.capacity - self.used_bytes())
+
+    def require_room(self, path, size=1):
+        if size > 0 and size > self.free_bytes():
+            raise _error(errno.ENOSPC, path)
+
+    def touch(self, path):
+        self._touch(path, self.get(path))
+
     def get(self, path):
         if path not in self.inodes:
             raise _error(errno.ENOENT, path)
@@ -64,16 +83,18 @@ class Volume:
             raise _error(errno.EEXIST, path)
 
     def create(self, path, kind="file", target=None):
+        self.require_room(path, kind == "dir")
         inode = Inode(next(self._numbers), kind, target)
         self.attach(path, inode)
         self._touch(path, inode)
         return inode
 
-    def store(self, path, data):
+    def store(self, path, data, *, is_reflink=False):
         """In place: every link to the file sees it."""
         inode = self.inodes.get(path) or self.create(path)
         if inode.kind != "file":
             raise _error(errno.EISDIR, path)
+        self.require_room(path, 0 if inode.is_weightless or is_reflink else len(data) - len(inode.data))
         inode.data = data
         self._touch(path, inode)
 
@@ -94,15 +115,19 @@ class Volume:
             raise _error(errno.EEXIST, path)
         parent.names.add(name)
         self.inodes[path] = inode
+        self._move_ctime(inode)
         self._touch(directory, parent)
 
     def remove(self, path):
         if path in self.inodes:
             for inner in self._tree(path):
-                del self.inodes[inner]
-            directory, _, name = path.rpartition("/")
-            self.inodes[directory].names.remove(name)
-            self._touch(directory, self.inodes[directory])
+                self._move_ctime(self.inodes.pop(inner))
+            self._strike_off(path)
+
+    def _strike_off(self, path):
+        directory, _, name = path.rpartition("/")
+        self.inodes[directory].names.remove(name)
+        self._touch(directory, self.inodes[directory])
 
     def rename(self, source, path):
         inode, old = self.get(source), self.inodes.get(path)
@@ -110,8 +135,8 @@ class Volume:
             raise _error(errno.ENOTEMPTY, path)
         self.remove(path)
         self.attach(path, inode)
-        self.inodes |= {path + inner[len(source) :]: self.inodes[inner] for inner in self._tree(source)}
-        self.remove(source)
+        self.inodes |= {path + inner[len(source) :]: self.inodes.pop(inner) for inner in self._tree(source)}
+        self._strike_off(source)
 
     def _tree(self, path):
         found = [path]
@@ -120,12 +145,17 @@ class Volume:
         return found
 
     def _touch(self, path, inode, mtime_ns=None):
-        now = self.now()
-        inode.mtime_ns = int(now * 1e9) // _TICK_NS * _TICK_NS + 1 if mtime_ns is None else mtime_ns
-        changed_at = max(now, inode.mtime_ns / 1e9)
-        inode.node = Node(inode.kind, len(inode.data), inode.mtime_ns, inode.mode, changed_at, inode.target)
+        inode.mtime_ns = self._tick() if mtime_ns is None else mtime_ns
+        self._move_ctime(inode)
         if path.startswith(RUN):
             self.on_change()
+
+    def _tick(self):
+        return int(self.now() * 1e9) // _TICK_NS * _TICK_NS + 1
+
+    def _move_ctime(self, inode):
+        changed_at, ctime_ns = max(self.now(), inode.mtime_ns / 1e9), self._tick() if inode.kind == "file" else 0
+        inode.node = Node(inode.kind, len(inode.data), inode.mtime_ns, inode.mode, changed_at, inode.target, ctime_ns)
 
 
 class _File:
@@ -187,7 +217,7 @@ class Disk:
         return path
 
     def free_bytes(self, path):
-        return 1 << 30
+        return self._volume.free_bytes()
 
     def open(self, path):
         inode = self._reading().get(path)
@@ -204,12 +234,21 @@ class Disk:
         return inode and inode.data
 
     def write(self, path, data):
-        volume = self._writing(path, parents=True)
+        volume = self._keeping_books(path)
         volume.remove(path)
+        volume.create(path).is_weightless = True
         volume.store(path, data)
 
     def append(self, path, data):
-        self._writing(path, parents=True).append(path, data)
+        volume = self._keeping_books(path)
+        (volume.inodes.get(path) or volume.create(path)).is_weightless = True
+        volume.append(path, data)
+
+    def _keeping_books(self, path):
+        """A record needs some room, and takes none: it is not shrunk as saves are, and would outweigh them."""
+        volume = self._writing(path, parents=True)
+        volume.require_room(path)
+        return volume
 
     def write_at(self, path, offset, data):
         volume = self._writing(path)
@@ -238,11 +277,13 @@ class Disk:
     def clone(self, file, path):
         if not self._volume.reflinks:
             raise _error(errno.ENOTSUP, path)
-        self._writing(path, parents=True).store(path, file.inode.data)
+        self._writing(path, parents=True).store(path, file.inode.data, is_reflink=True)
 
     def copy(self, file, path):
         data = file.read(len(file.inode.data) // 2) + file.read()
-        self._writing(path, parents=True).store(path, data)
+        volume = self._writing(path, parents=True)
+        volume.require_room(path, len(data))
+        volume.store(path, data)
 
     def hold(self, path):
         inodes = self._reading().inodes

@@ -9,7 +9,7 @@ from unittest import mock
 
 from annotated_types import Ge
 
-from ckptsync import logger, session
+from ckptsync import logger, mender, session
 from ckptsync.group.messages import Part
 from ckptsync.protocol import heartbeat, ledger, loose, resume, same_bytes
 from ckptsync.protocol.documents import Document
@@ -19,6 +19,7 @@ from tests.simulation.trainer import PART_SIZE
 
 PAGE_ENTRIES = 3
 WAIT_FOR_A_LIVE_WRITER = 12.0
+SECONDS_BETWEEN_CHECKS = 8.0
 
 
 @cache
@@ -51,6 +52,7 @@ def shrunk():
             stack.enter_context(mock.patch.object(ledger, "PAGE_ENTRIES", PAGE_ENTRIES))
             stack.enter_context(mock.patch.object(resume, "LONGEST_WAIT", WAIT_FOR_A_LIVE_WRITER))
             stack.enter_context(mock.patch.object(loose, "_LARGEST_SENT_UNASKED", PART_SIZE))
+            stack.enter_context(mock.patch.object(mender, "_SECONDS_BETWEEN_CHECKS", SECONDS_BETWEEN_CHECKS))
             _allow_blocks_of(PART_SIZE)
             stack.callback(_allow_blocks_of, real_size)
         yield

@@ -2,6 +2,7 @@
 
 P1: what the pointer lists is one finished save, whole, and `latest` goes back only when somebody asks.
 P2: what the pointer lists is there to be read, and leaves the list only by the retention rules.
+    The furthest progress that was ever committed, and not rolled back, is among it.
 P5: under the plain names, a marker or a trainer pointer stands only over a whole committed save.
 """
 
@@ -36,6 +37,15 @@ class Oracle:
         self.pointer = {}
         self.disturbed = set()
         """Plain names that a stale request has hit. The mirror promises nothing for those until it is mended."""
+        self.furthest = 0
+        """The highest step that was committed, and not rolled back."""
+        self.setbacks = 0
+        """How often a trainer has started again from 0."""
+        self.has_lost_pointer = False
+        self._overtaken = set()
+        """The saves that had been made when one last did."""
+        self._deleted = {}
+        """What listed checkpoints need and the scenario has deleted, until it is stored again."""
         self._network, self._bucket, self._clock, self._note = network, network.bucket, clock, note
         self._finished = defaultdict(list)
         self._committed = defaultdict(list)
@@ -56,6 +66,39 @@ class Oracle:
         save.serial = self._serial
         self._finished[save.path].append(save)
         self._note("trainer", "finished", save)
+
+    def set_back(self):
+        self.setbacks += 1
+        self._overtaken = {save for named in self._finished.values() for save in named}
+
+    @property
+    def overtaken_steps(self):
+        return {save.step for save in self._overtaken}
+
+    def retimed(self, path, data, old_ns, new_ns):
+        """A touch or a copy has given a file another mtime."""
+        for save in self._finished.get(path.partition("/")[0], ()):
+            if old_ns in save.mtimes and data in save.files.values():
+                save.mtimes.add(new_ns)
+
+    def delete(self, key):
+        """As a careless user or a lifecycle rule does."""
+        self._note("somebody deletes", key)
+        self._bucket.objects.pop(key, None)
+        self.has_lost_pointer |= key == POINTER
+        self.disturbed.add(key.partition("/")[0])
+        for need, (_, places, data) in self._relying.get(key, {}).items():
+            # A copy under a plain name, once the home is gone, lasts only until that name is published again.
+            if key == places[-1] or data not in map(self._bucket.data, places):
+                self._deleted[need] = places, data
+
+    def objects_of_latest(self):
+        return [key for key in self._needs[self.pointer["checkpoint"]["id"]] if key in self._bucket.objects]
+
+    def is_harmed(self, save):
+        """Whether each of its commits lacks something that the scenario has deleted."""
+        names = {name for name, each in self.listed.items() if each is save}
+        return bool(names) and names <= {name for name, _ in self._deleted}
 
     def is_fenced(self, process):
         return self.writer is not None and process.pod.job is not self.writer.pod.job
@@ -86,9 +129,18 @@ class Oracle:
             self._abandoned.discard(save)
             if not self.is_fenced(job.pods[0].process):
                 saves = (each for named in self._finished.values() for each in named)
-                self._abandoned |= {each for each in saves if each.serial > save.serial and not each.is_export}
+                self._abandoned |= {each for each in saves if self._is_after(each, save) and not each.is_export}
         elif base and not base.is_export:
-            require(save and save.serial >= base.serial, f"P2: {job.name} resumes from {save}, but {base} is stored")
+            is_as_far = save and (save is base or self._may_follow(save, base))
+            require(is_as_far, f"P2: {job.name} resumes from {save}, but {base} is stored")
+
+    def _is_after(self, save, base):
+        """Of two tries, the step does not say which a rollback leaves behind, unless it is higher."""
+        return save.serial > base.serial and (save.step > base.step or not self.setbacks)
+
+    def _may_follow(self, save, before):
+        """Among saves that nobody saw being written, the steps decide."""
+        return save.serial > before.serial or (save in self._overtaken and save.step > before.step)
 
     def _changed(self, key):
         try:
@@ -96,8 +148,11 @@ class Oracle:
                 self._swapped(*self._network.landing)
             elif key.startswith(_KNOCKS):
                 self._knockers[key].add(self._network.landing[0].sender.pod.job)
-            for need in self._relying.get(key, {}).values():
-                self._check_stored(*need)
+            for need, (what, places, data) in self._relying.get(key, {}).items():
+                if need not in self._deleted:
+                    self._check_stored(what, places, data)
+                elif self._bucket.data(places[-1]) == data:
+                    del self._deleted[need]
             if not key.startswith((".ckptsync/", "_epochs/", "_nodes/")):
                 self._check_mirror(key, *self._network.landing)
         except Violation as violation:
@@ -117,6 +172,11 @@ class Oracle:
                 self._rely(page_id, "a page of the history", [key], self._bucket.data(key))
                 self._pages[page_id] = {entry["id"]: entry for entry in self._load(key)["history"]}
             wanted |= self._pages[page_id]
+        harmed = {save for save in self.listed.values() if self.is_harmed(save)}
+        # Nothing is left that tells a rebuilt pointer of rollbacks, or of who was fenced.
+        is_rebuilt = self.has_lost_pointer and pointer["run"] != before.get("run")
+        if is_rebuilt:
+            self._abandoned.clear()
         for name in [name for name in self._needs if name not in wanted and name not in pages]:
             for key in self._needs.pop(name):
                 self._relying[key] = {need: value for need, value in self._relying[key].items() if need[0] != name}
@@ -126,17 +186,33 @@ class Oracle:
             if name not in self.listed:
                 self.listed[name] = self._admit(entry)
         for save, entry in dropped:
-            self._check_expired(save, entry)
-            self._check_unprotected(save, entry)
+            if entry["id"] not in {name for name, _ in self._deleted}:
+                self._check_expired(save, entry)
+                self._check_unprotected(save, entry)
+        self._deleted = {need: value for need, value in self._deleted.items() if need[0] in wanted}
 
         opens = pointer["epoch"] != before.get("epoch")
-        self._check_writer(sender, pointer["nonce"] != before.get("nonce"))
+        if not is_rebuilt:
+            self._check_writer(sender, pointer["nonce"] != before.get("nonce"))
         newest = pointer["checkpoint"] and pointer["checkpoint"]["id"]
         require(newest in self.listed or not (newest or self.listed), "P1: `latest` is not in the history")
-        self._move_latest(self.listed.get(newest), sender.pod.machine.rollbacks if opens else ())
+        rollbacks = sender.pod.machine.rollbacks if opens else ()
+        if self.latest in harmed:
+            self.latest = None
+        self._move_latest(self.listed.get(newest), rollbacks)
+        self._check_furthest(harmed, is_rollback=bool(self.latest) and self.latest.step in rollbacks)
         if opens:
             self._bases[sender.pod.job] = self.latest
             self._has_rolled_back |= sender.pod.job.rollback is not None
+
+    def _check_furthest(self, harmed, is_rollback):
+        """That the bytes of what is listed are there is checked at every change of theirs."""
+        reached = max((save.step for save in self.listed.values() if not save.is_export), default=0)
+        if is_rollback:
+            self.furthest = self.latest.step
+        elif any(save.step == self.furthest for save in harmed):
+            self.furthest = min(self.furthest, self.latest.step if self.latest else 0)
+        require(reached >= self.furthest, f"P2: the run had reached step {self.furthest}, and only {reached} is left")
 
     def _check_writer(self, sender, is_new):
         if is_new:
@@ -158,7 +234,7 @@ class Oracle:
             return
         require(save not in self._abandoned, f"P1: `latest` has become {save}, which a rollback abandoned")
         if before:
-            require(save.serial > before.serial, f"P1: `latest` went back from {before} to {save}")
+            require(self._may_follow(save, before), f"P1: `latest` went back from {before} to {save}")
             require(before.is_export or not save.is_export, f"P1: an export displaced {before}")
 
     def _admit(self, entry):
@@ -183,6 +259,8 @@ class Oracle:
             self._rely(entry["id"], f"{file['path']} of {save}", places, contents[file["path"], tuple(file["sha256"])])
         self._committed[save.path].append(save)
         self.commits += 1
+        if not save.is_export and save not in self._abandoned:
+            self.furthest = max(self.furthest, save.step)
         self._note("oracle", "committed", save)
         return save
 
@@ -205,7 +283,7 @@ class Oracle:
 
     def _check_expired(self, save, entry):
         kept = [other for other in self.listed.values() if other.is_export == save.is_export]
-        newer = [other for other in kept if other.serial >= save.serial or save.job is not other.job]
+        newer = [other for other in kept if other is save or self._may_follow(other, save) or save.job is not other.job]
         is_overwritten = sum(other.path == save.path for other in newer) >= _SAVES_KEPT_OF_A_NAME
         if keep_last := self.rules.get("keep_last"):
             # Node 0 prunes as soon as it has resumed, which may be before the other nodes have.

@@ -10,9 +10,10 @@ from ckptsync.protocol import retention
 from ckptsync.protocol.choose import Ask
 from ckptsync.protocol.download import download
 from ckptsync.protocol.policy import Policy
+from ckptsync.protocol.repair import repair
 from ckptsync.protocol.target import Target
 from ckptsync.session import Session
-from ckptsync.state import State
+from ckptsync.state import State, node_root
 from ckptsync.stores.base import Transient
 from ckptsync.stores.remote import Remote
 from ckptsync.stores.spec import Location
@@ -187,7 +188,11 @@ class Process:
     async def _obey(self):
         patience = None if self.command in ("watch", "run") else self._settings.retry_for
         remote = Remote(self.world, LOCATION, self.progress, patience)
-        session = Session(remote, RUN, State.of(self.world.disk, _STATE, LOCATION), self._settings)
+        state = State.of(self.world.disk, node_root(_STATE, self.pod.rank), LOCATION)
+        session = Session(remote, RUN, state, self._settings)
+        if self.command == "repair":
+            await repair(session.ledger)
+            return
         if self.command == "restore":
             self.world.disk.make_dirs(RUN)
             target = Target(RUN, session.state, "restore")

@@ -1,15 +1,18 @@
 """A simulated trainer. It knows what it saved, and that knowledge is what the product is judged by."""
 
 import asyncio
+import errno
 import hashlib
 import pickle
 import struct
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
 from tests.simulation.disk import RUN
+from tests.simulation.loop import Violation
 from tests.support.files import dcp_metadata
 
 MARKER = "DONE"
@@ -19,6 +22,10 @@ LOG = "train.log"
 EXPORT = "best.safetensors"
 NAMES = ("last", "slot-", "step-", "iter_")
 PART_SIZE = 256
+
+
+class NoRoom(Violation):
+    """A save has failed. That is the product's doing, unless somebody else has filled the disk."""
 
 
 @dataclass(frozen=True)
@@ -98,26 +105,40 @@ class Trainer:
         self._stall = (None, 0, None)
         self.is_between_saves = True
         self.is_frozen = False
+        self.keeps_mtimes = False
+        """A file that it writes again gets its old mtime back."""
+        self._no_room = None
         self.stalled = set()
         """Nodes whose disk operations wait."""
 
     def restart(self):
         """Drops the save under way. What it saves next differs, unless it repeats itself."""
         self._lives += 1
+        self._no_room = None
         for queue in self._queues:
             queue.clear()
+
+    def start_from_0(self):
+        """As one does that lacks its resume flag. Its weights are drawn anew."""
+        self._oracle.set_back()
+        self.step = 0
 
     def advance(self, node):
         """One operation, if one is due."""
         if self._queues[node] and not self.is_frozen and node not in self.stalled:
-            self._queues[node].popleft()()
+            try:
+                self._queues[node].popleft()()
+            except OSError as error:
+                self.restart()
+                self._no_room = error
             return True
         return False
 
     async def train(self):
         while True:
             await asyncio.sleep(self.style.interval * (0.75 + self._rng.random() / 2))
-            await self.save()
+            with suppress(NoRoom):
+                await self.save()
 
     async def save(self, stalling_after=(None, 0), meanwhile=None):
         """`stalling_after` is a file, and the seconds for which its node does nothing more once that is written."""
@@ -164,7 +185,7 @@ class Trainer:
         return Save(path, step, self._job, files, marker)
 
     def _bytes(self, step, name, size):
-        run = None if self.style.repeats_itself else (self._job.name, self._lives)
+        run = (self._oracle.setbacks or None) if self.style.repeats_itself else (self._job.name, self._lives)
         data = b"w:" + hashlib.shake_128(repr((run, step, name)).encode()).digest(size - 2)
         return data[:64] + hashlib.shake_128().digest(size)[64:] if self.style.has_frozen_weights else data
 
@@ -175,9 +196,13 @@ class Trainer:
 
     async def _write(self, save):
         how, left = self.style.replaces, [len(save.files)]
+        old = self._volumes[0].inodes.get(f"{RUN}/{save.path}") if self.keeps_mtimes else None
+        old_mtime_ns = old and old.mtime_ns
 
         def end_file(operation, node, path):
             operation()
+            if old:
+                self._volumes[0].set_attributes(f"{RUN}/{path}", old.mode, old_mtime_ns)
             save.mtimes.add(self._volumes[node].get(f"{RUN}/{path}").mtime_ns)
             left[0] -= 1
             if not left[0]:
@@ -216,6 +241,9 @@ class Trainer:
             for node in busy:
                 if len(busy) == 1 or self._rng.random() < 0.7:
                     self.advance(node)
+        if error := self._no_room:
+            self._no_room = None
+            raise NoRoom(f"P4: the trainer fails: {error}") if error.errno == errno.ENOSPC else error
 
 
 def _write(volume, path, data, is_renamed=False, seeks_back=False):
