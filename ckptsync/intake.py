@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Final
 
@@ -13,7 +14,7 @@ from ckptsync.logger import log
 from ckptsync.progress import SkipReason
 from ckptsync.protocol.catalog import signature
 from ckptsync.protocol.ordering import Placed, Setback, higher_than, lowest_first, place, placed
-from ckptsync.protocol.pointer import Entry, Order, reach_of
+from ckptsync.protocol.pointer import Entry, Order, PointerRef, reach_of
 from ckptsync.protocol.run import Run
 from ckptsync.session import Look, Session
 from ckptsync.state import EpochRecord
@@ -66,12 +67,13 @@ class Intake:
         """Each series' newest save that was skipped, and why."""
         self._skipped: list[Waiting] = []
         self._saves: tuple[Save, ...] = ()
+        self._pointers: Collection[TrainerPointer] = ()
         self._warned_of: set[str] = set()
 
     async def update(self, look: Look) -> None:
         budget = await self._world.offload(partial(self.pins.budget, self._returning(look)))
         scan, on_disk, run = look.scan, set(), self._session.ledger.run
-        self._saves = look.survey.saves
+        self._saves, self._pointers = look.survey.saves, look.survey.pointers
         unfinished = {save.path: save for save in look.survey.saves if save.state != "finished"}
         for save in lowest_first(save for save in look.survey.saves if save.state == "finished"):
             # It may have been pruned in the moment since the look.
@@ -81,7 +83,7 @@ class Intake:
                 self._note_late_pointers(save, entry)
             elif not self._is_done(save, name := signature(save, scan.nodes), run):
                 waiting = self.backlog.get(name) or self._admit(save, scan, name)
-                waiting.pointers |= {pointer.path: pointer for pointer in save.pointers}
+                waiting.pointers |= {pointer.path: self._as_newest(pointer) for pointer in save.pointers}
                 waiting.scan = scan
                 on_disk.add(waiting)
         self._count_vanished(look, unfinished)
@@ -89,6 +91,9 @@ class Intake:
         self._given_up = {path: waiting for path, waiting in self._given_up.items() if path in scan.nodes}
         self._scan, self.whole_scan, self._budget, self.unfinished = scan, look.whole, budget, unfinished
         for waiting in self.backlog:
+            # Or a clock that was set back would leave it waiting until the clock had caught up.
+            waiting.needs_scan_after = min(waiting.needs_scan_after, self._world.now())
+            waiting.retry_at = min(waiting.retry_at, self._world.now() + _PAUSE_AFTER_TROUBLE)
             waiting.is_on_disk = waiting in on_disk or waiting.is_unchanged_in(scan)
             if waiting.is_confirmed:
                 waiting.scan = scan
@@ -99,7 +104,10 @@ class Intake:
 
     def _returning(self, look: Look) -> int:
         """Bytes that count as free. Or a copy would shrink the budget that allowed it, and be made again for ever."""
-        held = sum(each.pin.copied if each.is_on_disk else each.size for each in self.backlog if each.pin)
+        # By this scan, not the last: a save that the trainer has just deleted is the one that its pin is for.
+        held = sum(
+            each.pin.copied if each.is_unchanged_in(look.scan) else each.size for each in self.backlog if each.pin
+        )
         nodes, saves = look.scan.nodes, (*look.survey.saves, *look.survey.remains, *look.pruned)
         sizes = [sum(nodes[path].size for path in save.files) for save in saves]
         temporary = sum(node.size for node in look.scan.excluded.values())
@@ -241,6 +249,8 @@ class Intake:
         trusts_time = run.is_reused(save.path) or not (self._scan is None or self._is_copied(save, nodes, queued))
         order = place((run.pointer.epoch, save.finished_ns), reach, others, trusts_time=trusts_time)
         earlier = [each.order for each in self.backlog if each.save.path == save.path]
+        # Where one has been moved past a clock that was set back, those that were written after it must follow.
+        earlier += [each.order for each in self.backlog if reach is None and each.save.finished_ns < save.finished_ns]
         # What is on disk under a name came after what was there before, whatever its mtime says.
         if owner := run.owners.get(save.path):
             earlier.append(owner.order)
@@ -275,7 +285,25 @@ class Intake:
         recorded = {ref.path: ref.mtime_ns for ref in entry.pointers}
         for pointer in save.pointers:
             if pointer.path not in recorded or pointer.mtime_ns > recorded[pointer.path]:
-                self.late_pointers[entry.id, pointer.path] = pointer
+                self.late_pointers[entry.id, pointer.path] = self._as_newest(pointer)
+
+    def _as_newest(self, pointer: TrainerPointer) -> TrainerPointer:
+        """A restore takes the state with the last mtime. After a clock was set back, that would name an older save."""
+        if pointer not in self._pointers:  # It is a state that the pointer once had.
+            return pointer
+        run = self._session.ledger.run
+        heads = (head for head in run.heads.values() if head.order[0] == run.pointer.epoch)
+        states: list[PointerRef | TrainerPointer] = [
+            *(ref for head in heads if head.path not in pointer.names for ref in head.pointers),
+            *(
+                state
+                for each in self.backlog
+                if each.save.path not in pointer.names
+                for state in each.pointers.values()
+            ),
+        ]
+        last_ns = max((state.mtime_ns for state in states if state.path == pointer.path), default=pointer.mtime_ns)
+        return replace(pointer, mtime_ns=last_ns + 1) if last_ns > pointer.mtime_ns else pointer
 
     def _count_vanished(self, look: Look, unfinished: dict[str, Save]) -> None:
         for path, save in self.unfinished.items():
@@ -299,7 +327,8 @@ class Intake:
         for waiting in sorted(
             self.backlog.by_priority(self._session.ledger.run), key=lambda each: each is not in_flight
         ):
-            if waiting.size <= left:
+            # An upload that began with no pin never gets one, and must not keep the next save from having it.
+            if waiting.size <= left and (waiting.pin or waiting is not in_flight):
                 left -= waiting.size
                 self.affordable.add(waiting)
             else:
