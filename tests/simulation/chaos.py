@@ -76,7 +76,6 @@ class Chaos:
             self._strand,
             self._roll_back,
             self._prune,
-            self._touch,
             self._copy,
             self._step_clock,
             self._delete_file,
@@ -84,9 +83,12 @@ class Chaos:
             self._delete_pointer,
             self._fill_disk,
         ]
+        # One node cannot tell a touch from a new save that leaves its own part as it was, so the last touched wins.
+        if sim.style.slots < 2 or self.nodes == 1:
+            everything.append(self._touch)
         if not sim.style.slots:  # Nothing shows the step of a save under a reused name.
             everything += [self._start_from_0] * 2
-        elif sim.style.layout == "file":
+        elif sim.style.layout == "file" and sim.style.slots == 1:
             everything += [self._keep_mtimes] * 2
         # Each seed keeps to a few kinds, so that one kind can strike several times in a row.
         self._kinds = rng.sample(everything, rng.randint(2, 6))
@@ -153,7 +155,7 @@ class Chaos:
         await fault()
 
     def _submit(self, machines, is_first=False, copied=None, **options):
-        """`copied` is the trainer whose directory the machines have. With no resume, the next one goes on from there."""
+        """`copied` is the trainer whose directory the machines have. With no resume, its step carries on."""
         first = self.rng.choice(("resume", "resume", "run", *[None] * (3 if copied else is_first)))
         then = "sync" if len(machines) == 1 and first != "run" and self.rng.random() < 0.1 else "watch"
         job = self.sim.job(machines, first=first, then=then, **options)
@@ -184,7 +186,9 @@ class Chaos:
     def _fresh_machines(self):
         count = len(self._job.pods)
         # A run may come back on another number of nodes.
-        if self.nodes > 1 and self.rng.random() < 0.2:
+        # But a save with no marker, on one disk, stays unfinished while it lacks a file that the last one had.
+        is_fixed = self.sim.is_shared and self.sim.style.layout == "tracker"
+        if self.nodes > 1 and self.rng.random() < 0.2 and not is_fixed:
             count = self.rng.randint(1, self.nodes)
         step = self.rng.choice((0, 0, self.rng.uniform(-20, 20)))
         return self.sim.machines(count, skew=self._job.machines[0].skew + step)
@@ -248,14 +252,26 @@ class Chaos:
             await asyncio.sleep(0.05)
         return False
 
+    async def _stop_for_new_mtimes(self):
+        """Of two names with no step, only the mtimes say which is newer, until that one is stored."""
+        if not await self._stop_between_saves():
+            return False
+        last = self._job.trainer.last
+        if self.sim.style.slots > 1 and last:
+            await asyncio.sleep(2)
+            if last is not self.sim.oracle.latest:
+                self._job.train()
+                return False
+        return True
+
     async def _touch(self):
-        if await self._stop_between_saves():
+        if await self._stop_for_new_mtimes():
             for volume in self._volumes:
                 await self.sim.touch(volume, self.rng.choice((0, 0.005, 0.1)))
             self._job.train()
 
     async def _copy(self):
-        if await self._stop_between_saves():
+        if await self._stop_for_new_mtimes():
             job, machines = self._job, self.sim.machines(len(self._job.pods), self._job.machines[0].skew)
             await self._end_job()
             for source, machine in zip(self._volumes, machines, strict=False):
@@ -266,7 +282,7 @@ class Chaos:
         step = self.rng.choice((-1, 1)) * self.rng.choice((3, 30, 3600)) * self.rng.uniform(0.5, 1.5)
         self.sim.note("the clocks step by", step)
         for machine in self._job.machines:
-            machine.skew += step
+            machine.step_clock(step)
 
     async def _start_from_0(self):
         if await self._stop_between_saves():
@@ -374,6 +390,7 @@ class Chaos:
             if oracle.is_harmed(oracle.latest):
                 return  # The seed has left nothing to resume from.
             raise Violation("liveness: a new job cannot start")
+        job.trainer.keeps_mtimes = False
         await self._check_mended(job)
         await asyncio.sleep(sim.style.interval)
         if job.trainer.step < max(oracle.overtaken_steps, default=0):
@@ -411,8 +428,8 @@ class Chaos:
         if job.pods[0].process.command == "sync":
             job.trainer.step = max(self.sim.oracle.overtaken_steps)
         else:
-            await self.sim.until(lambda: all(pod.process.is_writer for pod in job.pods), "the sidecars")
-            await asyncio.sleep(1 + self.sim.settings["settle"])
+            await self.sim.until(lambda: all(pod.process.progress.ready for pod in job.pods), "a first scan")
+            await asyncio.sleep(1 + max(self.sim.settings["settle"], self.sim.settings["poll"]))
 
     async def _check_end(self, job, save):
         sim = self.sim

@@ -192,11 +192,15 @@ class Machine:
         self._clock = sim.clock
         self.now = lambda: _START + self.skew + sim.clock.now
         self.volume = Volume(self.now, **sim.volumes)
-        self.has_written = False
+        self.has_written = self.was_set_back = False
         self.rollbacks = set()
         """The steps that a resume on this machine has asked for."""
         self._bare_since = self._long_bare_at = None
         self._longest_gap = _LONGEST_GAP_IN_A_REWRITE if sim.style.slots and sim.style.layout != "tracker" else 0.0
+
+    def step_clock(self, seconds):
+        self.skew += seconds
+        self.was_set_back |= seconds < 0
 
     def note_names(self):
         """Follows whether the run directory has a checkpoint. Only a name with no step is waited for."""
@@ -347,7 +351,7 @@ class Job:
                 if await process.resumed:
                     point = process.point
                     break
-                if isinstance(process.error, PointerLost) and self.sim.oracle.has_lost_pointer:
+                if self._misses_the_pointer(process):
                     await self.sim.aside("repair").exited  # As its message says.
                     continue
                 self._judge_exit(process)
@@ -364,10 +368,18 @@ class Job:
             process = pod.start(self._then)
             refusals += await process.exited == 4 and self.sim.oracle.is_fenced(process)
             self._judge_exit(process)
+            # A single node that has written the run needs nobody's help.
+            if self._misses_the_pointer(process) and (len(self.pods) > 1 or not pod.machine.has_written):
+                await self.sim.aside("repair").exited
             await asyncio.sleep(self.sim.rng.random())
         self._has_lead_been_refused |= pod.rank == 0
 
+    def _misses_the_pointer(self, process):
+        return isinstance(process.error, PointerLost) and self.sim.oracle.has_lost_pointer
+
     def _judge_exit(self, process):
+        if self._misses_the_pointer(process):
+            return
         writer = self.sim.oracle.writer
         if isinstance(process.error, GroupEnded):
             self.kill()
@@ -379,6 +391,10 @@ class Job:
         is_rightful = writer is not None and writer.pod.job is self and self is self.sim.jobs[-1]
         # A trainer that has deleted its only save, and for seconds begins no other, has wiped its directory.
         looks_wiped = "wiped" in str(process.error) and process.pod.machine.was_long_bare(since=process.started_at)
+        # With no step to go by, so has one whose save is older by its mtime than the stored one.
+        is_backdated = self.sim.style.slots and process.pod.machine.was_set_back
+        is_backdated = is_backdated or (self.trainer and self.trainer.keeps_mtimes)
+        looks_wiped |= "wiped" in str(process.error) and bool(is_backdated)
         is_rightful = is_rightful and process.pod.machine.has_written and not looks_wiped
         # Nothing tells the nodes of two jobs apart while both are starting.
         is_misled = "another --nodes" in str(process.error) and any(
@@ -407,6 +423,8 @@ class Job:
                 raise Violation(f"P1: {pod.name} resumes from {saves[-1]}, but its trainer finds {sorted(names)}")
             if LINK in names and volume.get(f"{RUN}/{LINK}").target not in names:
                 raise Violation(f"P5: after its resume, {pod.name} has a link to a checkpoint that is not there")
+        if style.only_node_0 and not oracle.has_base(self):
+            saves = saves[:1]  # What was never stored is on that node's disk alone.
         # Of two jobs that start at once, a node may join the other's group. Its own node 0 is then fenced.
         if len({save and save.step for save in saves}) > 1 and not oracle.is_fenced(self.pods[0].process):
             raise Violation(f"P1: the nodes resume from different saves: {', '.join(map(str, saves))}")

@@ -1,4 +1,4 @@
-"""A filesystem in memory, with inodes, hard links, times and a capacity; and a process's way to it, which a kill cuts."""
+"""A filesystem in memory, with hard links, times and a capacity; and a process's way to it, which a kill cuts."""
 
 import errno
 import itertools

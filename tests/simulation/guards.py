@@ -5,16 +5,18 @@ from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
-from ckptsync import life
+from ckptsync import intake, life
 from ckptsync.detect import rewrite
 from ckptsync.detect.draft import Draft
 from ckptsync.detect.judge import Judge
 from ckptsync.early.stream import Stream
+from ckptsync.errors import NotOurs
 from ckptsync.group import lead, window
 from ckptsync.group.follower import Follower
 from ckptsync.group.lead import Lead
 from ckptsync.intake import Intake
-from ckptsync.protocol import bases, commit, keys, resume, retention
+from ckptsync.mender import Mender
+from ckptsync.protocol import bases, commit, keys, policy, resume, retention
 from ckptsync.protocol.catalog import Catalog
 from ckptsync.protocol.choose import before
 from ckptsync.protocol.commit import Attempt, StartOver
@@ -24,6 +26,7 @@ from ckptsync.protocol.loose import LooseStore
 from ckptsync.protocol.pointer import Pointer
 from ckptsync.protocol.publish import Publisher
 from ckptsync.protocol.run import Run
+from ckptsync.protocol.same_bytes import Comparer
 from ckptsync.protocol.sweep import Sweeper
 from ckptsync.session import Session
 from ckptsync.state import State
@@ -31,6 +34,7 @@ from ckptsync.stores.base import Body, Expect, Transient
 from ckptsync.stores.remote import DIGEST, Remote
 from ckptsync.transfer import jobs, mover
 from ckptsync.transfer.blocks import digest_of
+from ckptsync.transfer.footprint import Footprint
 
 GUARDS = {}
 
@@ -273,6 +277,47 @@ def a_reused_source_names_the_previous_checkpoint():
 @guard
 def a_reused_block_is_conditional_on_its_source():
     return [_around(mover, "Span", lambda real, key, seen, *rest: real(key, replace(seen, version=None), *rest))]
+
+
+@guard
+def the_highest_step_is_kept():
+    """Retention goes by the order of the saves alone."""
+
+    def last(saves, count, rule):
+        return ((entry, rule) for entry in saves[-count:])
+
+    return [_instead(policy, "_highest", lambda saves: ()), _instead(policy, "_last", last)]
+
+
+@guard
+def the_same_bytes_are_no_new_save():
+    async def check(*_, **__):
+        return []
+
+    return [_instead(Comparer, "check", check)]
+
+
+@guard
+def steps_decide_where_times_are_in_doubt():
+    return [_instead(intake, "place", lambda by_time, *_, **__: by_time)]
+
+
+@guard
+def a_deleted_object_is_sent_again():
+    return [_instead(Mender, "_send_again", _nothing)]
+
+
+@guard
+def a_deleted_pointer_is_put_back():
+    async def give_up(*_):
+        raise NotOurs("the pointer was deleted")
+
+    return [_instead(Ledger, "_put_back", give_up)]
+
+
+@guard
+def a_save_in_passing_leaves_the_pin_budget_alone():
+    return [_instead(Footprint, "passing", lambda *_: 0)]
 
 
 @guard

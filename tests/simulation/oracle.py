@@ -16,6 +16,7 @@ from tests.simulation.trainer import LINK, TRACKER
 
 POINTER = ".ckptsync/latest"
 _HOMES = ".ckptsync/data/"
+_MANIFESTS = ".ckptsync/manifests/"
 _KNOCKS = ".ckptsync/group/knocks/"
 _SAVES_KEPT_OF_A_NAME = 3
 
@@ -41,9 +42,10 @@ class Oracle:
         """The highest step that was committed, and not rolled back."""
         self.setbacks = 0
         """How often a trainer has started again from 0."""
-        self.has_lost_pointer = False
+        self.has_lost_pointer = self._is_pointer_gone = False
         self._overtaken = set()
         """The saves that had been made when one last did."""
+        self._names_deleted_from = set()
         self._deleted = {}
         """What listed checkpoints need and the scenario has deleted, until it is stored again."""
         self._network, self._bucket, self._clock, self._note = network, network.bucket, clock, note
@@ -85,8 +87,10 @@ class Oracle:
         """As a careless user or a lifecycle rule does."""
         self._note("somebody deletes", key)
         self._bucket.objects.pop(key, None)
-        self.has_lost_pointer |= key == POINTER
-        self.disturbed.add(key.partition("/")[0])
+        if key == POINTER:
+            self.has_lost_pointer = self._is_pointer_gone = True
+        else:
+            self._names_deleted_from.add(self.latest.path)
         for need, (_, places, data) in self._relying.get(key, {}).items():
             # A copy under a plain name, once the home is gone, lasts only until that name is published again.
             if key == places[-1] or data not in map(self._bucket.data, places):
@@ -99,6 +103,9 @@ class Oracle:
         """Whether each of its commits lacks something that the scenario has deleted."""
         names = {name for name, each in self.listed.items() if each is save}
         return bool(names) and names <= {name for name, _ in self._deleted}
+
+    def has_base(self, job):
+        return self._bases.get(job) is not None
 
     def is_fenced(self, process):
         return self.writer is not None and process.pod.job is not self.writer.pod.job
@@ -174,7 +181,8 @@ class Oracle:
             wanted |= self._pages[page_id]
         harmed = {save for save in self.listed.values() if self.is_harmed(save)}
         # Nothing is left that tells a rebuilt pointer of rollbacks, or of who was fenced.
-        is_rebuilt = self.has_lost_pointer and pointer["run"] != before.get("run")
+        is_rebuilt = self._is_pointer_gone and sender is not self.writer
+        self._is_pointer_gone = False
         if is_rebuilt:
             self._abandoned.clear()
         for name in [name for name in self._needs if name not in wanted and name not in pages]:
@@ -207,11 +215,12 @@ class Oracle:
 
     def _check_furthest(self, harmed, is_rollback):
         """That the bytes of what is listed are there is checked at every change of theirs."""
-        reached = max((save.step for save in self.listed.values() if not save.is_export), default=0)
+        live = (self.listed[name] for name, entry in self._entries.items() if not entry["abandoned"])
+        reached = max((save.step for save in live if not save.is_export), default=0)
         if is_rollback:
             self.furthest = self.latest.step
         elif any(save.step == self.furthest for save in harmed):
-            self.furthest = min(self.furthest, self.latest.step if self.latest else 0)
+            self.furthest = reached
         require(reached >= self.furthest, f"P2: the run had reached step {self.furthest}, and only {reached} is left")
 
     def _check_writer(self, sender, is_new):
@@ -238,7 +247,7 @@ class Oracle:
             require(before.is_export or not save.is_export, f"P1: an export displaced {before}")
 
     def _admit(self, entry):
-        key = f".ckptsync/manifests/{entry['id']}.json"
+        key = f"{_MANIFESTS}{entry['id']}.json"
         files = [file for file in self._load(key)["files"] if file["kind"] == "file"]
         self._rely(entry["id"], f"the manifest of {entry['path']}", [key], self._bucket.data(key))
         require(files, f"P1: {entry['path']} is committed with no files")
@@ -319,7 +328,9 @@ class Oracle:
                 # The writer does not know of a marker that a stale request has put back.
                 if name not in self._stale_keys:
                     self.disturbed.discard(target)
-            elif (is_stale and path in (target, name)) or name in self._stale_keys:
+            elif (
+                (is_stale and path in (target, name)) or name in self._stale_keys or target in self._names_deleted_from
+            ):
                 self.disturbed.add(target)
             else:
                 require(target in self.disturbed, f"P5: {name} vouches for {target}, which is not whole in the bucket")

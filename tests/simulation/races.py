@@ -1,6 +1,7 @@
 """Each race that the protocol must survive, played step by step, with the guard that stands in its way."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -10,9 +11,10 @@ from tests.simulation import guards
 from tests.simulation.cluster import Simulation
 from tests.simulation.disk import RUN
 from tests.simulation.loop import require
+from tests.simulation.miniature import SECONDS_BETWEEN_CHECKS
 from tests.simulation.oracle import POINTER
 from tests.simulation.store import Trap
-from tests.simulation.trainer import LINK, LOG, Style
+from tests.simulation.trainer import LINK, LOG, Style, Trainer
 
 
 @dataclass(frozen=True)
@@ -267,3 +269,78 @@ async def a_source_is_replaced_between_its_choice_and_the_copy(sim):
     save = await job.trainer.save()
     await sim.caught(copy)
     await sim.check_restore(save)
+
+
+@race(guards.the_highest_step_is_kept, "P2: the run had reached step 4", keep_last=1)
+async def a_trainer_forgets_its_resume_flag(sim):
+    job = await sim.started(saves=4)
+    highest = job.trainer.last
+    job.trainer.start_from_0()
+    for _ in range(2):
+        await asyncio.sleep(3)
+        await sim.committed(await job.trainer.save())
+    await job.drain()
+    restored, _ = await sim.restore(Ask(step=4))
+    require(restored is highest, f"P2: step 4 restores as {restored}")
+
+
+@race(guards.the_same_bytes_are_no_new_save, "P1: `latest` went back", Style("file", slots=2))
+async def every_file_is_touched_in_name_order(sim):
+    job = await sim.started(saves=2)
+    await sim.touch(job.machines[0].volume)
+    await asyncio.sleep(10)
+    require(sim.oracle.commits == 2, "a touch has made a commit")
+    await sim.check_restore(job.trainer.last)
+
+
+@race(guards.steps_decide_where_times_are_in_doubt, "P1: `latest` went back|P2: .* a restore gives step-1", keep_last=1)
+async def a_run_is_first_synced_from_a_copy_whose_lowest_step_is_the_newest(sim):
+    original, (machine,) = sim.job(), sim.machines()
+    trainer = Trainer(original, sim.style, sim.oracle, sim.rng)
+    for _ in range(3):
+        await trainer.save()
+    await sim.copy(original.machines[0].volume, machine.volume, reversed)
+    await asyncio.sleep(5)
+    require(await sim.job([machine]).pods[0].start("sync").exited == 0, "the sync fails")
+    restored, _ = await sim.restore()
+    require(restored is trainer.last, f"P2: the run has got to {trainer.last}, and a restore gives {restored}")
+
+
+@race(guards.a_deleted_object_is_sent_again, "P2: the restore fails")
+async def a_file_of_the_latest_checkpoint_is_deleted_from_the_bucket(sim):
+    job = await sim.started(saves=1)
+    sim.delete("step-1/__0_0.distcp")
+    await asyncio.sleep(2 * SECONDS_BETWEEN_CHECKS)
+    await sim.check_restore(job.trainer.last)
+
+
+@race(guards.a_deleted_pointer_is_put_back, "refuses its own run: the pointer was deleted")
+async def the_pointer_is_deleted_under_a_live_writer(sim):
+    job = await sim.started(saves=2)
+    sim.delete(POINTER)
+    await sim.until(lambda: POINTER in sim.bucket.objects, "the pointer")
+    await sim.check_restore(job.trainer.last)
+    await sim.check_restore(await job.trainer.save())
+
+
+@race(
+    guards.a_save_in_passing_leaves_the_pin_budget_alone,
+    "liveness: .* have committed",
+    Style(keeps=1, parts=8, pace=0.05),
+    connections=1,
+)
+async def an_upload_outlasts_two_saves_on_a_disk_that_holds_less_than_four(sim):
+    job = await sim.started(saves=1)
+    volume, progress = job.machines[0].volume, job.pods[0].process.progress
+    volume.capacity = int(3.9 * volume.used_bytes())
+    interval, sim.slowness = 4.0, 90
+    unsafe = []
+    for _ in range(12):
+        began = sim.clock.now
+        unsafe.append((await job.trainer.save(), sim.clock.now))
+        await asyncio.sleep(began + interval - sim.clock.now)
+        unsafe = [(save, at) for save, at in unsafe if save.serial > sim.oracle.latest.serial]
+        lag = job.machines[0].now() - (progress.unsafe_since or math.inf)
+        require(lag > sim.clock.now - unsafe[0][1] - 1, f"P7: the lag is {lag:.1f} s, and {unsafe[0][0]} is not safe")
+    require(progress.skipped.total(), "the race was not reached: no save was skipped")
+    require(sim.oracle.commits - 1 >= 3, f"liveness: {sim.oracle.commits - 1} of 12 saves have committed")

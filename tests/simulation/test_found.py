@@ -9,6 +9,7 @@ from dataclasses import replace
 from ckptsync.protocol.labels import Label
 from ckptsync.protocol.notes import Note, NotedSave
 from ckptsync.stores.base import Expect
+from ckptsync.transfer.footprint import Footprint
 from tests.simulation.cluster import Simulation
 from tests.simulation.disk import RUN
 from tests.simulation.oracle import POINTER
@@ -360,7 +361,7 @@ async def test_a_tracker_that_is_emptied_between_its_opening_and_its_reading_is_
     assert sim.bucket.data(TRACKER) == b"1"
 
 
-@simulated(Style(slots=1))
+@simulated(Style(slots=1), pin_budget=1)  # With a copy for a pin, node 0 would have no attempt to clear away.
 async def test_a_part_that_lands_while_node_0_clears_its_attempt_away_is_cleared_too(sim):
     job = await sim.started(2, saves=1)
     shard = sim.hold("put", ".ckptsync/data/*/__1_0.distcp", then=job.pods[1].freeze)
@@ -480,3 +481,19 @@ async def test_clearing_the_other_nodes_answers_leaves_node_0s_note_for_its_own_
     job.kill()
     await (await sim.started(2, saves=1)).drain()
     assert not sim.bucket.list("step-9/")
+
+
+def test_a_scan_in_the_middle_of_a_rotation_does_not_shrink_the_pin_budget():
+    footprint = Footprint()
+    assert [footprint.passing(size, 100) for size in (200, 100, 200, 190, 100)] == [0, 0, 100, 90, 0]
+    # A trainer that has come to keep two is at rest with two.
+    assert [footprint.passing(size, 100) for size in (200, 300, 200, 300)] == [100, 0, 0, 100]
+
+
+@simulated(Style("tracker"))
+async def test_the_tracker_of_a_save_after_the_clock_was_set_back_is_the_one_restored(sim):
+    job = await sim.started(saves=1)
+    job.machines[0].step_clock(-3600)
+    await sim.committed(await job.trainer.save())
+    await job.drain()
+    assert (await sim.started()).machines[0].volume.files()[TRACKER] == b"2"

@@ -120,6 +120,7 @@ class Trainer:
 
     def start_from_0(self):
         """As one does that lacks its resume flag. Its weights are drawn anew."""
+        self.restart()
         self._oracle.set_back()
         self.step = 0
 
