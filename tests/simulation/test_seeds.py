@@ -35,9 +35,9 @@ def _run(seeds):
     return parts
 
 
-@pytest.mark.parametrize("first", range(0, 200, 50))
+@pytest.mark.parametrize("first", range(0, 200, 100))
 def test_seeds(first):
-    assert _run(range(first, first + 50)).keys() == {"reused", "sent during the write", "sent after the write"}
+    assert _run(range(first, first + 100)).keys() == {"reused", "sent during the write", "sent after the write"}
 
 
 @pytest.mark.parametrize("guard", ["a-fenced-watcher-exits", "a-plain-object-goes-home-before-it-is-replaced"])
