@@ -94,7 +94,12 @@ class Committer:
         # The first waits for its pin rather than let an older one take the link, unless that is of the same name:
         # copies of a name that is rewritten fast would otherwise keep the link idle for ever.
         same_name = (each for each in ready if each.save.path == ready[0].save.path)
-        return next((each for each in same_name if each.is_confirmed and not each.is_pinning), None)
+        return next((each for each in same_name if each.is_confirmed and not self._awaits_its_pin(each)), None)
+
+    def _awaits_its_pin(self, waiting: Waiting) -> bool:
+        """The commit that has just ended frees the budget, and an upload that has begun cannot be pinned."""
+        is_due = waiting.pin is None and waiting in self._intake.affordable and waiting is not self._backlog.in_flight
+        return waiting.is_pinning or is_due
 
     def _should_give_way(self, waiting: Waiting, transfer: Transfer) -> bool:
         first, run = self._next(), self._ledger.run

@@ -35,6 +35,11 @@ def _version(node: Node) -> Version:
     return (node.size, 0 if node.kind == "dir" else node.mtime_ns, node.mode, node.target, node.ctime_ns)
 
 
+def _steady_now() -> float:
+    """For pauses. By the wall clock, one would last as much longer as that clock is set back."""
+    return asyncio.get_running_loop().time()
+
+
 class _Sent(Document):
     """Spares a restart one request for every file, and shows it what was deleted meanwhile."""
 
@@ -137,11 +142,11 @@ class Mirror:
     async def _schedule(self) -> NoReturn:
         while True:
             self._reschedule.clear()
-            now, soonest = self._world.now(), None
+            soonest = None
             for path, change in self.changes.items():
                 if change.is_sending:
                     continue
-                wait = self._due_at(path, change) - now
+                wait = self._seconds_until_due(path, change)
                 if wait <= 0:
                     change.is_sending = True
                     self._due.put_nowait(path)
@@ -149,14 +154,15 @@ class Mirror:
                     soonest = min(wait, soonest or wait)
             await wait_at_most(soonest, self._reschedule.wait())
 
-    def _due_at(self, path: str, change: Change) -> float:
+    def _seconds_until_due(self, path: str, change: Change) -> float:
         if change.is_awaited:
-            return change.not_before
-        settings = self._session.settings
+            return change.not_before - _steady_now()
+        settings, now = self._session.settings, self._world.now()
+        change.since = min(change.since, now)
         # A directory is empty for a moment before most saves.
         quiet = settings.settle if change.node.kind == "dir" else _QUIET_BEFORE_SENDING
         due = min(change.node.changed_at + quiet, change.since + max(quiet, settings.loose_interval))
-        return max(due, change.not_before, self._rests_until.get(path, 0.0))
+        return max(due - now, max(change.not_before, self._rests_until.get(path, 0.0)) - _steady_now())
 
     async def _send_due(self) -> NoReturn:
         while True:
@@ -171,13 +177,14 @@ class Mirror:
 
     async def _send(self, path: str, change: Change) -> None:
         node, began, was_awaited = change.node, self._world.now(), change.is_awaited
+        started = _steady_now()
         try:
             if node.size > MAX_FILE_SIZE:
                 raise KeyRefused("a file may have at most 5 TiB")
             await self._deletions.take_back(path)
             await self.store.put(path, node, is_new=path not in self._sent)
         except (SourceChanged, Conflict, NotFound):
-            change.not_before = self._world.now() + _QUIET_BEFORE_SENDING
+            change.not_before = _steady_now() + _QUIET_BEFORE_SENDING
             change.spoiled_tries += 1
             self._rescan.set()
             if change.spoiled_tries >= _SPOILED_TRIES:
@@ -186,10 +193,10 @@ class Mirror:
         except (OSError, KeyRefused) as error:
             self._give_up_for_now(path, change, cause_of(error))
             return
-        now = self._world.now()
+        now = _steady_now()
         self._sent[path], self._is_remembered = _version(node), False
         self._rests_until[path] = now + max(
-            self._session.settings.loose_interval, min(_REST_FACTOR * (now - began), 300)
+            self._session.settings.loose_interval, min(_REST_FACTOR * (now - started), 300)
         )
         change.trouble, change.since, change.spoiled_tries = None, began, 0
         if node.target is not None:
@@ -210,7 +217,7 @@ class Mirror:
     def _give_up_for_now(self, path: str, change: Change, trouble: str) -> None:
         if trouble != change.trouble:
             log.error("a file is NOT safe", path=path, cause=trouble)
-        change.trouble, change.not_before = trouble, self._world.now() + _PAUSE_AFTER_TROUBLE
+        change.trouble, change.not_before = trouble, _steady_now() + _PAUSE_AFTER_TROUBLE
         self._release(change)
 
     def _release(self, change: Change) -> None:

@@ -137,12 +137,16 @@ def was_wiped(session: Session, run: Run, look: Look) -> bool:
     heads = (
         (save, run.heads.get(save.series, run.latest)) for save in saves if save.role in ("resume", run.latest.role)
     )
-    return all(comes_before(save, head, head.finished_ns) and not _is_rewrite(run, save, head) for save, head in heads)
+    return all(
+        comes_before(save, head, head.finished_ns) and not _is_rewrite(run, save, head, session.world.now())
+        for save, head in heads
+    )
 
 
-def _is_rewrite(run: Run, save: Save, head: Entry) -> bool:
-    """With no steps to compare only mtimes are left, and an earlier epoch's may come from a clock that was ahead."""
-    if save.path != head.path or None not in (save.step, head.step) or head.order[0] == run.pointer.epoch:
+def _is_rewrite(run: Run, save: Save, head: Entry, now: float) -> bool:
+    """With no steps to compare only mtimes are left, and the stored one may come from a clock that was ahead."""
+    is_comparable = head.order[0] == run.pointer.epoch and not save.finished_ns <= now * 1e9 < head.finished_ns
+    if save.path != head.path or None not in (save.step, head.step) or is_comparable:
         return False
     older: tuple[Entry | Pruned, ...] = (*run.saves_of[save.path], *run.pointer.pruned)
     return all(each.finished_ns != save.finished_ns for each in older if each.path == save.path)

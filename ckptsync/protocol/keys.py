@@ -79,6 +79,10 @@ def announcement(rank: int) -> str:
     return f".ckptsync/group/members/{rank}"
 
 
+def local_point(epoch: int) -> str:
+    return f".ckptsync/group/points/{epoch}"
+
+
 def offers(epoch: int) -> str:
     return f".ckptsync/group/offers/{epoch}"
 

@@ -6,11 +6,13 @@ from functools import partial
 from ckptsync import paths
 from ckptsync.detect.model import Save
 from ckptsync.errors import CkptsyncError, Damaged, UsageError
+from ckptsync.group import messages
 from ckptsync.group.joining import Applicant, Roll, knock
 from ckptsync.group.on_disk import borrowed_from, left_behind, parts_on_disk
 from ckptsync.logger import log
-from ckptsync.protocol import notes
+from ckptsync.protocol import keys, notes
 from ckptsync.protocol.choose import Ask, Company, before, company_of, find, with_linked
+from ckptsync.protocol.documents import Document
 from ckptsync.protocol.heartbeat import LONGEST_WAIT
 from ckptsync.protocol.manifest import Manifest, Member
 from ckptsync.protocol.notes import Note
@@ -22,11 +24,19 @@ from ckptsync.protocol.run import Run
 from ckptsync.protocol.target import Target
 from ckptsync.session import Look, Session
 from ckptsync.state import EpochRecord
+from ckptsync.stores.base import Expect
 from ckptsync.world import race
 
 
 @dataclass(frozen=True)
 class ResumePoint:
+    path: str
+    step: int | None
+
+
+class _LocalPoint(Document):
+    """Tells the nodes that share node 0's directory of a save there that is newer than all that is stored."""
+
     path: str
     step: int | None
 
@@ -49,6 +59,10 @@ async def resume(session: Session, ask: Ask) -> ResumePoint | None:
 async def _point(session: Session, plan: Plan) -> ResumePoint | None:
     """Where nodes name their parts differently, each is told of its own."""
     point, group = plan.local_point or _base(session.ledger.run), session.group
+    if group.rank in group.sharing:
+        key = keys.local_point(session.ledger.run.pointer.epoch)
+        if local := await messages.read(session.remote, key, _LocalPoint):
+            return ResumePoint(local.path, local.step)
     if isinstance(point, Entry) and group.rank in group.others:
         manifest = await session.ledger.manifest(point)
         if group.own(manifest) and (name := manifest.local_name(group.rank)):
@@ -101,6 +115,9 @@ async def _lead(session: Session, ask: Ask) -> Plan:
         seconds = session.world.now() - began
         session.progress.observe_restore(seconds)
         await ledger.swap(lambda run: run.with_restore(seconds))
+    if session.group.sharing and (local := restored.local_point):
+        data = _LocalPoint(path=local.path, step=local.step).encode()
+        await session.remote.write(keys.local_point(ledger.run.pointer.epoch), data, Expect.ANYTHING)
     await roll.let_start()
     return restored
 

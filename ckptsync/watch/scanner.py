@@ -101,6 +101,8 @@ class Scanner:
             return node if node.changed_at <= now else replace(node, changed_at=now)
         before = self._last.nodes.get(path) or self._last.excluded.get(path)
         if before and _state(before) == _state(node):
+            if before.changed_at > now:  # The clock was set back, and nothing would settle until it had caught up.
+                before = replace(before, changed_at=now)
             return before if before.ctime_ns == node.ctime_ns else replace(before, ctime_ns=node.ctime_ns)
         return replace(node, changed_at=now)
 

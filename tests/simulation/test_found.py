@@ -14,7 +14,7 @@ from tests.simulation.cluster import Simulation
 from tests.simulation.disk import RUN
 from tests.simulation.oracle import POINTER
 from tests.simulation.store import Trap
-from tests.simulation.trainer import LINK, TRACKER, Style
+from tests.simulation.trainer import LINK, LOG, TRACKER, Style
 
 
 def simulated(style=None, **settings):
@@ -497,3 +497,33 @@ async def test_the_tracker_of_a_save_after_the_clock_was_set_back_is_the_one_res
     await sim.committed(await job.trainer.save())
     await job.drain()
     assert (await sim.started()).machines[0].volume.files()[TRACKER] == b"2"
+
+
+@simulated(Style(slots=2))
+async def test_names_that_were_saved_with_no_watcher_after_the_clock_was_set_back_keep_their_order(sim):
+    job = await sim.started(saves=1)
+    await job.drain()
+    job.machines[0].step_clock(-3600)
+    job.trainer.step = 2
+    await job.trainer.save()
+    await job.trainer.save()
+    assert await job.pods[0].start("sync").exited == 0
+    await sim.check_restore(job.trainer.last)
+
+
+@simulated(Style(logs=True))
+async def test_a_log_is_still_sent_after_the_clock_was_set_back(sim):
+    job = await sim.started(saves=1)
+    job.machines[0].step_clock(-3600)
+    await job.trainer.save()
+    await sim.until(lambda: sim.bucket.data(LOG) == job.machines[0].volume.files()[LOG], "the log")
+
+
+@simulated()
+async def test_nodes_that_share_a_disk_all_resume_from_a_save_there_that_was_never_stored(sim):
+    sim.is_shared = True
+    first = await sim.started(2, saves=1)
+    first.pods[0].freeze()
+    save = await first.trainer.save()
+    first.kill()
+    assert (await sim.started(first.machines)).resumed_from is save
