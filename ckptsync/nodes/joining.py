@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Final, NoReturn
 
 from ckptsync.base.log import log
-from ckptsync.base.tasks import each, wait_at_most
+from ckptsync.base.tasks import each, steady_now, wait_at_most
 from ckptsync.disk.full import is_full
 from ckptsync.disk.scanner import STAGING_NAME
 from ckptsync.errors import CkptsyncError, Damaged, GroupEnded, UsageError
@@ -59,14 +59,14 @@ class Roll:
 
     async def call(self) -> tuple[str, ...]:
         """The ids of nodes 1 and up, once every one has been seen alive."""
-        began = self._world.now()
+        began = steady_now()
         ranks, reminded = range(1, self._workspace.group.nodes), float("-inf")
         while missing := [rank for rank in ranks if not self._is_alive(rank)]:
             self._repo.progress.missing_nodes = tuple(missing)
-            if self._world.now() - began > self._settings.join_timeout:
+            if steady_now() - began > self._settings.join_timeout:
                 raise _did_not_join(missing, self._settings.join_timeout)
-            if self._world.now() - reminded > _SECONDS_BETWEEN_REMINDERS:
-                reminded = self._world.now()
+            if steady_now() - reminded > _SECONDS_BETWEEN_REMINDERS:
+                reminded = steady_now()
                 log.info(f"waiting for {named(missing)} to join")
             await each(ranks, self._listen, WIDTH)
             if not all(map(self._is_alive, ranks)):
@@ -84,13 +84,13 @@ class Roll:
     async def hear_restored(self) -> None:
         """Raises `Damaged` if a node cannot get the base, so that all fall back together."""
         pointer = self._repo.ledger.run.pointer
-        missing, began = list(range(1, len(pointer.members))), self._world.now()
+        missing, began = list(range(1, len(pointer.members))), steady_now()
         while missing:
             await each(missing, self._listen, WIDTH)
             said = {rank: self._heard[rank].said for rank in missing}
             if failed := [rank for rank in missing if said[rank].damaged == pointer.epoch]:
                 raise Damaged(f"{named(failed)} could not read it")
-            heard_since = self._world.now() - self._settings.node_timeout
+            heard_since = steady_now() - self._settings.node_timeout
             if lost := [
                 rank
                 for rank in missing
@@ -115,7 +115,7 @@ class Roll:
             raise UsageError(
                 f"node {rank} was started with another --nodes or --writers than node 0; give all the same"
             )
-        return self._world.now() - heard.changed_at < _BEATS_UNTIL_STALE * self._interval
+        return steady_now() - heard.changed_at < _BEATS_UNTIL_STALE * self._interval
 
     async def _listen(self, rank: int) -> None:
         said = await self._repo.remote.load_message(Announcement, keys.announcement(rank))
@@ -124,9 +124,9 @@ class Roll:
             return
         before = self._heard.get(rank)
         if before is None or said.member != before.said.member:
-            self._heard[rank] = _Heard(said, self._world.now())
+            self._heard[rank] = _Heard(said, steady_now())
         elif said.beat > before.said.beat:
-            self._heard[rank] = _Heard(said, self._world.now(), is_refreshed=True)
+            self._heard[rank] = _Heard(said, steady_now(), is_refreshed=True)
 
 
 class Applicant:
@@ -160,13 +160,13 @@ class Applicant:
 
     async def listing(self) -> Run:
         """The run, once an epoch lists this node."""
-        began = self._world.now()
+        began = steady_now()
         log.info("waiting for node 0 to take this node in")
         knocked = None
         while (run := await self._repo.ledger.refresh()) is None or self.member not in run.pointer.members:
             if run and self._said.is_resuming and knocked != run.pointer.epoch:
                 knocked = await knock(self._repo.remote, run)
-            if self._world.now() - began > self._settings.join_timeout:
+            if steady_now() - began > self._settings.join_timeout:
                 missing = await self._absent() or [0]
                 raise _did_not_join(missing, self._settings.join_timeout)
             await asyncio.sleep(self._interval / 2)
@@ -176,15 +176,15 @@ class Applicant:
 
     async def may_start(self, epoch: int) -> bool:
         """True once every node has the epoch's base; False if node 0 has opened another epoch in its place."""
-        last, heard_at = None, self._world.now()
+        last, heard_at = None, steady_now()
         while (run := await self._repo.ledger.refresh()) is not None and run.pointer.epoch == epoch:
             if await self._repo.remote.stat(keys.offers(epoch)):
                 return True
             if (beat := await last_of(self._repo.remote, run.pointer)) != last:
-                last, heard_at = beat, self._world.now()
+                last, heard_at = beat, steady_now()
             if beat and beat.verdict and not beat.verdict.safe:
                 raise CkptsyncError(f"node 0 could not resume: {' '.join(beat.verdict.lines)}")
-            if self._world.now() - heard_at > self._settings.node_timeout:
+            if steady_now() - heard_at > self._settings.node_timeout:
                 raise CkptsyncError(f"node 0 stopped before every node had restored the checkpoint: {_WAY_ON}")
             await asyncio.sleep(self._interval / 2)
         return False

@@ -8,6 +8,8 @@ from ckptsync.base.log import log
 from ckptsync.base.tasks import race
 from ckptsync.detect.model import Save
 from ckptsync.errors import CkptsyncError, Damaged, UsageError
+from ckptsync.format import keys
+from ckptsync.format.documents import Document
 from ckptsync.format.manifest import Manifest, Member
 from ckptsync.format.pointer import Entry, Order, StoredTrainerPointer
 from ckptsync.format.run import Run
@@ -24,6 +26,7 @@ from ckptsync.restore.loose_files import LooseRestorer
 from ckptsync.restore.target import Target
 from ckptsync.resume.plan import Choice, Plan, plan_resume
 from ckptsync.settings import NodeSettings
+from ckptsync.stores.base import Expect
 from ckptsync.transfer.client import Remote
 from ckptsync.workspace.group import Group
 from ckptsync.workspace.state import EpochRecord
@@ -32,6 +35,13 @@ from ckptsync.workspace.workspace import Look, Workspace
 
 @dataclass(frozen=True)
 class ResumePoint:
+    path: str
+    step: int | None
+
+
+class _LocalPoint(Document):
+    """Tells the nodes that share node 0's directory of a save there that is newer than all that is stored."""
+
     path: str
     step: int | None
 
@@ -56,6 +66,9 @@ async def resume(repo: Repository, workspace: Workspace, settings: NodeSettings,
 async def _point(ledger: Ledger, group: Group, plan: Plan) -> ResumePoint | None:
     """Where nodes name their parts differently, each is told of its own."""
     point = plan.local_point or _base(ledger.run)
+    key = keys.local_point(ledger.run.pointer.epoch)
+    if group.rank in group.sharing and (local := await ledger.remote.load_message(_LocalPoint, key)):
+        return ResumePoint(local.path, local.step)
     if isinstance(point, Entry) and group.rank in group.others:
         manifest = await ledger.manifest(point)
         if group.own(manifest) and (name := manifest.local_name(group.rank)):
@@ -113,6 +126,9 @@ async def _lead(repo: Repository, workspace: Workspace, settings: NodeSettings, 
         seconds = repo.world.now() - began
         repo.progress.observe_restore(seconds)
         await ledger.swap(lambda run: run.with_restore(seconds))
+    if workspace.group.sharing and (local := restored.local_point):
+        data = _LocalPoint(path=local.path, step=local.step).encode()
+        await repo.remote.write(keys.local_point(ledger.run.pointer.epoch), data, Expect.ANYTHING)
     await roll.let_start()
     return restored
 

@@ -60,6 +60,8 @@ class Placer:
         trusts_time = is_saved_again(save, run) or not self._is_copied(save, scan, queued)
         order = place((run.pointer.epoch, save.finished_ns), reach, others, trusts_time=trusts_time)
         earlier = [run.owners[save.path].order] if save.path in run.owners else []
+        # Where one has been moved past a clock that was set back, those that were written after it must follow.
+        earlier += [each.order for each in self._backlog if reach is None and each.save.finished_ns < save.finished_ns]
         # Or `latest` would stand still until a clock that was set back had caught up.
         if run.latest and run.latest.order[1] > scan.at * 1e9 + _CLOCK_STEPPED_BACK_NS and trusts_time:
             earlier += [run.latest.order, *(each.order for each in self._backlog)]

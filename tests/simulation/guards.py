@@ -8,11 +8,13 @@ from unittest import mock
 from ckptsync.detect import rewrite
 from ckptsync.detect.completeness import Judge
 from ckptsync.detect.draft import Draft
+from ckptsync.errors import NotOurs
 from ckptsync.format import keys
 from ckptsync.format.blocks import digest_of
 from ckptsync.format.labels import Label
 from ckptsync.format.pointer import Pointer
 from ckptsync.format.run import Run
+from ckptsync.history import ordering
 from ckptsync.history.choose import before
 from ckptsync.history.pointer_store import Ledger
 from ckptsync.history.publish import Publisher
@@ -20,18 +22,21 @@ from ckptsync.nodes import node_0, window
 from ckptsync.nodes.follower import Follower
 from ckptsync.nodes.node_0 import Lead
 from ckptsync.resume import takeover
-from ckptsync.retention import pruning
+from ckptsync.retention import policy, pruning
 from ckptsync.retention.sweep import Sweeper
 from ckptsync.stores.base import Body, Expect, Transient
 from ckptsync.sync import writer
+from ckptsync.sync.mender import Mender
 from ckptsync.transfer import jobs, mover
 from ckptsync.transfer.client import DIGEST, Remote
-from ckptsync.upload import attempt, reuse
+from ckptsync.upload import attempt, placing, reuse
 from ckptsync.upload.admission import Intake
 from ckptsync.upload.attempt import Attempt, StartOver
 from ckptsync.upload.early.stream import Stream
+from ckptsync.upload.footprint import Footprint
 from ckptsync.upload.loose_store import LooseStore
 from ckptsync.workspace.index import Catalog
+from ckptsync.workspace.same_bytes import Comparer
 from ckptsync.workspace.state import State
 from ckptsync.workspace.workspace import Workspace
 
@@ -276,6 +281,47 @@ def a_reused_source_names_the_previous_checkpoint():
 @guard
 def a_reused_block_is_conditional_on_its_source():
     return [_around(mover, "Span", lambda real, key, seen, *rest: real(key, replace(seen, version=None), *rest))]
+
+
+@guard
+def the_highest_step_is_kept():
+    """Retention goes by the order of the saves alone."""
+
+    def last(saves, count, rule):
+        return ((entry, rule) for entry in saves[-count:])
+
+    return [_instead(policy, "_highest", lambda saves: ()), _instead(policy, "_last", last)]
+
+
+@guard
+def the_same_bytes_are_no_new_save():
+    async def check(*_, **__):
+        return []
+
+    return [_instead(Comparer, "check", check)]
+
+
+@guard
+def steps_decide_where_times_are_in_doubt():
+    return [_instead(module, "place", lambda by_time, *_, **__: by_time) for module in (placing, ordering)]
+
+
+@guard
+def a_deleted_object_is_sent_again():
+    return [_instead(Mender, "_send_again", _nothing)]
+
+
+@guard
+def a_deleted_pointer_is_put_back():
+    async def give_up(*_):
+        raise NotOurs("the pointer was deleted")
+
+    return [_instead(Ledger, "_put_back", give_up)]
+
+
+@guard
+def a_save_in_passing_leaves_the_pin_budget_alone():
+    return [_instead(Footprint, "passing", lambda *_: 0)]
 
 
 @guard

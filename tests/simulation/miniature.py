@@ -16,12 +16,14 @@ from ckptsync.format.messages import Part
 from ckptsync.history import heartbeat, pointer_store
 from ckptsync.resume import takeover
 from ckptsync.stores import base
+from ckptsync.sync import mender
 from ckptsync.upload import loose_store
 from ckptsync.workspace import same_bytes, workspace
 from tests.simulation.trainer import PART_SIZE
 
 PAGE_ENTRIES = 3
 WAIT_FOR_A_LIVE_WRITER = 12.0
+SECONDS_BETWEEN_CHECKS = 8.0
 
 
 @cache
@@ -54,6 +56,7 @@ def shrunk():
             stack.enter_context(mock.patch.object(pointer_store, "PAGE_ENTRIES", PAGE_ENTRIES))
             stack.enter_context(mock.patch.object(takeover, "LONGEST_WAIT", WAIT_FOR_A_LIVE_WRITER))
             stack.enter_context(mock.patch.object(loose_store, "_LARGEST_SENT_UNASKED", PART_SIZE))
+            stack.enter_context(mock.patch.object(mender, "_SECONDS_BETWEEN_CHECKS", SECONDS_BETWEEN_CHECKS))
             _allow_blocks_of(PART_SIZE)
             stack.callback(_allow_blocks_of, real_size)
         yield

@@ -9,11 +9,12 @@ from dataclasses import replace
 from ckptsync.format.labels import Label
 from ckptsync.history.pending_work import Note, NotedSave
 from ckptsync.stores.base import Expect
+from ckptsync.upload.footprint import Footprint
 from tests.simulation.cluster import Simulation
 from tests.simulation.disk import RUN
 from tests.simulation.oracle import POINTER
 from tests.simulation.store import Trap
-from tests.simulation.trainer import LINK, TRACKER, Style
+from tests.simulation.trainer import LINK, LOG, TRACKER, Style
 
 
 def simulated(style=None, **settings):
@@ -360,7 +361,7 @@ async def test_a_tracker_that_is_emptied_between_its_opening_and_its_reading_is_
     assert sim.bucket.data(TRACKER) == b"1"
 
 
-@simulated(Style(slots=1))
+@simulated(Style(slots=1), pin_budget=1)  # With a copy for a pin, node 0 would have no attempt to clear away.
 async def test_a_part_that_lands_while_node_0_clears_its_attempt_away_is_cleared_too(sim):
     job = await sim.started(2, saves=1)
     shard = sim.hold("put", ".ckptsync/data/*/__1_0.distcp", then=job.pods[1].freeze)
@@ -480,3 +481,49 @@ async def test_clearing_the_other_nodes_answers_leaves_node_0s_note_for_its_own_
     job.kill()
     await (await sim.started(2, saves=1)).drain()
     assert not sim.bucket.list("step-9/")
+
+
+def test_a_scan_in_the_middle_of_a_rotation_does_not_shrink_the_pin_budget():
+    footprint = Footprint()
+    assert [footprint.passing(size, 100) for size in (200, 100, 200, 190, 100)] == [0, 0, 100, 90, 0]
+    # A trainer that has come to keep two is at rest with two.
+    assert [footprint.passing(size, 100) for size in (200, 300, 200, 300)] == [100, 0, 0, 100]
+
+
+@simulated(Style("tracker"))
+async def test_the_tracker_of_a_save_after_the_clock_was_set_back_is_the_one_restored(sim):
+    job = await sim.started(saves=1)
+    job.machines[0].step_clock(-3600)
+    await sim.committed(await job.trainer.save())
+    await job.drain()
+    assert (await sim.started()).machines[0].volume.files()[TRACKER] == b"2"
+
+
+@simulated(Style(slots=2))
+async def test_names_that_were_saved_with_no_watcher_after_the_clock_was_set_back_keep_their_order(sim):
+    job = await sim.started(saves=1)
+    await job.drain()
+    job.machines[0].step_clock(-3600)
+    job.trainer.step = 2
+    await job.trainer.save()
+    await job.trainer.save()
+    assert await job.pods[0].start("sync").exited == 0
+    await sim.check_restore(job.trainer.last)
+
+
+@simulated(Style(logs=True))
+async def test_a_log_is_still_sent_after_the_clock_was_set_back(sim):
+    job = await sim.started(saves=1)
+    job.machines[0].step_clock(-3600)
+    await job.trainer.save()
+    await sim.until(lambda: sim.bucket.data(LOG) == job.machines[0].volume.files()[LOG], "the log")
+
+
+@simulated()
+async def test_nodes_that_share_a_disk_all_resume_from_a_save_there_that_was_never_stored(sim):
+    sim.is_shared = True
+    first = await sim.started(2, saves=1)
+    first.pods[0].freeze()
+    save = await first.trainer.save()
+    first.kill()
+    assert (await sim.started(first.machines)).resumed_from is save
