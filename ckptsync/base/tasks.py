@@ -77,3 +77,8 @@ async def each(items: Iterable[Item], call: Callable[[Item], Awaitable[T]], widt
 
     await together(*(lane() for _ in range(min(width, len(queue)))))
     return [results[index] for index in range(len(queue))]
+
+
+def steady_now() -> float:
+    """For pauses. By the wall clock, one would last as much longer as that clock is set back."""
+    return asyncio.get_running_loop().time()

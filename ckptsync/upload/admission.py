@@ -1,7 +1,8 @@
 """Turns each look at the disk into the backlog: admits finished saves, rations pins, and accounts for every loss."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Final
 
@@ -12,7 +13,7 @@ from ckptsync.base.tasks import Pulse
 from ckptsync.detect.model import Save, TrainerPointer
 from ckptsync.disk.scan import Scan
 from ckptsync.errors import cause_of
-from ckptsync.format.pointer import Entry
+from ckptsync.format.pointer import Entry, PointerRef
 from ckptsync.format.run import Run
 from ckptsync.history.ordering import lowest_first
 from ckptsync.history.repository import Repository
@@ -78,6 +79,7 @@ class Intake:
         """Each series' newest save that was skipped, and why."""
         self._skipped: list[Waiting] = []
         self._saves: tuple[Save, ...] = ()
+        self._pointers: Collection[TrainerPointer] = ()
 
     async def update(self, look: Look) -> None:
         measured = await self._world.offload(partial(self.pins.budget, self._returning(look)))
@@ -86,7 +88,7 @@ class Intake:
         if measured < self._repo.progress.pinned_bytes <= budget:
             self._rescan.set()
         scan, on_disk, run = look.scan, set(), self._repo.ledger.run
-        self._saves = look.survey.saves
+        self._saves, self._pointers = look.survey.saves, look.survey.pointers
         unfinished = {save.path: save for save in look.survey.saves if save.state != "finished"}
         new = {}
         for save in (save for save in look.survey.saves if save.state == "finished"):
@@ -95,12 +97,13 @@ class Intake:
                 continue
             if entry := self._workspace.catalog.entry_of(save, scan):
                 self._note_late_pointers(save, entry)
+                self._forget_skips_of(save.path)
             elif not self._is_done(save, name := signature(save, scan.nodes), run):
                 new[name] = save
         self._placer.saw(scan, new, unfinished)
         for name, save in lowest_first(new):
             waiting = self.backlog.get(name) or self._admit(save, scan, name)
-            waiting.pointers |= {pointer.path: pointer for pointer in save.pointers}
+            waiting.pointers |= {pointer.path: self._as_newest(pointer) for pointer in save.pointers}
             waiting.scan = scan
             on_disk.add(waiting)
         self._count_vanished(look, unfinished)
@@ -108,6 +111,9 @@ class Intake:
         self._given_up = {path: waiting for path, waiting in self._given_up.items() if path in scan.nodes}
         self._scan, self.whole_scan, self._budget, self.unfinished = scan, look.whole, budget, unfinished
         for waiting in self.backlog:
+            # Or a clock that was set back would leave it waiting until the clock had caught up.
+            waiting.needs_scan_after = min(waiting.needs_scan_after, self._world.now())
+            waiting.retry_at = min(waiting.retry_at, self._world.now() + _PAUSE_AFTER_TROUBLE)
             waiting.is_on_disk = waiting in on_disk or waiting.is_unchanged_in(scan)
             if waiting.is_confirmed:
                 waiting.scan = scan
@@ -118,6 +124,7 @@ class Intake:
 
     def _returning(self, look: Look) -> int:
         """Bytes that count as free. Or a copy would shrink the budget that allowed it, and be made again for ever."""
+        # By this scan, not the last: a save that the trainer has just deleted is the one that its pin is for.
         held = sum(w.pin.copied if w.is_unchanged_in(look.scan) else w.size for w in self.backlog if w.pin)
         nodes, saves = look.scan.nodes, (*look.survey.saves, *look.survey.remains, *look.pruned)
         sizes = [sum(nodes[path].size for path in save.files) for save in saves]
@@ -129,6 +136,12 @@ class Intake:
         if self._workspace.group.rank == 0 and save.path not in self._given_up and save.path not in run.owners:
             self._committed.pop(save.path, None)
         return name == self._committed.get(save.path)
+
+    def _forget_skips_of(self, path: str) -> None:
+        """For a name whose files on disk are stored. What was skipped under it was an earlier state, or a touch."""
+        if self._skipped:
+            self._skipped = [each for each in self._skipped if each.save.path != path]
+            self.lost = {series: lost for series, lost in self.lost.items() if lost[0].save.path != path}
 
     def is_waiting(self, path: str) -> bool:
         return any(each.save.path == path for each in self.backlog)
@@ -225,9 +238,6 @@ class Intake:
         """It is not `committed` if it turned out to be stored already."""
         self._committed[waiting.save.path] = waiting.signature
         self._remove(waiting, committed=committed)
-        if not committed:
-            self._skipped = [each for each in self._skipped if each.save.path != waiting.save.path]
-            self.lost = {series: lost for series, lost in self.lost.items() if lost[0].save.path != waiting.save.path}
         self._rescan.set()
         self.ration()
 
@@ -258,7 +268,25 @@ class Intake:
         recorded = {ref.path: ref.mtime_ns for ref in entry.pointers}
         for pointer in save.pointers:
             if pointer.path not in recorded or pointer.mtime_ns > recorded[pointer.path]:
-                self.late_pointers[entry.id, pointer.path] = pointer
+                self.late_pointers[entry.id, pointer.path] = self._as_newest(pointer)
+
+    def _as_newest(self, pointer: TrainerPointer) -> TrainerPointer:
+        """A restore takes the state with the last mtime. After a clock was set back, that would name an older save."""
+        if pointer not in self._pointers:  # It is a state that the pointer once had.
+            return pointer
+        run = self._repo.ledger.run
+        heads = (head for head in run.heads.values() if head.order[0] == run.pointer.epoch)
+        states: list[PointerRef | TrainerPointer] = [
+            *(ref for head in heads if head.path not in pointer.names for ref in head.pointers),
+            *(
+                state
+                for each in self.backlog
+                if each.save.path not in pointer.names
+                for state in each.pointers.values()
+            ),
+        ]
+        last_ns = max((state.mtime_ns for state in states if state.path == pointer.path), default=pointer.mtime_ns)
+        return replace(pointer, mtime_ns=last_ns + 1) if last_ns > pointer.mtime_ns else pointer
 
     def _count_vanished(self, look: Look, unfinished: dict[str, Save]) -> None:
         for path, save in self.unfinished.items():
@@ -280,7 +308,8 @@ class Intake:
         left, in_flight = self._budget, self.backlog.in_flight
         self.affordable = set()
         for waiting in sorted(self.backlog.by_priority(self._repo.ledger.run), key=lambda each: each is not in_flight):
-            if waiting.size <= left:
+            # An upload that began with no pin never gets one, and must not keep the next save from having it.
+            if waiting.size <= left and (waiting.pin or waiting is not in_flight):
                 left -= waiting.size
                 self.affordable.add(waiting)
             else:

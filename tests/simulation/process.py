@@ -6,6 +6,7 @@ from functools import partial
 from ckptsync.base.progress import Progress
 from ckptsync.errors import CkptsyncError
 from ckptsync.history.choose import Ask
+from ckptsync.history.repair import repair
 from ckptsync.history.repository import Repository
 from ckptsync.restore.download import download
 from ckptsync.restore.target import Target
@@ -17,7 +18,7 @@ from ckptsync.sync.writer import Life
 from ckptsync.transfer import jobs
 from ckptsync.transfer.client import Remote
 from ckptsync.workspace.group import Group
-from ckptsync.workspace.state import State
+from ckptsync.workspace.state import State, node_root
 from ckptsync.workspace.workspace import Workspace
 from tests.simulation.disk import RUN, Disk
 from tests.simulation.loop import Loop, Violation
@@ -189,7 +190,11 @@ class Process:
     async def _obey(self):
         patience = None if self.command in ("watch", "run") else self._settings.retry_for
         remote = Remote(self.world, LOCATION, self.progress, patience)
-        repo, state = Repository(remote, self._settings), State.of(self.world.disk, _STATE, LOCATION)
+        repo = Repository(remote, self._settings)
+        state = State.of(self.world.disk, node_root(_STATE, self.pod.rank), LOCATION)
+        if self.command == "repair":
+            await repair(repo.ledger)
+            return
         if self.command == "restore":
             self.world.disk.make_dirs(RUN)
             target = Target(RUN, state, "restore")
