@@ -24,6 +24,7 @@ _IMAGE_ENV = {
     "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin",
     "HOME": "/var/lib/ckptsync",
     "PYTHONUNBUFFERED": "1",
+    "PYTHONPATH": str(REPO),  # The environment may have been installed from another checkout.
 }
 _IMAGE_PATHS = ["/usr", "/bin", "/lib", "/lib64", "/etc", sys.base_prefix, sys.prefix, str(REPO)]
 _PROBE_PERIOD = 0.3

@@ -67,7 +67,7 @@ def test_workers_give_way_until_the_drain(cli, local_bucket, tmp_path):
 
 _THREE_AT_ONCE = """
 import asyncio, pathlib, subprocess
-from ckptsync.courtesy import lower_priority
+from ckptsync.transfer.pool import lower_priority
 
 async def main():
     workers = [subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) for _ in range(3)]
