@@ -14,6 +14,8 @@ from ckptsync.settings import ABOUT
 from tests.daemon.runs import save_file
 from tests.support.cli import PATIENCE
 
+pytestmark = pytest.mark.unforked
+
 FORGING = "step_1\n2030-01-01 00:00:00 safe: \x1b[2Jforged.pt"
 
 

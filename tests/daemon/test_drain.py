@@ -30,6 +30,7 @@ def test_a_signal_drains_the_newest_first_and_the_last_line_says_what_is_safe(ck
     assert mirrored(ckptsync) == saves
 
 
+@pytest.mark.unforked
 def test_repeated_signals_to_every_process_are_one_shutdown(proxied, s3_proxy, run):
     s3_proxy.rule = first(hold := Hold(), lambda request: request.key == "step_1.pt" and request.is_write)
     saved = save_file(run, "step_1.pt")
@@ -49,6 +50,7 @@ def test_repeated_signals_to_every_process_are_one_shutdown(proxied, s3_proxy, r
     assert proxied.restored() == saved
 
 
+@pytest.mark.unforked
 def test_a_signal_during_the_start_still_drains(ckptsync, run):
     saved = save_file(run, "step_1.pt")
     watcher = ckptsync.start("watch", run, ckptsync.dest)

@@ -9,6 +9,8 @@ from tests.support.proxy import Hang
 from tests.support.servers import REPO
 from tests.trainers.installed import require
 
+pytestmark = pytest.mark.unforked
+
 # A checkpoint of this width has 13 MB, and so two parts.
 TRAIN = (sys.executable, REPO / "examples/train.py", "--save-every", 10, "--width", 1024)
 

@@ -85,6 +85,7 @@ def test_lag_is_0_while_idle_rises_in_an_outage_and_falls_by_itself(proxied, s3_
 
 
 @pytest.mark.quick
+@pytest.mark.unforked
 def test_no_port_is_opened_unless_asked(ckptsync, run):
     save_file(run, "step_1.pt")
     watcher = ckptsync.watch(run)

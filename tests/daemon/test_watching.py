@@ -82,6 +82,7 @@ def test_an_entry_that_cannot_be_looked_at_is_reported_and_hides_no_other(tmp_pa
     assert scan.unreadable == {str(deep.relative_to(tmp_path)): f"{'a' * 250}: File name too long"}
 
 
+@pytest.mark.unforked
 def test_a_killed_workers_job_is_done_again_and_workers_die_with_their_parent(proxied, s3_proxy, run):
     options = ("--workers", 1, "--request-timeout", "1h", "--metrics", "127.0.0.1:0")
     watcher = proxied.watch(run, *options)

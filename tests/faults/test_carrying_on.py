@@ -178,6 +178,7 @@ def test_an_upload_that_is_always_aborted_is_given_up(local_bucket, data, tmp_pa
         send(local_bucket, upload_of(tmp_path / "file", data), Meddling(lambda: local_bucket.open().discard("key")))
 
 
+@pytest.mark.unforked
 def test_a_worker_that_is_killed_is_replaced(cli, s3_proxy, tmp_path):
     files, hung = save(tmp_path / "run", "step-1", FOUR_PARTS), []
     s3_proxy.rule = first(lambda exchange: hung.append(exchange) or Hang()(exchange), is_part, skip=2)

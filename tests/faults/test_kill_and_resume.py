@@ -18,6 +18,7 @@ def train(ckptsync, run, steps, size=TWO_PARTS):
 
 
 @pytest.mark.parametrize("store", ["local", "s3", "s3_https", "gcs", "azure"])
+@pytest.mark.unforked
 def test_a_run_outlives_its_machine(request, cli, store, tmp_path):
     bucket = request.getfixturevalue(f"{store}_bucket")
     ckptsync = cli.on(bucket).with_env(CKPTSYNC_WORKERS="1")

@@ -20,6 +20,8 @@ from ckptsync.job.command import Command
 from tests.job.harness import children_of, descendants_of, hear, is_alive, puppet, puppet_line, said, workers_of
 from tests.support.servers import missing, wait_until
 
+pytestmark = pytest.mark.unforked
+
 
 def to_ckptsync(pid, number):
     os.kill(pid, number)
