@@ -31,7 +31,7 @@ class Placer:
         """`new` are the finished saves that are not committed, by their signatures."""
         run = self._ledger.run
         if self._found is None:
-            self._found = {**place_found(new, run.pointer.epoch, run, self._workspace.settle), **self._inherited}
+            self._found = place_found(new, run.pointer.epoch, run, self._workspace.settle)
         here = (*unfinished, *(save.path for save in new.values()))
         self._began = {path: self._began.get(path, scan.at) for path in here}
         self._uncommitted = {
@@ -41,8 +41,10 @@ class Placer:
         }
 
     def order_of(self, save: Save, signature: str, scan: Scan) -> Order:
-        if self._found and signature in self._found:
-            order = self._found[signature]
+        if signature in self._inherited:
+            order = self._inherited[signature]
+        elif self._found and signature in self._found:
+            order = self._despite_the_clock(self._found[signature], save, scan, trusts_time=save.step is None)
         else:
             # One that is touched while it waits must not overtake the later ones.
             order = self._uncommitted.get((save.path, save.step)) or self._order_of_seen(save, scan)
@@ -54,11 +56,18 @@ class Placer:
 
     def _order_of_seen(self, save: Save, scan: Scan) -> Order:
         run, reach = self._ledger.run, reach_of(save.path, save.step)
-        queued = [each for each in self._backlog if each.save.series == save.series and each.save.role != "archive"]
+        queued = self._queued_in(save.series)
         others = placed(run.live, save.series)
         others += [Placed(each.order, found) for each in queued if (found := reach_of(each.save.path, each.save.step))]
         trusts_time = is_saved_again(save, run) or not self._is_copied(save, scan, queued)
         order = place((run.pointer.epoch, save.finished_ns), reach, others, trusts_time=trusts_time)
+        return self._despite_the_clock(order, save, scan, trusts_time=trusts_time)
+
+    def _queued_in(self, series: str) -> list[Waiting]:
+        return [each for each in self._backlog if each.save.series == series and each.save.role != "archive"]
+
+    def _despite_the_clock(self, order: Order, save: Save, scan: Scan, *, trusts_time: bool) -> Order:
+        run, reach = self._ledger.run, reach_of(save.path, save.step)
         earlier = [run.owners[save.path].order] if save.path in run.owners else []
         # Where one has been moved past a clock that was set back, those that were written after it must follow.
         earlier += [each.order for each in self._backlog if reach is None and each.save.finished_ns < save.finished_ns]
@@ -66,7 +75,7 @@ class Placer:
         if run.latest and run.latest.order[1] > scan.at * 1e9 + _CLOCK_STEPPED_BACK_NS and trusts_time:
             earlier += [run.latest.order, *(each.order for each in self._backlog)]
         elif reach is None and (head := run.heads.get(save.series)) and head.order[1] > scan.at * 1e9:
-            earlier += [head.order, *(each.order for each in queued)]
+            earlier += [head.order, *(each.order for each in self._queued_in(save.series))]
         return max([order, *map(after, earlier)])
 
     def _is_copied(self, save: Save, scan: Scan, queued: list[Waiting]) -> bool:

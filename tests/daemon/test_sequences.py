@@ -229,7 +229,7 @@ def test_a_newer_format_is_refused_by_every_command_and_left_as_it_is(ckptsync, 
     save_file(run, "step_1.pt")
     ckptsync.sync(run)
     store = local_bucket.open()
-    newer = json.dumps({"format": 2, "laid out": "otherwise"}).encode()
+    newer = json.dumps({"format": 99, "laid out": "otherwise"}).encode()
     store.put(".ckptsync/latest", Body.of(newer, store.checksum_kind), Expect.ANYTHING, {})
     save_file(run, "step_2.pt")
     before = tree(run), mirrored(ckptsync)

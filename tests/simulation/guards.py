@@ -298,7 +298,7 @@ def the_same_bytes_are_no_new_save():
     async def check(*_, **__):
         return []
 
-    return [_instead(Comparer, "check", check)]
+    return [_instead(Comparer, "check", check), _instead(Attempt, "repeats", check)]
 
 
 @guard
