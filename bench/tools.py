@@ -162,10 +162,10 @@ class Rclone(Peer):
 
     @property
     def env(self) -> dict[str, str]:
-        remote = {"TYPE": "s3", "PROVIDER": "Minio", "ENV_AUTH": "true", "ENDPOINT": self.rig.endpoint}
+        client = {"TYPE": "s3", "PROVIDER": "Minio", "ENV_AUTH": "true", "ENDPOINT": self.rig.endpoint}
         # Its S3 client refuses AWS_CA_BUNDLE.
         env = {name: value for name, value in self.rig.env.items() if name != "AWS_CA_BUNDLE"}
-        return env | {f"RCLONE_CONFIG_STORE_{k}": v for k, v in remote.items()} | {"RCLONE_CA_CERT": self.rig.ca_bundle}
+        return env | {f"RCLONE_CONFIG_STORE_{k}": v for k, v in client.items()} | {"RCLONE_CA_CERT": self.rig.ca_bundle}
 
     def sync_command(self, run: Path, dest: str) -> list[object]:
         # Without these two it asks for every object's mtime, one request each, on every pass.

@@ -57,7 +57,7 @@ class Checkpoint:
 
     @classmethod
     def _of(cls, entry: Entry, engine: Engine, consumer: str | None = None) -> Self:
-        owners = engine.last_read.owners if engine.last_read else {}
+        newest_by_name = engine.last_read.newest_by_name if engine.last_read else {}
         return cls(
             id=entry.id,
             path=entry.path,
@@ -70,7 +70,7 @@ class Checkpoint:
             acks=dict(entry.acks),
             abandoned=entry.abandoned,
             _entry=entry,
-            _is_replaced=owners.get(entry.path, entry).id != entry.id,
+            _is_replaced=newest_by_name.get(entry.path, entry).id != entry.id,
             _engine=engine,
             _consumer=consumer,
         )
@@ -98,7 +98,7 @@ class Checkpoint:
 
         def fetch(blocks: Sequence[Block]) -> list[bytes]:
             return self._read(
-                lambda source: each(blocks, partial(remote_read.read_block, source.ledger.remote, self.id, member))
+                lambda source: each(blocks, partial(remote_read.read_block, source.history.client, self.id, member))
             )
 
         return io.BufferedReader(RemoteFile(member, fetch))
@@ -106,7 +106,7 @@ class Checkpoint:
     def url(self, timeout: float = 60.0) -> str:
         """Where tools that read buckets find it whole. Just after its commit, this waits for its marker to appear."""
         return self._engine.location.url(
-            self._read(lambda source: remote_read.locate(source.ledger, self._entry, timeout))
+            self._read(lambda source: remote_read.locate(source.history, self._entry, timeout))
         )
 
     def ack(self, metrics: Mapping[str, SupportsFloat] | None = None, *, consumer: str | None = None) -> None:
@@ -123,8 +123,8 @@ class Checkpoint:
         evaluators.check_consumer(name)
 
         async def settle(source: Reader) -> None:
-            await evaluators.acknowledge(source.ledger, [self.id], name, outcome, metrics)
-            save = source.ledger.run.by_id.get(self.id) or source.ledger.run.pruned.get(self.id)
+            await evaluators.acknowledge(source.history, [self.id], name, outcome, metrics)
+            save = source.history.run.by_id.get(self.id) or source.history.run.pruned.get(self.id)
             if save is None or name not in save.acks:
                 log.warning(evaluators.PRUNED_FIRST, checkpoint=self.path)
 
@@ -135,14 +135,16 @@ class Checkpoint:
             try:
                 return await work(source)
             except Damaged as error:
-                if await source.ledger.still_lists(self._entry):
+                if await source.history.still_lists(self._entry):
                     raise Damaged(f"the checkpoint {self.path!r} is damaged: {error}") from error
                 raise NoCheckpoint(f"retention has removed {self.path!r}; --wait-for keeps it for a consumer") from None
 
         return self._engine.run(unless_pruned)
 
     def _members(self) -> dict[str, Member]:
-        return {member.path: member for member in self._read(lambda source: source.ledger.manifest(self._entry)).view()}
+        return {
+            member.path: member for member in self._read(lambda source: source.history.manifest(self._entry)).view()
+        }
 
     def _directory(self, members: Mapping[str, Member]) -> str:
         is_directory = self.path not in members or members[self.path].kind == "dir"

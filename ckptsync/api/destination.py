@@ -147,7 +147,7 @@ class Destination:
         call = self._engine.amend if name and newest else self._engine.run
 
         def deliver() -> Iterator[Checkpoint]:
-            while entry := call(lambda source: feed.next(source.ledger, self._poll, patience)):
+            while entry := call(lambda source: feed.next(source.history, self._poll, patience)):
                 yield self._wrap(entry, name)
 
         return deliver()
@@ -164,7 +164,7 @@ class Destination:
         ask = ask_of(step, name)
         if not ask:
             raise UsageError("say which checkpoint is done: give its step, or its path or id")
-        save = self._engine.run(lambda source: evaluators.to_acknowledge(source.ledger, ask, consumer))
+        save = self._engine.run(lambda source: evaluators.to_acknowledge(source.history, ask, consumer))
         if isinstance(save, Entry):
             self._wrap(save).ack(metrics, consumer=consumer)
         elif consumer not in save.acks:
@@ -179,12 +179,12 @@ class Destination:
         """
         number, names = step_of(step), [evaluators.check_consumer(name) for name in several("consumers", consumers)]
         patience = timeout_of(timeout)
-        save = self._engine.run(lambda source: evaluators.wait(source.ledger, number, names, self._poll, patience))
+        save = self._engine.run(lambda source: evaluators.wait(source.history, number, names, self._poll, patience))
         return self._wrap(save) if isinstance(save, Entry) else None
 
     def finish(self, *, timeout: float | None = None) -> None:
         """Mark the run as ended, so that `follow` returns. It first waits for a running watcher to catch up."""
-        self._engine.amend(lambda source: ending.finish(source.ledger, timeout_of(timeout)))
+        self._engine.amend(lambda source: ending.finish(source.history, timeout_of(timeout)))
 
     def prune(
         self,
@@ -208,7 +208,7 @@ class Destination:
 
     def _prune(self, policy: Policy, *, wait: bool, dry_run: bool) -> tuple[list[Checkpoint], Reasons]:
         call = self._engine.run if dry_run else self._engine.amend
-        done = call(lambda source: pruning.prune(source.ledger, policy, heeds_writer=wait, dry_run=dry_run))
+        done = call(lambda source: pruning.prune(source.history, policy, heeds_writer=wait, dry_run=dry_run))
         return [self._wrap(entry) for entry in sorted(done.removed, key=lambda entry: entry.rank)], done.reasons
 
     def remove(self, step: int | None = None, *, name: str | None = None, dry_run: bool = False) -> list[Checkpoint]:
@@ -216,34 +216,34 @@ class Destination:
         if not (ask := ask_of(step, name)):
             raise UsageError("say which checkpoint to remove: give its step, or its path or id")
         call = self._engine.run if dry_run else self._engine.amend
-        return list(map(self._wrap, call(lambda source: pruning.remove(source.ledger, ask, dry_run=dry_run))))
+        return list(map(self._wrap, call(lambda source: pruning.remove(source.history, ask, dry_run=dry_run))))
 
     def repair(self) -> bool:
         """Build a deleted or damaged pointer again from the manifests. False if it was sound."""
 
         async def rebuild(source: Reader) -> bool:
-            await source.ledger.remote.retrying("probe", source.ledger.remote.world.probe)
-            return await repair(source.ledger)
+            await source.history.client.retrying("probe", source.history.client.runtime.probe)
+            return await repair(source.history)
 
         return self._engine.run(rebuild)
 
     def clear_leftovers(self, *, dry_run: bool = False) -> dict[str, int]:
         """Delete all under `_epochs/`: unfinished saves, and loose files that were replaced. Gives each key's size."""
-        return self._engine.run(lambda source: pruning.clear_leftovers(source.ledger.remote, dry_run=dry_run))
+        return self._engine.run(lambda source: pruning.clear_leftovers(source.history.client, dry_run=dry_run))
 
     def status(self) -> Status:
         """Raises `NoCheckpoint` if nothing has been synced yet."""
 
         async def read(source: Reader) -> Status:
-            remote, run = source.ledger.remote, await source.ledger.refresh()
+            client, run = source.history.client, await source.history.refresh()
             if run is None:
-                raise NoCheckpoint(f"nothing has been synced to {remote.location} yet")
-            beat = await last_of(remote, run.pointer)
+                raise NoCheckpoint(f"nothing has been synced to {client.location} yet")
+            beat = await last_of(client, run.pointer)
             return Status(
                 latest=self._wrap(run.latest) if run.latest else None,
                 ended=run.has_ended,
-                writer=ending.writer_state(beat, remote.world.now()),
-                lag_seconds=beat.lag_at_most(remote.world.now()) if beat else 0.0,
+                writer=ending.writer_state(beat, client.runtime.now()),
+                lag_seconds=beat.lag_at_most(client.runtime.now()) if beat else 0.0,
                 missing_nodes=beat.missing_nodes if beat else (),
                 commits=run.pointer.commits,
                 restores=run.pointer.restores,
@@ -258,7 +258,7 @@ class Destination:
         return settings.poll if "poll" in settings.given else _POLL
 
     def _run(self) -> Run | None:
-        return self._engine.run(lambda source: source.ledger.refresh())
+        return self._engine.run(lambda source: source.history.refresh())
 
     def _wrap(self, entry: Entry, consumer: str | None = None) -> Checkpoint:
         return Checkpoint._of(entry, self._engine, consumer)

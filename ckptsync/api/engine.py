@@ -66,7 +66,7 @@ class Engine:
 
     @property
     def last_read(self) -> Run | None:
-        return self._thread.reader.ledger.found if self._thread else None
+        return self._thread.reader.history.found if self._thread else None
 
     def run(self, work: Work[T]) -> T:
         thread, has_ended = self._started(), threading.Event()
@@ -87,19 +87,19 @@ class Engine:
                 has_ended.wait(_TIME_TO_LET_GO)
 
     def amend(self, work: Work[T]) -> T:
-        """For work that swaps the pointer, beside a writer that may be doing the same."""
+        """For work that updates the pointer, beside a writer that may be doing the same."""
 
         async def checked(source: Reader) -> T:
-            remote = source.ledger.remote
-            run = await source.ledger.refresh()
-            beat = await last_of(remote, run.pointer) if run and self.settings.single_writer else None
-            if beat and not beat.verdict and not beat.is_stale(remote.world.now()):
+            client = source.history.client
+            run = await source.history.refresh()
+            beat = await last_of(client, run.pointer) if run and self.settings.single_writer else None
+            if beat and not beat.verdict and not beat.is_stale(client.runtime.now()):
                 raise UsageError(
                     "with --single-writer nothing keeps this from undoing a commit of the running watcher; "
                     "try again once that has stopped"
                 )
             if run:
-                await remote.retrying("probe", remote.world.probe)
+                await client.retrying("probe", client.runtime.probe)
             return await work(source)
 
         return self.run(checked)

@@ -128,7 +128,7 @@ class Save:
             raise NotSafe(f"NOT safe: {self.path} is not committed: {why or other}")
 
     def _is_committed(self, finished_ns: int, *, trusts_node_0: bool = False) -> bool:
-        if (run := self._run._engine.run(lambda source: source.ledger.refresh())) is None:
+        if (run := self._run._engine.run(lambda source: source.history.refresh())) is None:
             return False
         # A group's checkpoint is dated by node 0's part.
         is_undated = trusts_node_0 and len(run.pointer.members) > 1

@@ -18,14 +18,14 @@ from ckptsync.errors import CkptsyncError
 from ckptsync.format.verdict import Verdict
 from ckptsync.history.choose import Ask
 from ckptsync.settings import Settings
-from ckptsync.sync.writer import Life
+from ckptsync.sync.writer import Writer
 
 _TICK: Final = 0.1
 
 
 async def _serve(parent: Connection, parent_id: int, run_dir: Path, settings: Settings) -> Verdict:
     async with watcher.attached(run_dir, settings, Progress(), for_ever=False) as parts:
-        life = Life(*parts)
+        writer = Writer(*parts)
 
         async def obey() -> None:
             # The pipe alone would not tell: the parent's forked children hold it open.
@@ -34,16 +34,16 @@ async def _serve(parent: Connection, parent_id: int, run_dir: Path, settings: Se
             succeeded = False
             with suppress(EOFError, OSError):
                 succeeded = parent.poll() and parent.recv()
-            life.stop(trainer_succeeded=succeeded)
+            writer.stop(trainer_succeeded=succeeded)
             await asyncio.Future()
 
         async def work() -> Verdict:
-            point = await life.resume(Ask()) if settings.resume else None
-            watching = asyncio.ensure_future(watcher.watch(life))
-            await race(life.is_writer.wait(), asyncio.shield(watching))
-            if life.is_writer.is_set():
+            point = await writer.resume(Ask()) if settings.resume else None
+            watching = asyncio.ensure_future(watcher.watch(writer))
+            await race(writer.is_writer.wait(), asyncio.shield(watching))
+            if writer.is_writer.is_set():
                 # Only now: a wrong address should fail the start, and not leave a notebook hanging.
-                life.repo.remote.patience = None
+                writer.repo.client.patience = None
                 _send(parent, (point.path, point.step) if point else (None, None))
             return await watching
 

@@ -35,7 +35,7 @@ class Progress:
     waiting_checkpoints: int = 0
     settling_checkpoints: int = 0
     unfinished: dict[str, str] = field(default_factory=dict)
-    """The reason for each checkpoint not judged finished."""
+    """The reason for each checkpoint not counted as finished."""
     missing_nodes: tuple[int, ...] = ()
     local_step: int | None = None
     committed_step: int | None = None

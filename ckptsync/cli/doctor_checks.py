@@ -13,7 +13,7 @@ from ckptsync.base.units import shown_size
 from ckptsync.errors import CkptsyncError, Damaged
 from ckptsync.format import keys
 from ckptsync.format.blocks import Block, cut
-from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.pointer_store import History
 from ckptsync.stores import open_store
 from ckptsync.stores.base import (
     MIN_PART_SIZE,
@@ -30,7 +30,7 @@ from ckptsync.stores.base import (
 )
 from ckptsync.stores.probe import UNVERIFIED, examine
 from ckptsync.stores.spec import Scheme, StoreSpec
-from ckptsync.transfer.client import Remote
+from ckptsync.transfer.client import StoreClient
 
 T = TypeVar("T")
 Outcome = Literal["ok", "warning", "failed", "skipped"]
@@ -75,16 +75,16 @@ class _Concern(Exception):
 
 
 class Doctor:
-    def __init__(self, remote: Remote, spec: StoreSpec, tell: Callable[[Finding], None]) -> None:
-        self._remote = remote
+    def __init__(self, client: StoreClient, spec: StoreSpec, tell: Callable[[Finding], None]) -> None:
+        self._client = client
         self._spec = spec
         self._store = open_store(spec)
         self._tell = tell
         self._passed: set[str] = set()
         self._may_not_read = False
-        name = f"doctor-{remote.world.token()}"
-        # Among the homes, so that it is listed, and is given the storage class.
-        self._small = f"{keys.homes(name)}small"
+        name = f"doctor-{client.runtime.token()}"
+        # Among the versioned keys, so that it is listed, and is given the storage class.
+        self._small = f"{keys.versioned_prefix(name)}small"
         self._large, self._copy, self._abandoned = (f"{SCRATCH}{name}-{part}" for part in ("large", "copy", "parts"))
         self._part = os.urandom(MIN_PART_SIZE)
 
@@ -130,8 +130,8 @@ class Doctor:
         return self._tell(finding)
 
     async def _call(self, call: Callable[[Store], T]) -> T:
-        """On a store of our own, since the world's learns the quirks only from a probe that passes in full."""
-        return await self._remote.retrying("doctor", lambda: self._remote.world.offload(lambda: call(self._store)))
+        """On a store of our own, since the runtime's learns the quirks only from a probe that passes in full."""
+        return await self._client.retrying("doctor", lambda: self._client.runtime.offload(lambda: call(self._store)))
 
     async def _environment(self) -> str:
         present = [name for name in _VARIABLES[self._spec.location.scheme].split() if os.environ.get(name)]
@@ -148,15 +148,15 @@ class Doctor:
         return f"the store accepts the credentials; a request takes {statistics.median(times) * 1000:.0f} ms"
 
     async def _run(self) -> str:
-        ledger = Ledger(self._remote)
-        run = await ledger.refresh()
+        history = History(self._client)
+        run = await history.refresh()
         if run is None or run.latest is None:
             return "there is no checkpoint yet"
-        await ledger.manifest(run.latest)
+        await history.manifest(run.latest)
         return f"{len(run.entries)} committed, and the latest is {run.latest.path!r}; `ckptsync verify` reads it back"
 
     async def _list(self) -> str:
-        await self._call(lambda store: store.list(keys.NOTES))
+        await self._call(lambda store: store.list(keys.PENDING_WORK))
         return "allowed"
 
     async def _write(self) -> str:
@@ -235,8 +235,8 @@ class Doctor:
         return "allowed"
 
     async def _steadiness(self) -> str:
-        if self._remote.resent:
-            raise _Concern(f"{self._remote.resent} requests had to be sent again: the store or the network is unsteady")
+        if self._client.resent:
+            raise _Concern(f"{self._client.resent} requests had to be sent again: the store or the network is unsteady")
         return "no request had to be sent again"
 
     async def _clear_up(self) -> None:

@@ -14,11 +14,11 @@ from ckptsync.daemon import flush_requests
 from ckptsync.daemon.report import report_failure
 from ckptsync.errors import NotOurs, cause_of
 from ckptsync.format.verdict import Verdict
-from ckptsync.sync.writer import Life
+from ckptsync.sync.writer import Writer
 
 
-async def staying_if_fenced(life: Life, watching: Awaitable[Verdict]) -> Verdict:
-    fence_file = life.settings.fence_file
+async def staying_if_fenced(writer: Writer, watching: Awaitable[Verdict]) -> Verdict:
+    fence_file = writer.settings.fence_file
     try:
         return await watching
     except NotOurs as error:
@@ -29,9 +29,9 @@ async def staying_if_fenced(life: Life, watching: Awaitable[Verdict]) -> Verdict
         except OSError as failure:
             log.error("cannot create the fence file", path=str(fence_file), cause=cause_of(failure))
             raise error from None
-        report_failure(life.settings, str(error))
+        report_failure(writer.settings, str(error))
         cause = str(error)
-    life.repo.progress.ready = False
+    writer.repo.progress.ready = False
     log.info("fenced; staying until SIGTERM", fence_file=str(fence_file))
-    await race(life.stopping.wait(), flush_requests.keep_refusing(life.workspace.state.lock_dir, cause))
+    await race(writer.stopping.wait(), flush_requests.keep_refusing(writer.workspace.state.lock_dir, cause))
     raise typer.Exit(NotOurs.exit_code)

@@ -11,7 +11,7 @@ from ckptsync.base.progress import Progress
 from ckptsync.base.units import shown_size
 from ckptsync.format import keys
 from ckptsync.format.pointer import Entry
-from ckptsync.restore.remote_read import plain_key
+from ckptsync.restore.remote_read import mirrored_key
 from ckptsync.settings import Settings
 from ckptsync.stores.spec import Location
 
@@ -27,13 +27,13 @@ def iso(seconds: float) -> str:
 
 def as_json(save: Entry | Checkpoint, location: Location) -> dict[str, object]:
     entry = save._entry if isinstance(save, Checkpoint) else save
-    # The plain name would give a later save's bytes.
+    # The mirrored key would give a later save's bytes.
     is_replaced = isinstance(save, Checkpoint) and save._is_replaced
     return {
         "id": entry.id,
         "path": entry.path,
         "step": entry.step,
-        "url": location.url(keys.home(entry.id, 0, plain_key(entry)) if is_replaced else plain_key(entry)),
+        "url": location.url(keys.versioned(entry.id, 0, mirrored_key(entry)) if is_replaced else mirrored_key(entry)),
         "size": entry.size,
         "committed_at": iso(entry.committed_at),
         "series": entry.series,

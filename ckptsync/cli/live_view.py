@@ -54,7 +54,7 @@ def _render(progress: Progress) -> RenderableType:
         _line(f"unfinished: {shown(path)} ({shown(why)})", "dim") for path, why in [*progress.unfinished.items()][-3:]
     ]
     if progress.ready:
-        lines.append(_standing(progress, time.time()))
+        lines.append(_status(progress, time.time()))
     return Group(*lines)
 
 
@@ -68,7 +68,7 @@ def _bar(transfer: Transfer) -> Table:
     return row
 
 
-def _standing(progress: Progress, now: float) -> Text:
+def _status(progress: Progress, now: float) -> Text:
     latest = "no checkpoint yet"
     if progress.latest and progress.last_commit_at:
         latest = f"latest {shown(progress.latest)}, {humanize.naturaltime(max(0, now - progress.last_commit_at))}"

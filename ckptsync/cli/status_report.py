@@ -16,7 +16,7 @@ from ckptsync.format.run import Run
 from ckptsync.history.ending import WriterState, writer_state
 from ckptsync.history.heartbeat import Heartbeat, last_of
 from ckptsync.history.ordering import Setback
-from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.pointer_store import History
 from ckptsync.stores.spec import Location
 
 _OUTCOMES: Final = ("done", "skipped", "failed", "pending")
@@ -32,11 +32,11 @@ class Report:
     now: float
 
     @classmethod
-    async def of(cls, ledger: Ledger) -> Self:
-        remote, run = ledger.remote, await ledger.refresh()
+    async def of(cls, history: History) -> Self:
+        client, run = history.client, await history.refresh()
         if run is None:
-            raise NoCheckpoint(f"nothing has been synced to {remote.location} yet")
-        return cls(remote.location, run, await last_of(remote, run.pointer), remote.world.now())
+            raise NoCheckpoint(f"nothing has been synced to {client.location} yet")
+        return cls(client.location, run, await last_of(client, run.pointer), client.runtime.now())
 
     @property
     def state(self) -> WriterState:

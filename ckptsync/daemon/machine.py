@@ -1,4 +1,4 @@
-"""The real world: this machine's clock and disk, threads for small requests, and processes for bytes."""
+"""The real runtime: this machine's clock and disk, threads for small requests, and processes for bytes."""
 
 import secrets
 import socket
@@ -17,14 +17,14 @@ from ckptsync.stores import access_finder, open_store
 from ckptsync.stores.base import Store
 from ckptsync.stores.probe import probe
 from ckptsync.stores.spec import Location, StoreSpec
-from ckptsync.transfer.client import Remote
+from ckptsync.transfer.client import StoreClient
 from ckptsync.transfer.pool import Pool
 from ckptsync.transfer.runtime import Job
 
 T = TypeVar("T")
 
 
-class RealWorld:
+class MachineRuntime:
     def __init__(self, spec: StoreSpec, workers: int, disk: Disk) -> None:
         self.spec = spec
         self.disk = disk
@@ -83,8 +83,8 @@ class RealWorld:
 @contextmanager
 def connected(
     location: Location, settings: Settings, progress: Progress, disk: Disk, *, for_ever: bool = False
-) -> Iterator[Remote]:
+) -> Iterator[StoreClient]:
     """With `for_ever`, an outage of any length is waited out."""
     workers = settings.workers or default_workers()
-    with closing(RealWorld(settings.store_spec(location), workers, disk)) as world:
-        yield Remote(world, location, progress, None if for_ever else settings.retry_for)
+    with closing(MachineRuntime(settings.store_spec(location), workers, disk)) as runtime:
+        yield StoreClient(runtime, location, progress, None if for_ever else settings.retry_for)

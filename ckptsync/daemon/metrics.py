@@ -34,7 +34,7 @@ class _Readings(Collector):
             ("pending_files", "Files that are not yet safe.", progress.pending_files),
             ("last_commit_timestamp_seconds", "When latest last moved.", progress.last_commit_at),
             ("start_timestamp_seconds", "When this process began.", progress.started_at),
-            ("unfinished_checkpoints", "Seen on disk, but not judged finished.", len(progress.unfinished)),
+            ("unfinished_checkpoints", "Seen on disk, but not counted as finished.", len(progress.unfinished)),
             ("missing_nodes", "Nodes that a commit waits for.", len(progress.missing_nodes)),
             ("local_step", "Step of the newest finished checkpoint on disk.", progress.local_step),
             ("committed_step", "Step of the latest committed checkpoint.", progress.committed_step),

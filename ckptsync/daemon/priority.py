@@ -37,14 +37,14 @@ async def keep_dropping_from_cache(repo: Repository, workspace: Workspace) -> No
     due: list[tuple[float, list[str]]] = []
     while True:
         await asyncio.sleep(_POLL)
-        newest = {(known.path, known.finished_ns): known for known in workspace.catalog.newest()}
+        newest = {(known.path, known.finished_ns): known for known in workspace.index.newest()}
         for files in (newest[save].files for save in newest.keys() - seen):
             large = [f"{workspace.root}/{path}" for path, stamp in files.items() if stamp.size >= _SMALLEST_DROPPED]
             due.append((loop.time() + _SECONDS_LEFT_IN_CACHE, large))
         seen = set(newest)
         # Not beside an upload: a name that is overwritten may by now be the file that is being sent.
         while due and due[0][0] <= loop.time() and not repo.progress.waiting_checkpoints:
-            await repo.world.offload(partial(_drop, repo.world.disk, due.pop(0)[1]))
+            await repo.runtime.offload(partial(_drop, repo.runtime.disk, due.pop(0)[1]))
 
 
 def _drop(disk: Disk, paths: Iterable[str]) -> None:

@@ -13,7 +13,7 @@ from ckptsync.base.log import log
 from ckptsync.base.progress import Progress
 from ckptsync.base.tasks import race
 from ckptsync.daemon import flush_requests, priority
-from ckptsync.daemon.machine import RealWorld, connected
+from ckptsync.daemon.machine import MachineRuntime, connected
 from ckptsync.disk.events import Events
 from ckptsync.disk.files import Disk, Shield, hides_open_deletes
 from ckptsync.errors import UsageError
@@ -22,7 +22,7 @@ from ckptsync.history.repository import Repository
 from ckptsync.nodes.launcher import with_place
 from ckptsync.resume.restart import keep_vouching
 from ckptsync.settings import Settings
-from ckptsync.sync.writer import Life
+from ckptsync.sync.writer import Writer
 from ckptsync.workspace.group import Group
 from ckptsync.workspace.state import State, default_destination, locked, node_root, require_apart, state_root
 from ckptsync.workspace.workspace import Workspace
@@ -51,8 +51,8 @@ async def attached(
         )
     with ExitStack() as stack:
         lock_dir = stack.enter_context(locked(root, run_dir))
-        remote = stack.enter_context(connected(location, settings, progress, disk, for_ever=for_ever))
-        repo, state = Repository(remote, settings), State.of(disk, root, location, lock_dir)
+        client = stack.enter_context(connected(location, settings, progress, disk, for_ever=for_ever))
+        repo, state = Repository(client, settings), State.of(disk, root, location, lock_dir)
         workspace = Workspace(repo, str(run_dir), state, settings, Group.of(settings))
         log.info("starting", run_dir=str(run_dir), destination=str(location))
         _allow_many_open_files()
@@ -60,48 +60,48 @@ async def attached(
         yield repo, workspace, settings
 
 
-async def watch(life: Life) -> Verdict:
-    """`Life.watch`, prompted by file events, and answering `flush`."""
-    root = life.workspace.state.lock_dir
+async def watch(writer: Writer) -> Verdict:
+    """`Writer.watch`, prompted by file events, and answering `flush`."""
+    root = writer.workspace.state.lock_dir
     verdict: Verdict = await race(
-        life.watch(),
-        _relay_events(life),
-        flush_requests.keep_answering(root, life.flush),
-        _give_way_until_the_drain(life),
-        _vouch(life),
+        writer.watch(),
+        _relay_events(writer),
+        flush_requests.keep_answering(root, writer.flush),
+        _give_way_until_the_drain(writer),
+        _vouch(writer),
     )
     flush_requests.answer(flush_requests.pending(root), verdict)
     return verdict
 
 
-async def _vouch(life: Life) -> None:
-    await life.is_writer.wait()
-    await keep_vouching(life.repo, life.workspace.group, life.settings, life.stopping)
+async def _vouch(writer: Writer) -> None:
+    await writer.is_writer.wait()
+    await keep_vouching(writer.repo, writer.workspace.group, writer.settings, writer.stopping)
 
 
-async def _give_way_until_the_drain(life: Life) -> None:
-    world = life.repo.world
-    assert isinstance(world, RealWorld)
-    await life.is_writer.wait()
+async def _give_way_until_the_drain(writer: Writer) -> None:
+    runtime = writer.repo.runtime
+    assert isinstance(runtime, MachineRuntime)
+    await writer.is_writer.wait()
     try:
-        world.set_niceness(life.settings.nice)
-        await race(life.stopping.wait(), priority.keep_dropping_from_cache(life.repo, life.workspace))
+        runtime.set_niceness(writer.settings.nice)
+        await race(writer.stopping.wait(), priority.keep_dropping_from_cache(writer.repo, writer.workspace))
     finally:
-        world.set_niceness(0)
+        runtime.set_niceness(0)
     await asyncio.Future()
 
 
-async def _relay_events(life: Life) -> NoReturn:
+async def _relay_events(writer: Writer) -> NoReturn:
     loop = asyncio.get_running_loop()
 
     def wake() -> None:
-        if not life.rescan.is_set():
+        if not writer.rescan.is_set():
             with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(life.rescan.set)
+                loop.call_soon_threadsafe(writer.rescan.set)
 
-    with closing(Events(life.workspace.root, wake)) as events:
+    with closing(Events(writer.workspace.root, wake)) as events:
         while True:
-            await life.repo.world.offload(events.keep_watching)
+            await writer.repo.runtime.offload(events.keep_watching)
             await asyncio.sleep(_TICK if events.is_watching else _TICK / 5)
 
 

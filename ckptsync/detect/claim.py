@@ -1,4 +1,4 @@
-"""What a layout says about a save. The judge does the rest, in the same way for all of them."""
+"""What a layout says about a save. The completeness check does the rest, in the same way for all of them."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -59,7 +59,7 @@ class Claim:
     """Paths as the trainer wrote them."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     pointers: tuple[TrainerPointer, ...] = ()
-    """Those that the trainer writes for it. The judge fills in `mtime_ns` and `names`."""
+    """Those that the trainer writes for it. The completeness check fills in `mtime_ns` and `names`."""
 
 
 @dataclass(frozen=True)

@@ -53,14 +53,14 @@ class NameMemory:
 
 @dataclass
 class Memory:
-    """What earlier surveys saw. It makes answers sooner and surer; the manifests alone keep them right."""
+    """What earlier scans saw. It makes answers sooner and surer; the manifests alone keep them right."""
 
     series: dict[str, SeriesMemory] = field(default_factory=dict)
     names: dict[str, NameMemory] = field(default_factory=dict)
     first_seen_at: float | None = None
 
 
-class Judge:
+class CompletenessCheck:
     def __init__(self, disk: Disk, context: Context, memory: Memory, settle: float) -> None:
         self._disk = disk
         self._context = context
@@ -109,7 +109,7 @@ class Judge:
         memory.logs.update(late)
         return ""
 
-    def judge(self, series: str, drafts: Sequence[Draft]) -> None:
+    def decide(self, series: str, drafts: Sequence[Draft]) -> None:
         """Sets the state of each, given oldest first."""
         memory = self._memory.series.setdefault(series, SeriesMemory())
         last = self._last(series)

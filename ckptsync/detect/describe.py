@@ -1,4 +1,4 @@
-"""A judged draft as the `Save` that the rest of the program sees."""
+"""A checked draft as the `Save` that the rest of the program sees."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""From a scan to a survey: the checkpoints, the trainer's pointers, and the loose files."""
+"""What a scan holds: the checkpoints, the trainer's pointers, and the loose files."""
 
 from collections import defaultdict
 from collections.abc import Collection, Container, Sequence
@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from ckptsync.detect import flags, rewrite
 from ckptsync.detect.claim import Candidate, Claim
-from ckptsync.detect.completeness import Judge, Memory
+from ckptsync.detect.completeness import CompletenessCheck, Memory
 from ckptsync.detect.describe import describe, role_of, with_pointers
 from ckptsync.detect.draft import Draft
 from ckptsync.detect.find import Finder
 from ckptsync.detect.links import linked
-from ckptsync.detect.model import Context, Known, Opener, Rules, Save, Survey, TrainerPointer
+from ckptsync.detect.model import Context, Detected, Known, Opener, Rules, Save, TrainerPointer
 from ckptsync.detect.names import base, is_payload
 from ckptsync.detect.numbers import guessed_step
 from ckptsync.detect.pointers import Places, links_into_saves, read_pointer
@@ -33,29 +33,29 @@ class Detector:
         self._pointer_paths: set[str] = set()
         self._standstill = Standstill(rules.settle)
 
-    def survey(self, scan: Scan, context: Context) -> Survey:
-        if survey := self._standstill.answer(scan, context):
-            return survey
+    def detect(self, scan: Scan, context: Context) -> Detected:
+        if detected := self._standstill.answer(scan, context):
+            return detected
         if self._memory.first_seen_at is None:
             self._memory.first_seen_at = max([scan.at, *(node.changed_at for node in scan.nodes.values())])
         disk = Disk(scan, self._opener, self._readings, context.share)
-        survey = self._survey(disk, context)
-        self._standstill.note(scan, context, survey, is_sure=not disk.has_failed_reads)
-        return survey
+        detected = self._detect(disk, context)
+        self._standstill.remember(scan, context, detected, is_sure=not disk.has_failed_reads)
+        return detected
 
-    def _survey(self, disk: Disk, context: Context) -> Survey:
-        judge = Judge(disk, context, self._memory, self._rules.settle)
-        candidates, leftovers = self._candidates(disk, context, judge)
+    def _detect(self, disk: Disk, context: Context) -> Detected:
+        check = CompletenessCheck(disk, context, self._memory, self._rules.settle)
+        candidates, leftovers = self._candidates(disk, context, check)
 
         by_series: dict[str, list[Draft]] = defaultdict(list)
         for candidate in candidates:
-            by_series[candidate.series].append(judge.draft(candidate))
+            by_series[candidate.series].append(check.draft(candidate))
         for series, drafts in by_series.items():
             drafts.sort(key=_age)
-            judge.judge(series, drafts)
+            check.decide(series, drafts)
         resumable = (draft for drafts in by_series.values() for draft in drafts if _is_resumable(draft))
         resumable_ns = max((draft.finished_ns for draft in resumable), default=None)
-        saves = [save for drafts in by_series.values() for save in self._saves(drafts, judge, resumable_ns)]
+        saves = [save for drafts in by_series.values() for save in self._saves(drafts, check, resumable_ns)]
         remains = [describe(draft) for draft in leftovers]
         self._forget_all_but({save.path for save in (*saves, *remains)})
 
@@ -71,30 +71,32 @@ class Detector:
         places = Places(_places(disk, saves), {*by_series, *context.series, *self._newest})
         self._pointer_paths |= context.pointers
         pointers = self._pointers(disk, free, places)
-        return Survey(
+        return Detected(
             saves=tuple(
                 sorted(with_pointers(saves, pointers, places), key=lambda s: (s.finished_ns, s.step or 0, s.path))
             ),
             pointers=pointers,
             loose=tuple(sorted(path for path in free if path not in self._pointer_paths and _is_leaf(disk, path))),
-            recheck_at=judge.recheck_at,
+            recheck_at=check.recheck_at,
             remains=tuple(remains),
         )
 
-    def _candidates(self, disk: Disk, context: Context, judge: Judge) -> tuple[list[Candidate], list[Draft]]:
-        """What is to be judged, and what is left of finished saves that are being deleted."""
+    def _candidates(
+        self, disk: Disk, context: Context, check: CompletenessCheck
+    ) -> tuple[list[Candidate], list[Draft]]:
+        """What is to be checked, and what is left of finished saves that are being deleted."""
         known = [*self._newest.values(), *context.series.values()]
         found = {c.path: c for c in Finder(disk, self._rules.markers, self._globs, known, context.offered).candidates()}
-        owners = {path: candidate.path for candidate in found.values() for path in candidate.files}
+        newest_by_name = {path: candidate.path for candidate in found.values() for path in candidate.files}
         leftovers = []
         for path in sorted({*context.committed, *self._memory.names}):
-            save = judge.previous(path)
+            save = check.previous(path)
             if save is None:
                 continue
             condition = rewrite.compare(disk, save)
             present = tuple(file for file in save.files if file in disk.nodes and disk.nodes[file].kind != "dir")
             directories = tuple(disk.tree("" if path == "." else path)) if _is_directory(disk, save) else ()
-            heirs = {owners[file] for file in present if file in owners} | ({path} & found.keys())
+            heirs = {newest_by_name[file] for file in present if file in newest_by_name} | ({path} & found.keys())
             if not present and (not directories or path == "."):
                 continue
             own = Candidate(path, save.series, present, Claim(save.layout, step=save.step, role=save.role), directories)
@@ -108,14 +110,14 @@ class Detector:
                 _adopt(own, found, heirs)
         return list(found.values()), leftovers
 
-    def _saves(self, drafts: Sequence[Draft], judge: Judge, resumable_ns: int | None) -> list[Save]:
+    def _saves(self, drafts: Sequence[Draft], check: CompletenessCheck, resumable_ns: int | None) -> list[Save]:
         """`resumable_ns` is when the run last saved something that is plainly for training to go on from."""
         saves = [describe(draft) for draft in drafts]
         highest = max((save.step or 0 for save in saves), default=0)
         for position, (draft, save) in enumerate(zip(drafts, saves, strict=True)):
             if save.state != "finished" or draft.known:
                 continue
-            previous = judge.previous(save.path)
+            previous = check.previous(save.path)
             if (save.step or 0) < highest and _is_stripped(draft, previous):
                 save = saves[position] = replace(save, role="archive")
             elif _is_final_model(draft, previous, resumable_ns):

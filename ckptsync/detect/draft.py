@@ -43,7 +43,7 @@ class Draft:
     known: Known | None = None
     """The finished save that it still is."""
     held: str = ""
-    """Why it cannot be judged yet."""
+    """Why it cannot be checked yet."""
 
     @property
     def claim(self) -> Claim:

@@ -17,9 +17,9 @@ Role = Literal["resume", "export", "archive"]
 State = Literal["finished", "settling", "unfinished", "unreadable"]
 """`settling` becomes `finished` if nothing changes. `unreadable` has a file that we are not allowed to read."""
 
-Share = Literal["whole", "lead", "follower"]
+Share = Literal["whole", "node_0", "follower"]
 """How much of each save is on this disk. The `lead` node has the marker, and may lack files that it lists.
-A `follower` has only its own ranks' files, which are judged as those of an unknown layout are."""
+A `follower` has only its own ranks' files, which are checked as those of an unknown layout are."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Detected:
     saves: tuple[Save, ...]
     """Oldest first. A committed save whose files are unchanged is `finished`, with just its manifest's files."""
     pointers: tuple[TrainerPointer, ...]

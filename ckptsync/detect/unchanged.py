@@ -1,8 +1,8 @@
-"""Spares the work of a survey while nothing but logs has changed since the last one, and no verdict waits on time."""
+"""Spares the work of detection while nothing but logs has changed since the last one, and no verdict waits on time."""
 
 from dataclasses import replace
 
-from ckptsync.detect.model import Context, Survey
+from ckptsync.detect.model import Context, Detected
 from ckptsync.detect.names import base, kind_of
 from ckptsync.detect.tree import MTIME_TICK
 from ckptsync.disk.scan import Scan
@@ -11,14 +11,14 @@ from ckptsync.disk.scan import Scan
 class Standstill:
     def __init__(self, settle: float) -> None:
         self._quiet = max(settle, MTIME_TICK)
-        self._last: tuple[Scan, Context, Survey] | None = None
+        self._last: tuple[Scan, Context, Detected] | None = None
         self._logs: set[str] = set()
         self._holds = False
 
-    def answer(self, scan: Scan, context: Context) -> Survey | None:
+    def answer(self, scan: Scan, context: Context) -> Detected | None:
         if self._last is None or not self._holds:
             return None
-        before, known, survey = self._last
+        before, known, detected = self._last
         if (context, scan.excluded, scan.unreadable) != (known, before.excluded, before.unreadable):
             return None
         if scan.nodes.keys() != before.nodes.keys():
@@ -27,18 +27,20 @@ class Standstill:
             old = before.nodes[path]
             if node is not old and node != old and not (path in self._logs and node.kind == "file"):
                 return None
-        return survey
+        return detected
 
-    def note(self, scan: Scan, context: Context, survey: Survey, *, is_sure: bool) -> None:
-        self._logs = {path for path in survey.loose if scan.nodes[path].kind == "file" and kind_of(base(path)) == "log"}
+    def remember(self, scan: Scan, context: Context, detected: Detected, *, is_sure: bool) -> None:
+        self._logs = {
+            path for path in detected.loose if scan.nodes[path].kind == "file" and kind_of(base(path)) == "log"
+        }
         changed_at = max((node.changed_at for path, node in scan.nodes.items() if path not in self._logs), default=0.0)
-        # What one survey remembers can change the next one's verdict, so two must agree.
-        agrees = self._last is not None and self._last[2] == survey and self._last[0].at >= changed_at + self._quiet
-        self._holds = is_sure and agrees and survey.recheck_at is None
+        # What one scan remembers can change the next one's verdict, so two must agree.
+        agrees = self._last is not None and self._last[2] == detected and self._last[0].at >= changed_at + self._quiet
+        self._holds = is_sure and agrees and detected.recheck_at is None
         self._last = (
             scan,
             replace(
                 context, committed=dict(context.committed), series=dict(context.series), offered=dict(context.offered)
             ),
-            survey,
+            detected,
         )

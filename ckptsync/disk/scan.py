@@ -1,4 +1,4 @@
-"""What one look at the run directory found."""
+"""What one scan of the run directory found."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -7,7 +7,7 @@ from typing import Final
 from ckptsync.disk.scan import Kind
 
 POINTER: Final = ".ckptsync/latest"
-NOTES: Final = ".ckptsync/notes/"
+PENDING_WORK: Final = ".ckptsync/notes/"
 ANSWERS: Final = ".ckptsync/group/answers/"
 NODES: Final = "_nodes/"
 RESERVED: Final = (".ckptsync/", "_epochs/", NODES)
@@ -26,7 +26,7 @@ _UNSAFE: Final = re.compile(
 _ESCAPED: Final = re.compile(rb"%~([0-9A-F]{2})")
 
 
-def plain(path: str, kind: Kind = "file") -> str:
+def mirrored(path: str, kind: Kind = "file") -> str:
     """The key that mirrors a path."""
     escaped = _UNSAFE.sub(lambda unsafe: "".join(f"%~{byte:02X}" for byte in os.fsencode(unsafe[0])), path)
     return escaped + _SUFFIXES[kind]
@@ -39,16 +39,16 @@ def path_of(key: str) -> tuple[str, Kind]:
     return os.fsdecode(_ESCAPED.sub(lambda escape: bytes.fromhex(escape[1].decode()), name)), kind
 
 
-def homes(save_id: str) -> str:
+def versioned_prefix(save_id: str) -> str:
     return f".ckptsync/data/{save_id}/"
 
 
-def home(save_id: str, node: int, plain_key: str) -> str:
-    return f"{homes(save_id)}{node}/{plain_key}"
+def versioned(save_id: str, node: int, mirrored_key: str) -> str:
+    return f"{versioned_prefix(save_id)}{node}/{mirrored_key}"
 
 
 def trainer_pointer(save_id: str, sha256: str) -> str:
-    return f"{homes(save_id)}pointers/{sha256}"
+    return f"{versioned_prefix(save_id)}pointers/{sha256}"
 
 
 def manifest(save_id: str) -> str:
@@ -63,8 +63,8 @@ def heartbeat(epoch: int) -> str:
     return f".ckptsync/heartbeats/{epoch}"
 
 
-def left_by(epoch: int, plain_key: str) -> str:
-    return f"_epochs/{epoch}/{plain_key}"
+def left_by(epoch: int, mirrored_key: str) -> str:
+    return f"_epochs/{epoch}/{mirrored_key}"
 
 
 def loose_of(rank: int) -> str:
@@ -87,7 +87,7 @@ def offers(epoch: int) -> str:
     return f".ckptsync/group/offers/{epoch}"
 
 
-def knock(epoch: int) -> str:
+def restart_request(epoch: int) -> str:
     return f".ckptsync/group/knocks/{epoch}"
 
 

@@ -36,7 +36,7 @@ class Member(Model):
     mtime_ns: Nanoseconds
     target: str | None = None
     key: str | None = None
-    """Where it was stored: its plain name or its home. For people with jq; ckptsync works both out for itself."""
+    """Its mirrored or its versioned key, where it was stored. For people with jq: ckptsync works both out itself."""
     block_size: Annotated[int, Field(ge=MIN_PART_SIZE, le=MAX_FILE_SIZE)] = MIN_PART_SIZE
     sha256: tuple[Sha256, ...] = ()
     """Of each block."""
@@ -58,20 +58,20 @@ class Member(Model):
         return cut(self.size, self.block_size)
 
     @property
-    def plain_key(self) -> str:
-        key = keys.plain(self.path, self.kind)
+    def mirrored_key(self) -> str:
+        key = keys.mirrored(self.path, self.kind)
         if self.key and self.key.endswith(f"/{keys.POINTER}"):  # Format 1 did not escape this name.
-            return key.removesuffix(keys.plain(f"x/{keys.POINTER}")[1:]) + f"/{keys.POINTER}"
+            return key.removesuffix(keys.mirrored(f"x/{keys.POINTER}")[1:]) + f"/{keys.POINTER}"
         return key
 
     @property
-    def took_plain_name(self) -> bool:
-        return self.key == self.plain_key
+    def took_mirrored_key(self) -> bool:
+        return self.key == self.mirrored_key
 
     def places(self, save_id: str) -> list[str]:
-        """Where its bytes may be, likeliest first. Publish moves a file home before it reuses the plain name."""
-        home = keys.home(save_id, self.node, self.plain_key)
-        return [self.plain_key, home] if self.took_plain_name else [home, self.plain_key]
+        """Where its bytes may be, likeliest first. A file gets a versioned copy before its mirrored key is reused."""
+        versioned = keys.versioned(save_id, self.node, self.mirrored_key)
+        return [self.mirrored_key, versioned] if self.took_mirrored_key else [versioned, self.mirrored_key]
 
 
 class LocalName(Model):
@@ -100,7 +100,7 @@ class Manifest(Document):
     step: Count | None
     layout: str
     evidence: str
-    """Why the save was judged finished."""
+    """Why the save counted as finished."""
     markers: tuple[RelativePath, ...] = ()
     nodes: Annotated[int, Field(ge=1)] = 1
     """How many were asked for a part."""

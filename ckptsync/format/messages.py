@@ -32,7 +32,7 @@ class Announcement(Document):
 
 
 class Offer(Model):
-    """A save that node 0 has judged finished."""
+    """A save that node 0 has found finished."""
 
     path: CheckpointPath
     step: Count | None
@@ -55,7 +55,7 @@ class Call(Model):
     offer: Offer
     may_take_plain_names: bool
     taken: tuple[RelativePath, ...]
-    """Node 0's markers and largest files. Another node's file of such a name goes straight to its home."""
+    """Node 0's markers and largest files. Another node's file of such a name goes to its versioned key."""
 
 
 class Offers(Document):

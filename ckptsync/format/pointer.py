@@ -129,7 +129,7 @@ class Pruned(Amendable):
     acks: dict[str, Outcome] = Field(default_factory=dict)
     abandoned: bool = False
     swept: bool = False
-    """Its objects are gone. Until then anyone may delete them, so a crash after the swap leaves none for good."""
+    """Its objects are gone. Until then anyone may delete them, so a crash during a prune leaves none for good."""
 
     @classmethod
     def of(cls, entry: Entry) -> Self:
@@ -177,9 +177,9 @@ class Pointer(Document, Amendable):
     run: Id
     """Tells this run from one that had the same destination before it was emptied."""
     seq: Count = 0
-    """Raised by every swap, so that no body comes twice: on S3 a resent swap would match it again."""
+    """Raised by every update, so that no body comes twice: on S3 a resent update would match it again."""
     swap: Id = "0"
-    """Drawn by whoever made the last swap, who may not have heard the reply."""
+    """Drawn by whoever made the last update, who may not have heard the reply."""
     epoch: Count
     base: Id | None = None
     nonce: Id

@@ -1,4 +1,4 @@
-"""A run as one reading of the pointer shows it, and the changes that a swap can make to it. No I/O."""
+"""A run as one reading of the pointer shows it, and the changes that an update can make to it. No I/O."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -40,14 +40,14 @@ class Run:
         return saves
 
     @cached_property
-    def owners(self) -> dict[str, Entry]:
+    def newest_by_name(self) -> dict[str, Entry]:
         """The save that each name stands for: its newest, and an abandoned one only for want of another."""
         return {entry.path: entry for entry in (*self.oldest_first, *self.live)}
 
     @cached_property
-    def heads(self) -> dict[str, Entry]:
+    def newest_by_series(self) -> dict[str, Entry]:
         """The newest save of each series."""
-        return heads_of(self.live)
+        return newest_of_each_series(self.live)
 
     @cached_property
     def pruned(self) -> dict[str, Pruned]:
@@ -57,7 +57,7 @@ class Run:
     @cached_property
     def pruned_names(self) -> dict[str, Pruned]:
         """The last save of each name that has none left."""
-        return {gone.path: gone for gone in self.pointer.pruned if gone.path not in self.owners}
+        return {gone.path: gone for gone in self.pointer.pruned if gone.path not in self.newest_by_name}
 
     @property
     def has_ended(self) -> bool:
@@ -67,7 +67,7 @@ class Run:
         return save_id in self.by_id or save_id in self.pruned
 
     def is_reused(self, path: str) -> bool:
-        return path in self.owners or path in self.pruned_names
+        return path in self.newest_by_name or path in self.pruned_names
 
     def is_retired(self, path: str, series: str, step: int | None) -> bool:
         if _retired_key(series) not in self.pointer.retired:
@@ -76,8 +76,8 @@ class Run:
         return highest is None or number is None or number <= highest or path in self.pruned_names
 
     def is_fresh_name(self, path: str, series: str, step: int | None) -> bool:
-        """Whether its files may take their plain names. A delete sent for a name once listed may yet land."""
-        return path not in self.owners and not self.is_retired(path, series, step)
+        """Whether its files may take their mirrored keys. A delete sent for a name once listed may yet land."""
+        return path not in self.newest_by_name and not self.is_retired(path, series, step)
 
     def cutoff(self, base: Entry, others: Iterable[Order] = ()) -> Order | None:
         """Where the run moved on from `base`: the order of its successor in its series, among `others` too."""
@@ -93,7 +93,7 @@ class Run:
 
     def with_commit(self, entry: Entry, seconds: float = 0.0) -> "Run":
         """`seconds` is how long the commit took."""
-        # A swap whose reply was lost is tried again, and by then `prune` may have deleted the files.
+        # An update whose reply was lost is tried again, and by then `prune` may have deleted the files.
         if self.has_listed(entry.id):
             return self
         latest = entry if displaces(entry, self.latest) else self.latest
@@ -193,7 +193,7 @@ def _number_of(path: str, step: int | None) -> int | None:
     return step if (number := serial_number(name)) is None else number
 
 
-def heads_of(oldest_first: Iterable[Entry]) -> dict[str, Entry]:
+def newest_of_each_series(oldest_first: Iterable[Entry]) -> dict[str, Entry]:
     return {entry.series: entry for entry in oldest_first if entry.role != "archive"}
 
 

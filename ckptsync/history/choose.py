@@ -16,7 +16,7 @@ from ckptsync.format.run import Run
 from ckptsync.history.trainer_pointers import TrainerPointers
 from ckptsync.settings import values
 from ckptsync.stores.spec import Location
-from ckptsync.transfer.client import Remote
+from ckptsync.transfer.client import StoreClient
 
 
 @dataclass(frozen=True)
@@ -91,38 +91,40 @@ class Company:
     pointers: list[StoredTrainerPointer]
 
 
-async def company_of(remote: Remote, run: Run) -> Company:
+async def company_of(client: StoreClient, run: Run) -> Company:
     """`latest` first; then the newest of each other series, and whatever they or a trainer pointer name."""
     live = {entry.path: entry for entry in run.live}
-    pointers = await TrainerPointers(remote).choose(run.live, live)
-    wanted = {entry.path: entry for entry in (run.latest, *reversed(run.heads.values())) if entry}
+    pointers = await TrainerPointers(client).choose(run.live, live)
+    wanted = {entry.path: entry for entry in (run.latest, *reversed(run.newest_by_series.values())) if entry}
     if run.latest:
         wanted[run.latest.path] = run.latest
     named = [path for entry in wanted.values() for path in entry.needs]
     for path in (*named, *(name for pointer in pointers for name in pointer.names)):
         if path in live:
             wanted.setdefault(path, live[path])
-    entries = await with_linked(remote, run, wanted.values())
-    for entry, path in ((each, path) for each in entries for path in each.links or () if path not in run.owners):
+    entries = await with_linked(client, run, wanted.values())
+    for entry, path in (
+        (each, path) for each in entries for path in each.links or () if path not in run.newest_by_name
+    ):
         log.error("a checkpoint links to one that is not stored", checkpoint=entry.path, links_to=path)
     return Company(entries, pointers)
 
 
-async def with_linked(remote: Remote, run: Run, entries: Iterable[Entry]) -> list[Entry]:
+async def with_linked(client: StoreClient, run: Run, entries: Iterable[Entry]) -> list[Entry]:
     """`entries`, and then the checkpoints that their symlinks lead into."""
     found = list(entries)
     names = {entry.path for entry in found}
     for entry in found:
-        new = [path for path in await links_of(remote, run, entry) if path in run.owners and path not in names]
+        new = [path for path in await links_of(client, run, entry) if path in run.newest_by_name and path not in names]
         names.update(new)
-        found += [run.owners[path] for path in new]
+        found += [run.newest_by_name[path] for path in new]
     return found
 
 
-async def links_of(remote: Remote, run: Run, entry: Entry) -> tuple[str, ...]:
+async def links_of(client: StoreClient, run: Run, entry: Entry) -> tuple[str, ...]:
     if entry.links is not None:
         return entry.links
     with suppress(Damaged):
-        if manifest := await remote.load(Manifest, keys.manifest(entry.id), entry.manifest_sha256):
-            return linked(manifest.symlinks, entry.path, {*run.owners, *run.pruned_names})
+        if manifest := await client.load(Manifest, keys.manifest(entry.id), entry.manifest_sha256):
+            return linked(manifest.symlinks, entry.path, {*run.newest_by_name, *run.pruned_names})
     return ()

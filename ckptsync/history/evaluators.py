@@ -10,7 +10,7 @@ from ckptsync.errors import CkptsyncError, NoCheckpoint, UsageError
 from ckptsync.format.pointer import Entry, Outcome, Pruned
 from ckptsync.format.run import Run
 from ckptsync.history.choose import Ask, find
-from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.pointer_store import History
 from ckptsync.history.polling import readings
 
 LONGEST_NAME: Final = 100
@@ -26,7 +26,7 @@ def check_consumer(name: str) -> str:
 
 
 async def acknowledge(
-    ledger: Ledger, ids: Collection[str], consumer: str, outcome: Outcome, metrics: Mapping[str, float]
+    history: History, ids: Collection[str], consumer: str, outcome: Outcome, metrics: Mapping[str, float]
 ) -> None:
     def change(run: Run) -> Run:
         changed = run.with_acks(ids, consumer, outcome, metrics)
@@ -39,13 +39,13 @@ async def acknowledge(
                 )
         return changed
 
-    await ledger.refresh()
-    await ledger.swap(change)
+    await history.refresh()
+    await history.update(change)
 
 
-async def to_acknowledge(ledger: Ledger, ask: Ask, consumer: str) -> Entry | Pruned:
+async def to_acknowledge(history: History, ask: Ask, consumer: str) -> Entry | Pruned:
     """Refuses to guess: the wrong one would be free to be pruned, with nobody having looked at it."""
-    run = await ledger.refresh()
+    run = await history.refresh()
     saves = _of_best_role(list(filter(ask.matches, run.live))) if run else []
     if run and not saves and (gone := list(filter(ask.matches, run.pointer.pruned))):
         return gone[-1]
@@ -53,7 +53,7 @@ async def to_acknowledge(ledger: Ledger, ask: Ask, consumer: str) -> Entry | Pru
     if len(unsettled) > 1:
         some = ", ".join(f"{entry.id} ({entry.path!r}, step {entry.step})" for entry in unsettled[:5])
         raise UsageError(f"{len(unsettled)} checkpoints match; name one by its id, with --checkpoint: {some}")
-    return unsettled[0] if unsettled else find(run, ask, ledger.remote.location)
+    return unsettled[0] if unsettled else find(run, ask, history.client.location)
 
 
 def _of_best_role(entries: list[Entry]) -> list[Entry]:
@@ -71,32 +71,34 @@ class Feed:
     _given: set[str] = field(default_factory=set)
     _known_pruned: set[str] | None = None
 
-    async def next(self, ledger: Ledger, interval: float, timeout: float | None) -> Entry | None:
+    async def next(self, history: History, interval: float, timeout: float | None) -> Entry | None:
         """None once the run has ended and all is delivered. Raises `NoCheckpoint` after `timeout`."""
-        judged = None
-        async for run in readings(ledger, interval, timeout):
-            if run is None or run is judged:
+        checked = None
+        async for run in readings(history, interval, timeout):
+            if run is None or run is checked:
                 continue
-            judged = run
+            checked = run
             self._report_missed(run)
-            if entry := await self._choose(ledger, run):
+            if entry := await self._choose(history, run):
                 self._given.add(entry.id)
                 return entry
             if run.has_ended:
                 return None
-        raise NoCheckpoint(f"no new checkpoint came to {ledger.remote.location} within {timeout:g} s")
+        raise NoCheckpoint(f"no new checkpoint came to {history.client.location} within {timeout:g} s")
 
     def _is_due(self, save: Entry | Pruned) -> bool:
         outcome = save.acks.get(self.consumer) if self.consumer else None
         is_open = outcome is None or (outcome == "failed" and self.retry_failed)
         return is_open and save.id not in self._given and not save.abandoned
 
-    async def _choose(self, ledger: Ledger, run: Run) -> Entry | None:
+    async def _choose(self, history: History, run: Run) -> Entry | None:
         due = list(filter(self._is_due, run.live))
-        if self.newest and (skipped := {entry.id for entry in due} - {head.id for head in run.heads.values()}):
+        if self.newest and (
+            skipped := {entry.id for entry in due} - {head.id for head in run.newest_by_series.values()}
+        ):
             log.info("skipping a backlog", checkpoints=len(skipped))
             if self.consumer:
-                await acknowledge(ledger, skipped, self.consumer, "skipped", {})
+                await acknowledge(history, skipped, self.consumer, "skipped", {})
             self._given |= skipped
         return next((entry for entry in due if entry.id not in self._given), None)
 
@@ -109,11 +111,11 @@ class Feed:
 
 
 async def wait(
-    ledger: Ledger, step: int, consumers: Collection[str], interval: float, timeout: float | None
+    history: History, step: int, consumers: Collection[str], interval: float, timeout: float | None
 ) -> Entry | Pruned:
     """Until `step` is committed, and acknowledged by every one of `consumers`."""
-    where, owing = ledger.remote.location, list[str]()
-    async for run in readings(ledger, interval, timeout):
+    where, owing = history.client.location, list[str]()
+    async for run in readings(history, interval, timeout):
         if run is None:
             continue
         saves = _at_step(run, step)

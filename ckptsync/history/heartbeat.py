@@ -13,9 +13,9 @@ from ckptsync.format import keys
 from ckptsync.format.documents import Count, Document, Id, Seconds
 from ckptsync.format.pointer import Pointer
 from ckptsync.format.verdict import Verdict
-from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.pointer_store import History
 from ckptsync.stores.base import Expect
-from ckptsync.transfer.client import Remote
+from ckptsync.transfer.client import StoreClient
 
 LONGEST_WAIT: Final = 120.0
 _MISSED_BEATS: Final = 3
@@ -54,19 +54,19 @@ class Heartbeat(Document):
         return self.is_overdue(now - _CLOCK_SKEW)
 
 
-async def last_of(remote: Remote, pointer: Pointer) -> Heartbeat | None:
+async def last_of(client: StoreClient, pointer: Pointer) -> Heartbeat | None:
     """The last beat of the writer that the pointer names."""
     with suppress(Damaged):
-        beat = await remote.load(Heartbeat, keys.heartbeat(pointer.epoch))
+        beat = await client.load(Heartbeat, keys.heartbeat(pointer.epoch))
         if beat and beat.nonce == pointer.nonce:
             return beat
     return None
 
 
 class Heart:
-    def __init__(self, ledger: Ledger, interval: float) -> None:
-        self._ledger = ledger
-        self._remote = ledger.remote
+    def __init__(self, history: History, interval: float) -> None:
+        self._history = history
+        self._client = history.client
         self._interval = interval
 
     async def keep_beating(self) -> NoReturn:
@@ -74,16 +74,16 @@ class Heart:
         while True:
             await self.beat()
             await asyncio.sleep(self._interval)
-            await self._ledger.refresh()
+            await self._history.refresh()
 
     async def beat(self, verdict: Verdict | None = None) -> None:
-        pointer, progress, now = self._ledger.run.pointer, self._remote.progress, self._remote.world.now()
-        if pointer.nonce != self._ledger.nonce:
+        pointer, progress, now = self._history.run.pointer, self._client.progress, self._client.runtime.now()
+        if pointer.nonce != self._history.nonce:
             return
         beat = Heartbeat(
             nonce=pointer.nonce,
             member=pointer.members[0],
-            host=self._remote.world.host,
+            host=self._client.runtime.host,
             pid=os.getpid(),
             interval=self._interval,
             at=now,
@@ -96,30 +96,30 @@ class Heart:
             missing_nodes=progress.missing_nodes,
             verdict=verdict,
         )
-        await self._remote.write(keys.heartbeat(pointer.epoch), beat.encode(), Expect.ANYTHING)
+        await self._client.write(keys.heartbeat(pointer.epoch), beat.encode(), Expect.ANYTHING)
 
     async def predecessor(self, member: str | None, wait: float) -> Heartbeat | None:
         """The beat of another writer that is still alive after `wait` seconds; None as soon as none is."""
-        world = self._remote.world
-        began = changed = world.now()
+        runtime = self._client.runtime
+        began = changed = runtime.now()
         last = None
         first = True
-        while (run := await self._ledger.refresh()) is not None:
-            beat = await last_of(self._remote, run.pointer)
-            if beat and (beat.verdict or beat.is_stale(world.now())):
+        while (run := await self._history.refresh()) is not None:
+            beat = await last_of(self._client, run.pointer)
+            if beat and (beat.verdict or beat.is_stale(runtime.now())):
                 return None
             # We hold this directory's lock, so an earlier writer of it on this host is dead.
-            if beat and (beat.member, beat.host) == (member, world.host):
+            if beat and (beat.member, beat.host) == (member, runtime.host):
                 return None
             if first:
                 log.info("waiting to see whether the last writer has stopped", host=beat.host if beat else None)
             elif beat != last:
-                changed = world.now()
+                changed = runtime.now()
                 if beat and changed - began >= wait:
                     return beat
             last, first = beat, False
             interval = min(beat.interval if beat else self._interval, LONGEST_WAIT / _MISSED_BEATS)
-            if world.now() - changed >= _MISSED_BEATS * interval:
+            if runtime.now() - changed >= _MISSED_BEATS * interval:
                 return None
             await asyncio.sleep(min(interval / 2, 1.0))
         return None

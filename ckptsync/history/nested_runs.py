@@ -10,20 +10,20 @@ from ckptsync.base import paths
 from ckptsync.base.log import log
 from ckptsync.errors import NotOurs
 from ckptsync.format import keys
-from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.pointer_store import History
 from ckptsync.stores.base import Denied, KeyRefused, Listed, Store, StoreError
-from ckptsync.transfer.client import Remote
+from ckptsync.transfer.client import StoreClient
 
 _MOST_NAMED: Final = 5
 
 
-async def require_own_place(ledger: Ledger) -> None:
+async def require_own_place(history: History) -> None:
     """Before a writer begins. Raises `NotOurs` if a new run here would hold other runs, or lie inside one."""
-    remote, where = ledger.remote, ledger.remote.location
-    if await remote.stat(keys.POINTER):
+    client, where = history.client, history.client.location
+    if await client.stat(keys.POINTER):
         return
     with suppress(Denied):  # A disk's own `lost+found` cannot be listed.
-        refuse_parent_of_runs(remote, listed := await remote.list(""))
+        refuse_parent_of_runs(client, listed := await client.list(""))
         if files := [item.key for item in listed if not item.key.startswith(keys.RESERVED)]:
             log.warning(
                 f"{where} holds files but no run, so this begins a new one. If it is a copy of a run, copy its "
@@ -31,7 +31,7 @@ async def require_own_place(ledger: Ledger) -> None:
                 files=len(files),
                 such_as=files[0],
             )
-    if outer := await _run_above(remote):
+    if outer := await _run_above(client):
         raise NotOurs(f"{where} lies inside the run {outer}; give a destination outside it")
     if where.may_mean_a_bucket:
         log.warning(
@@ -40,13 +40,13 @@ async def require_own_place(ledger: Ledger) -> None:
         )
 
 
-def refuse_parent_of_runs(remote: Remote, listed: Iterable[Listed]) -> None:
+def refuse_parent_of_runs(client: StoreClient, listed: Iterable[Listed]) -> None:
     """For a destination that has no run of its own."""
     if inner := sorted(_runs_in(listed)):
-        named = ", ".join(paths.shown(remote.location.url(place)) for place in inner[:_MOST_NAMED])
+        named = ", ".join(paths.shown(client.location.url(place)) for place in inner[:_MOST_NAMED])
         more = f" and {len(inner) - _MOST_NAMED} more" if inner[_MOST_NAMED:] else ""
         raise NotOurs(
-            f"{remote.location} is not a run, but holds other runs: {named}{more}. "
+            f"{client.location} is not a run, but holds other runs: {named}{more}. "
             "Is the run's name missing? Give one of those, or a new name beside them"
         )
 
@@ -61,20 +61,20 @@ def _runs_in(listed: Iterable[Listed]) -> set[str]:
     return {item.key.removesuffix(ending) for item in listed if item.key.endswith(ending)}
 
 
-async def _run_above(remote: Remote) -> str | None:
+async def _run_above(client: StoreClient) -> str | None:
     """As far as we may read: credentials are often good for one prefix only."""
-    world, where = remote.world, remote.location
+    runtime, where = client.runtime, client.location
     if where.scheme == "file":
         for place in (*paths.parents(where.bucket), ""):
             with suppress(OSError):
-                if world.disk.node(f"{place}/{keys.POINTER}"):
+                if runtime.disk.node(f"{place}/{keys.POINTER}"):
                     return place or "/"
     elif where.prefix:
         bucket = replace(where, prefix="")
-        store = await world.offload(partial(world.store_at, bucket))
+        store = await runtime.offload(partial(runtime.store_at, bucket))
         for prefix in (*(f"{place}/" for place in paths.parents(where.prefix.rstrip("/"))), ""):
             with suppress(StoreError):
-                if await world.offload(partial(store.stat, prefix + keys.POINTER)):
+                if await runtime.offload(partial(store.stat, prefix + keys.POINTER)):
                     return bucket.url(prefix)
     return None
 
@@ -82,17 +82,17 @@ async def _run_above(remote: Remote) -> str | None:
 class Neighbours:
     """For those who write or delete single keys, and have no listing. It asks once about each directory."""
 
-    def __init__(self, remote: Remote) -> None:
-        self._remote = remote
+    def __init__(self, client: StoreClient) -> None:
+        self._client = client
         self._is_run: dict[str, bool] = {}
 
     async def owner_of(self, key: str) -> str | None:
         """The address of the other run that the key lies in."""
         for place in paths.parents(key):
             if place not in self._is_run:
-                self._is_run[place] = await self._remote.request("stat", partial(_has_pointer, place))
+                self._is_run[place] = await self._client.request("stat", partial(_has_pointer, place))
             if self._is_run[place]:
-                return self._remote.location.url(place)
+                return self._client.location.url(place)
         return None
 
     async def ours(self, candidates: Collection[str]) -> list[str]:

@@ -58,9 +58,9 @@ def place_found(saves: Mapping[str, Save], epoch: int, run: Run | None, settle: 
     newest: dict[str, str] = {}
     for name, save in lowest_first(saves):
         others = series.get(save.series) or series.setdefault(save.series, placed(run.live if run else (), save.series))
-        reach, owner = reach_of(save.path, save.step), run.owners.get(save.path) if run else None
+        reach, newest_of_name = reach_of(save.path, save.step), run.newest_by_name.get(save.path) if run else None
         order = place((epoch, save.finished_ns), reach, others, trusts_time=bool(run and is_saved_again(save, run)))
-        orders[name] = max(order, after(owner.order)) if owner else order
+        orders[name] = max(order, after(newest_of_name.order)) if newest_of_name else order
         others += [Placed(orders[name], reach)] if reach else []
         newest |= {save.series: name} if reach and save.role == "resume" else {}
     # Nor do times within moments of each other tell the order of two series, such as `version_9/` and `version_10/`.
@@ -73,7 +73,7 @@ def place_found(saves: Mapping[str, Save], epoch: int, run: Run | None, settle: 
 
 def is_saved_again(save: Save, run: Run) -> bool:
     """New bytes under a stored name are a trainer's doing. A pruned name may have been copied back."""
-    return save.path in run.owners or _is_slot(save, run)
+    return save.path in run.newest_by_name or _is_slot(save, run)
 
 
 def higher_than(run: Run, save: Save) -> Entry | None:
@@ -113,7 +113,7 @@ class Setback:
     @classmethod
     def of(cls, run: Run) -> "Setback | None":
         last_committed = {entry.series: entry for entry in run.entries if not entry.abandoned}
-        for entry in (*reversed(run.heads.values()), *last_committed.values()):
+        for entry in (*reversed(run.newest_by_series.values()), *last_committed.values()):
             higher = run.by_id.get(entry.behind or "")
             if higher and not higher.abandoned:
                 return cls(entry.path, entry.step or 0, higher)

@@ -1,4 +1,4 @@
-"""Reads and swaps the pointer, and keeps its history in pages so that a swap stays small."""
+"""Reads and updates the pointer, and keeps its history in pages so that an update stays small."""
 
 import asyncio
 import hashlib
@@ -15,7 +15,7 @@ from ckptsync.format.manifest import Manifest
 from ckptsync.format.pointer import Entry, Page, PageRef, Pointer, Pruned
 from ckptsync.format.run import Run
 from ckptsync.stores.base import Conflict, Denied, Expect, NotFound, StoreError, Version
-from ckptsync.transfer.client import Remote
+from ckptsync.transfer.client import StoreClient
 
 PAGE_ENTRIES: Final = 100
 _UNEXPLAINED_CONFLICTS: Final = 8
@@ -29,9 +29,9 @@ class PointerLost(Damaged):
     """The pointer, or a page of it, is gone or unreadable, and the checkpoints may well be whole."""
 
 
-class Ledger:
-    def __init__(self, remote: Remote) -> None:
-        self.remote = remote
+class History:
+    def __init__(self, client: StoreClient) -> None:
+        self.client = client
         self.found: Run | None = None
         """The run as last read or written; None for a destination that has none."""
         self.nonce: str | None = None
@@ -47,20 +47,20 @@ class Ledger:
     @property
     def run(self) -> Run:
         if self.found is None:
-            raise NotOurs(f"the pointer of {self.remote.location} was deleted")
+            raise NotOurs(f"the pointer of {self.client.location} was deleted")
         return self.found
 
     async def refresh(self) -> Run | None:
         """Read the pointer again. Raises `NotOurs` if we were the writer and no longer are."""
         async with self._turn:
             # The version alone settles the usual case, in which nothing has changed.
-            seen = await self.remote.stat(keys.POINTER) if self._version else None
+            seen = await self.client.stat(keys.POINTER) if self._version else None
             if seen is None or seen.version != self._version:
                 await self._read()
             self._check_tenure()
             return self.found
 
-    async def swap(self, change: Callable[[Run], Run]) -> Run:
+    async def update(self, change: Callable[[Run], Run]) -> Run:
         """Apply `change` atomically. It may be called again on top of its own result, and must then change nothing."""
         async with self._turn:
             while True:
@@ -89,11 +89,11 @@ class Ledger:
         if entry.id in self._manifests:
             return self._manifests[entry.id]
         key = keys.manifest(entry.id)
-        manifest = await self.remote.load(Manifest, key, entry.manifest_sha256)
+        manifest = await self.client.load(Manifest, key, entry.manifest_sha256)
         if manifest is None:
-            raise Damaged(f"{self.remote.location.url(key)} is missing")
+            raise Damaged(f"{self.client.location.url(key)} is missing")
         if (manifest.id, manifest.path) != (entry.id, entry.path):
-            raise Damaged(f"{self.remote.location.url(key)} describes another checkpoint")
+            raise Damaged(f"{self.client.location.url(key)} describes another checkpoint")
         self.remember(manifest)
         return manifest
 
@@ -108,48 +108,48 @@ class Ledger:
         pointer = self.run.pointer
         if pointer.nonce != self.nonce and self.member not in pointer.members:
             raise NotOurs(
-                f"another writer has taken {self.remote.location} over, in epoch {pointer.epoch}; "
+                f"another writer has taken {self.client.location} over, in epoch {pointer.epoch}; "
                 "this one stops so as not to bury its work"
             )
 
     async def replace_lost(self, run: Run) -> bool:
         """Write a pointer where there is none that can be read. False if somebody else has written one meanwhile."""
         async with self._turn:
-            seen = await self.remote.stat(keys.POINTER)
+            seen = await self.client.stat(keys.POINTER)
             with suppress(PointerLost):
                 await self._read()
                 return False
             if seen:
                 kept = keys.left_by(run.pointer.epoch, "damaged-pointer.json")
-                await self.remote.copy(keys.POINTER, seen, kept, Expect.ANYTHING, {})
+                await self.client.copy(keys.POINTER, seen, kept, Expect.ANYTHING, {})
             self._version = seen.version if seen else None
             return await self._try(run)
 
     def _lost(self, cause: object) -> PointerLost:
-        return PointerLost(f"{cause}; `ckptsync repair {self.remote.location}` builds it again from the manifests")
+        return PointerLost(f"{cause}; `ckptsync repair {self.client.location}` builds it again from the manifests")
 
     async def _read(self) -> None:
         missed: Version | None = None
         has_manifests = False
         while True:
             try:
-                fetched = await self.remote.read(keys.POINTER, Pointer.size_limit)
-                pointer = fetched and Pointer.decode(fetched.data, self.remote.location.url(keys.POINTER))
+                fetched = await self.client.read(keys.POINTER, Pointer.size_limit)
+                pointer = fetched and Pointer.decode(fetched.data, self.client.location.url(keys.POINTER))
                 if fetched and pointer and all(await each(pointer.pages, self._load_page)):
                     return self._adopt(pointer, fetched.stat.version)
             except Damaged as error:
                 raise self._lost(error) from error
             if fetched:
-                # A page goes once a swap has replaced it, so a missing one is damage only if the pointer stands still.
+                # A page goes once it has been replaced, so a missing one is damage only if the pointer stands still.
                 if fetched.stat.version == missed:
-                    raise self._lost(f"a page of the history of {self.remote.location} is missing")
+                    raise self._lost(f"a page of the history of {self.client.location} is missing")
                 missed = fetched.stat.version
             elif self.found and self.nonce:
                 await self._put_back(self.found)
             elif self.found and self.member:
                 return None  # Node 0 puts it back.
             elif has_manifests:
-                raise self._lost(f"{self.remote.location} holds checkpoints, but its pointer was deleted")
+                raise self._lost(f"{self.client.location} holds checkpoints, but its pointer was deleted")
             # The pointer is read once more, since a first writer may have begun between the two requests.
             elif not (has_manifests := bool(await self.stored_ids())):
                 self.found, self._version = None, None
@@ -158,30 +158,30 @@ class Ledger:
     async def stored_ids(self) -> set[str]:
         """Those of the manifests."""
         with suppress(Denied):  # A reader that may not list could always wait for a run to begin.
-            listed = await self.remote.list(_MANIFESTS)
+            listed = await self.client.list(_MANIFESTS)
             return {item.key.removeprefix(_MANIFESTS).removesuffix(".json") for item in listed}
         return set()
 
     async def last_epoch(self) -> int:
         """By the heartbeats."""
-        names = (item.key.removeprefix(_HEARTBEATS) for item in await self.remote.list(_HEARTBEATS))
+        names = (item.key.removeprefix(_HEARTBEATS) for item in await self.client.list(_HEARTBEATS))
         return max((int(name) for name in names if name.isdecimal() and len(name) < 18), default=0)
 
     async def _put_back(self, run: Run) -> None:
         """A writer that stopped here would leave its trainer to train on with nothing stored."""
         if await self.last_epoch() > run.pointer.epoch:
-            raise NotOurs(f"another writer has taken {self.remote.location} over, and its pointer was deleted since")
+            raise NotOurs(f"another writer has taken {self.client.location} over, and its pointer was deleted since")
         self.times_put_back += 1
         ids = await self.stored_ids()
         lost = [entry for entry in run.entries if entry.id not in ids]
         log.error("the pointer was deleted from the destination; putting it back", checkpoints_lost=len(lost))
         pointer = await self._paged(run.losing(lost).but(pages=()))
         with suppress(Conflict):
-            data = pointer.but(seq=pointer.seq + 1, swap=self.remote.world.token()).encode()
-            await self.remote.write(keys.POINTER, data, Expect.ABSENT)
+            data = pointer.but(seq=pointer.seq + 1, swap=self.client.runtime.token()).encode()
+            await self.client.write(keys.POINTER, data, Expect.ABSENT)
 
     async def _load_page(self, ref: PageRef) -> bool:
-        if ref.id not in self._pages and (page := await self.remote.load(Page, keys.page(ref.id), ref.sha256)):
+        if ref.id not in self._pages and (page := await self.client.load(Page, keys.page(ref.id), ref.sha256)):
             self._pages[ref.id] = page.history
         return ref.id in self._pages
 
@@ -190,21 +190,21 @@ class Ledger:
         run = Run(pointer, (*(entry for page in self._pages.values() for entry in page), *pointer.history))
         if (run.entries or run.latest) and (run.latest is None or run.latest.id not in run.by_id):
             raise Damaged(
-                f"{self.remote.location.url(keys.POINTER)} does not have its newest checkpoint in its history"
+                f"{self.client.location.url(keys.POINTER)} does not have its newest checkpoint in its history"
             )
         self.found, self._version = run, version
 
     async def _try(self, changed: Run) -> bool:
-        """One compare-and-swap. If it lost, `found` is the winner's."""
+        """One conditional write. If it lost, `found` is the winner's."""
         before = self._version
         replaced = set(self._pages)
-        pointer = (await self._paged(changed)).but(seq=changed.pointer.seq + 1, swap=self.remote.world.token())
-        data = pointer.encode_within_limit(f"the pointer of {self.remote.location}")
+        pointer = (await self._paged(changed)).but(seq=changed.pointer.seq + 1, swap=self.client.runtime.token())
+        data = pointer.encode_within_limit(f"the pointer of {self.client.location}")
         for tries in range(_UNEXPLAINED_CONFLICTS):
             try:
                 # The retry layer resends this very body until the store answers. Giving up sooner, and tidying up,
-                # would be wrong: a swap that timed out can still land.
-                version = await self.remote.write(keys.POINTER, data, before or Expect.ABSENT)
+                # would be wrong: an update that timed out can still land.
+                version = await self.client.write(keys.POINTER, data, before or Expect.ABSENT)
                 self._adopt(pointer, version)
             except (Conflict, NotFound):  # S3 answers the second if the pointer has been deleted.
                 unsent = {ref.id: self._pages[ref.id] for ref in pointer.pages}
@@ -217,10 +217,10 @@ class Ledger:
                 return False
             await each(sorted(replaced - set(self._pages)), self._drop_page)
             return True
-        raise StoreError(f"{self.remote.location} refuses a correct swap of its pointer; run `ckptsync doctor` on it")
+        raise StoreError(f"{self.client.location} refuses a correct update of its pointer; run `ckptsync doctor` on it")
 
     async def _drop_page(self, page_id: str) -> None:
-        await self.remote.tidy(keys.page(page_id))
+        await self.client.tidy(keys.page(page_id))
 
     async def _paged(self, run: Run) -> Pointer:
         unpaged = dict(run.by_id)
@@ -243,8 +243,8 @@ class Ledger:
             halves = entries[: len(entries) // 2], entries[len(entries) // 2 :]
             return [ref for half in halves for ref in await self._write_pages(half, its_format)]
         data = Page(format=its_format, history=entries).encode_within_limit("a page of the history")
-        ref = PageRef(id=self.remote.world.token(), sha256=hashlib.sha256(data).hexdigest())
-        await self.remote.write(keys.page(ref.id), data, Expect.ANYTHING)
+        ref = PageRef(id=self.client.runtime.token(), sha256=hashlib.sha256(data).hexdigest())
+        await self.client.write(keys.page(ref.id), data, Expect.ANYTHING)
         self._pages[ref.id] = entries
         return [ref]
 

@@ -6,24 +6,24 @@ from typing import Final
 
 from ckptsync.base.log import log
 from ckptsync.format.run import Run
-from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.pointer_store import History
 from ckptsync.stores.base import StoreError, Transient
 
 _FIRST_PAUSE: Final = 0.05
 
 
-async def readings(ledger: Ledger, interval: float, timeout: float | None) -> AsyncIterator[Run | None]:
+async def readings(history: History, interval: float, timeout: float | None) -> AsyncIterator[Run | None]:
     """Ends after `timeout`, and only on a reading that worked: an outage must not pass for "nothing came"."""
-    world = ledger.remote.world
-    deadline = float("inf") if timeout is None else world.now() + timeout
-    pause, has_read = _FIRST_PAUSE, ledger.found is not None
+    runtime = history.client.runtime
+    deadline = float("inf") if timeout is None else runtime.now() + timeout
+    pause, has_read = _FIRST_PAUSE, history.found is not None
     while True:
-        is_last = world.now() >= deadline
+        is_last = runtime.now() >= deadline
         try:
-            run = await ledger.refresh()
+            run = await history.refresh()
         except StoreError as error:
             # A store that has never answered is more likely a wrong address than an outage.
-            if not has_read or not isinstance(error.__cause__, Transient) or world.now() >= deadline:
+            if not has_read or not isinstance(error.__cause__, Transient) or runtime.now() >= deadline:
                 raise
             log.warning("the store cannot be read; still waiting", cause=str(error.__cause__))
         else:
@@ -31,5 +31,5 @@ async def readings(ledger: Ledger, interval: float, timeout: float | None) -> As
             yield run
             if is_last:
                 return
-        await asyncio.sleep(max(0.0, min(pause, interval, deadline - world.now())))
+        await asyncio.sleep(max(0.0, min(pause, interval, deadline - runtime.now())))
         pause = min(2 * pause, interval)

@@ -7,16 +7,16 @@ from ckptsync.base.log import log
 from ckptsync.errors import Damaged
 from ckptsync.format import keys
 from ckptsync.format.pointer import Entry, PointerRef, StoredTrainerPointer
-from ckptsync.history.pointer_store import Ledger
-from ckptsync.transfer.client import Remote
+from ckptsync.history.pointer_store import History
+from ckptsync.transfer.client import StoreClient
 
 _STATES_TRIED: Final = 100
 
 
 class TrainerPointers:
-    def __init__(self, remote: Remote) -> None:
-        self._remote = remote
-        self._ledger = Ledger(remote)
+    def __init__(self, client: StoreClient) -> None:
+        self._client = client
+        self._history = History(client)
         """Its own, so that asking whether a save was pruned does not move the run under the caller."""
         self._loaded: dict[str, StoredTrainerPointer | None] = {}
 
@@ -41,11 +41,11 @@ class TrainerPointers:
     async def _load(self, entry: Entry, ref: PointerRef) -> StoredTrainerPointer | None:
         key = keys.trainer_pointer(entry.id, ref.sha256)
         try:
-            pointer = await self._remote.load(StoredTrainerPointer, key, ref.sha256)
+            pointer = await self._client.load(StoredTrainerPointer, key, ref.sha256)
             if pointer is None or pointer.path != ref.path:
-                raise Damaged(f"{self._remote.location.url(key)} is missing")
+                raise Damaged(f"{self._client.location.url(key)} is missing")
         except Damaged as error:
-            if await self._ledger.still_lists(entry):
+            if await self._history.still_lists(entry):
                 log.error("a stored trainer pointer is damaged; an older state serves", path=ref.path, cause=str(error))
             return None
         return pointer

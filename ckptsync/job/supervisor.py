@@ -21,12 +21,12 @@ from ckptsync.history.repository import Repository
 from ckptsync.job.command import Command
 from ckptsync.job.schedulers import requeue
 from ckptsync.job.stall import until_stalled
-from ckptsync.job.watcher import Sidecar
-from ckptsync.nodes.joining import is_knocked, knock
+from ckptsync.job.watcher import Watcher
+from ckptsync.nodes.joining import is_restart_requested, request_restart
 from ckptsync.resume.takeover import ResumePoint
 from ckptsync.settings import Settings
 from ckptsync.settings.loading import handed_on
-from ckptsync.sync.writer import Life
+from ckptsync.sync.writer import Writer
 from ckptsync.workspace.workspace import Workspace
 
 STALLED: Final = 124
@@ -56,7 +56,7 @@ class _Outcome:
     verdict: Verdict
     is_fenced: bool
     joined: Run
-    """As the command started. By now the ledger may have read a successor's epoch."""
+    """As the command started. By now the history may have read a successor's epoch."""
 
 
 class Supervisor:
@@ -84,7 +84,7 @@ class Supervisor:
         outcome: _Outcome | None = None
         for restarts in itertools.count():
             point = await race(
-                Life(self._repo, self._workspace, self._settings).resume(Ask()),
+                Writer(self._repo, self._workspace, self._settings).resume(Ask()),
                 self._signalled.until(lambda: self._received),
             )
             if self._received:
@@ -107,11 +107,11 @@ class Supervisor:
     async def _attempt(self, point: ResumePoint | None, restarts: int) -> _Outcome:
         env, grace = self._environment(point, restarts), self._settings.grace
         self._command = command = Command(self._job.argv, env, self._job.open_files)
-        joined, sidecar, succeeded = self._repo.ledger.run, Sidecar(self._repo, self._workspace, self._settings), False
+        joined, watcher, succeeded = self._repo.history.run, Watcher(self._repo, self._workspace, self._settings), False
         log.info("started the command")
         try:
             with closing(command):
-                instead = await self._attend(command, sidecar)
+                instead = await self._attend(command, watcher)
                 code = await command.exited()
                 succeeded = code == 0 and instead is None and not self._received
                 (log.info if code == 0 else log.warning)("the command exited", code=code)
@@ -119,11 +119,11 @@ class Supervisor:
         finally:
             self._command = None
             # Only now does the drain's clock start: the time that the trainer took to save is not ours.
-            verdict = await sidecar.drain(trainer_succeeded=succeeded)
+            verdict = await watcher.drain(trainer_succeeded=succeeded)
             self._report(verdict)
         # Whatever the command's own code, 4 tells a restart policy that this node is not where the trouble is.
-        if sidecar.is_fenced or sidecar.group_ended.is_set():
-            return _Outcome(NotOurs.exit_code, False, verdict, sidecar.is_fenced, joined)
+        if watcher.is_fenced or watcher.group_ended.is_set():
+            return _Outcome(NotOurs.exit_code, False, verdict, watcher.is_fenced, joined)
         return _Outcome(instead or code, succeeded, verdict, False, joined)
 
     def _environment(self, point: ResumePoint | None, restarts: int) -> dict[str, str]:
@@ -134,17 +134,17 @@ class Supervisor:
             "CKPTSYNC_NODES": self._workspace.group.nodes,
             "CKPTSYNC_NODE_RANK": self._workspace.group.rank,
             # So that `flush` and the Python API find this watcher and its destination without being told.
-            "CKPTSYNC_DEST": self._repo.remote.location,
+            "CKPTSYNC_DEST": self._repo.client.location,
         }
         return {name: str(value) for name, value in {**handed_on(self._settings), **ours}.items() if value is not None}
 
-    async def _attend(self, command: Command, sidecar: Sidecar) -> int | None:
+    async def _attend(self, command: Command, watcher: Watcher) -> int | None:
         """Until the command exits. If we had to stop it: the exit code that stands in for its own, or 0 for none."""
 
         async def exited() -> None:
             await command.exited()
 
-        reasons: list[Awaitable[int | None]] = [exited(), self._until_group_ends(sidecar)]
+        reasons: list[Awaitable[int | None]] = [exited(), self._until_group_ends(watcher)]
         if self._job.requeue:
             reasons.append(self._until_time_to_requeue())
         # The other nodes of a healthy group may write nothing at all.
@@ -155,24 +155,24 @@ class Supervisor:
             await command.stop(self._settings.grace)
         return instead
 
-    async def _until_group_ends(self, sidecar: Sidecar) -> int:
-        await sidecar.group_ended.wait()
+    async def _until_group_ends(self, watcher: Watcher) -> int:
+        await watcher.group_ended.wait()
         log.warning("stopping the command, since another node of its group has failed or been replaced")
         return NotOurs.exit_code
 
     async def _until_stalled(self, timeout: float) -> int:
-        await until_stalled(self._repo.remote, self._workspace.root, timeout)
+        await until_stalled(self._repo.client, self._workspace.root, timeout)
         log.error("stopping the command, which has stalled", wrote_nothing_for=timeout)
         return STALLED
 
     async def _until_time_to_requeue(self) -> int:
         """For a trainer that saves on the warning and trains on, or that takes no notice of it."""
         await self._signalled.until(lambda: self._is_warned)
-        ledger, since_ns = self._repo.ledger, (self._repo.world.now() - _HEAD_START) * 1e9
-        before = ledger.run.latest
+        history, since_ns = self._repo.history, (self._repo.runtime.now() - _HEAD_START) * 1e9
+        before = history.run.latest
 
         async def saved() -> None:
-            while not ((latest := ledger.run.latest) and latest != before and latest.finished_ns > since_ns):
+            while not ((latest := history.run.latest) and latest != before and latest.finished_ns > since_ns):
                 await asyncio.sleep(_TICK)
             await asyncio.sleep(self._workspace.settle)  # It may be on its way out, and must not get a second signal.
 
@@ -189,7 +189,7 @@ class Supervisor:
             return code
         if outcome.succeeded:
             if is_node_0 and outcome.verdict.safe:
-                marking = self._repo.ledger.swap(Run.ended)
+                marking = self._repo.history.update(Run.ended)
                 await _briefly(marking, "the run is not marked as ended; `ckptsync finish` does that")
         elif not self._received:
             await self._end_the_group(outcome.joined)
@@ -204,10 +204,10 @@ class Supervisor:
         """Or the other nodes' trainers would wait for ours until the time limit."""
 
         async def node_0_stops() -> None:
-            while not await is_knocked(self._repo.ledger, self._workspace.group) and (
-                run := await self._repo.ledger.refresh()
+            while not await is_restart_requested(self._repo.history, self._workspace.group) and (
+                run := await self._repo.history.refresh()
             ):
-                if (beat := await last_of(self._repo.remote, run.pointer)) and beat.verdict:
+                if (beat := await last_of(self._repo.client, run.pointer)) and beat.verdict:
                     return
                 await asyncio.sleep(self._workspace.group.pace(self._settings.heartbeat, 40))
 
@@ -216,13 +216,13 @@ class Supervisor:
             with suppress(CkptsyncError):
                 await wait_at_most(self._settings.grace, race(node_0_stops(), self._signalled.wait()))
         if not self._received:
-            await _briefly(knock(self._repo.remote, joined), "the other nodes were not told to stop")
+            await _briefly(request_restart(self._repo.client, joined), "the other nodes were not told to stop")
 
     async def _requeue(self, argv: list[str], verdict: Verdict) -> bool:
         try:
             self._require_worth_requeuing(verdict)
             log.info("requeuing the job", command=" ".join(argv))
-            await self._repo.world.offload(lambda: requeue(argv))
+            await self._repo.runtime.offload(lambda: requeue(argv))
         except CkptsyncError as error:
             log.error("the job is NOT requeued", cause=str(error))
             return False
@@ -231,7 +231,7 @@ class Supervisor:
         return True
 
     def _require_worth_requeuing(self, verdict: Verdict) -> None:
-        run = self._repo.ledger.run
+        run = self._repo.history.run
         if not verdict.safe:
             raise CkptsyncError("its last save is not safe; send the warning earlier, and raise --drain-timeout")
         if run.pointer.epoch - (run.latest.order[0] if run.latest else 0) >= _FRUITLESS_STARTS:

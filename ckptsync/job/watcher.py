@@ -11,14 +11,14 @@ from ckptsync.errors import CkptsyncError, GroupEnded, NotOurs
 from ckptsync.format.verdict import Verdict
 from ckptsync.history.repository import Repository
 from ckptsync.settings import Settings
-from ckptsync.sync.writer import Life
+from ckptsync.sync.writer import Writer
 from ckptsync.workspace.workspace import Workspace
 
 _FIRST_PAUSE: Final = 2.0
 _LONGEST_PAUSE: Final = 60.0
 
 
-class Sidecar:
+class Watcher:
     def __init__(self, repo: Repository, workspace: Workspace, settings: Settings) -> None:
         """Starts watching."""
         self.is_fenced = False
@@ -26,7 +26,7 @@ class Sidecar:
         self._repo = repo
         self._workspace = workspace
         self._settings = settings
-        self._life = Life(repo, workspace, settings)
+        self._writer = Writer(repo, workspace, settings)
         self._stopping = asyncio.Event()
         self._trainer_succeeded = False
         self._watching = asyncio.ensure_future(self._keep_watching())
@@ -34,14 +34,14 @@ class Sidecar:
     async def drain(self, *, trainer_succeeded: bool) -> Verdict:
         self._trainer_succeeded = trainer_succeeded
         self._stopping.set()
-        self._life.stop(trainer_succeeded=trainer_succeeded)
+        self._writer.stop(trainer_succeeded=trainer_succeeded)
         return await self._watching
 
     async def _keep_watching(self) -> Verdict:
         pause = _FIRST_PAUSE
         while True:
             try:
-                return await watcher.watch(self._life)
+                return await watcher.watch(self._writer)
             except GroupEnded as error:
                 self.group_ended.set()
                 await self._rest(None, str(error))
@@ -59,13 +59,13 @@ class Sidecar:
                 log.error("syncing has failed; the command runs on, and it is tried again", cause=cause, pause=pause)
                 await self._rest(pause, cause)
             pause = min(2 * pause, _LONGEST_PAUSE)
-            self._life = Life(self._repo, self._workspace, self._settings)
+            self._writer = Writer(self._repo, self._workspace, self._settings)
             if self._stopping.is_set():
-                self._life.stop(trainer_succeeded=self._trainer_succeeded)
+                self._writer.stop(trainer_succeeded=self._trainer_succeeded)
 
     async def _rest(self, seconds: float | None, cause: str) -> None:
         progress = self._repo.progress
         progress.ready = False
-        progress.unsafe_since = progress.unsafe_since or self._repo.world.now()
+        progress.unsafe_since = progress.unsafe_since or self._repo.runtime.now()
         refusing = flush_requests.keep_refusing(self._workspace.state.lock_dir, cause)
         await race(wait_at_most(seconds, self._stopping.wait()), refusing)

@@ -12,14 +12,14 @@ from ckptsync.format import keys, messages
 from ckptsync.format.documents import TooLarge
 from ckptsync.format.messages import Call, Cannot, Offer, Offers, Part, answer_key
 from ckptsync.format.pointer import StoredTrainerPointer
-from ckptsync.history.pending_work import Note
+from ckptsync.history.pending_work import PendingWork
 from ckptsync.history.repository import Repository
 from ckptsync.nodes import window
 from ckptsync.nodes.role import NodeRole
 from ckptsync.settings import NodeSettings
 from ckptsync.stores.base import Expect
 from ckptsync.transfer.jobs import SourceChanged
-from ckptsync.upload.admission import Intake
+from ckptsync.upload.admission import Admission
 from ckptsync.upload.attempt import Attempt, Attempts, StartOver
 from ckptsync.upload.backlog import Waiting
 from ckptsync.upload.reuse import Bases
@@ -37,24 +37,24 @@ class Follower(NodeRole):
         workspace: Workspace,
         settings: NodeSettings,
         bases: Bases,
-        intake: Intake,
+        admission: Admission,
         unfinished: Unfinished,
         changed: Pulse,
     ) -> None:
         self._repo = repo
         self._workspace = workspace
         self._settings = settings
-        self._remote = repo.remote
-        self._world = repo.world
+        self._client = repo.client
+        self._runtime = repo.runtime
         self._bases = bases
-        self._intake = intake
+        self._admission = admission
         self._unfinished = unfinished
         self._changed = changed
         self._attempts = Attempts(workspace.state)
         self._offers: Offers | None = None
-        self._heard_at = repo.world.now()
+        self._heard_at = repo.runtime.now()
         self._has_closed = False
-        self._note: Note | None = None
+        self._pending: PendingWork | None = None
         self._answered: dict[str, Waiting] = {}
         """By the id of the call."""
         self._newest_listed: dict[str, Waiting] = {}
@@ -72,7 +72,7 @@ class Follower(NodeRole):
         settings = self._settings
         return (
             not is_node_0_draining
-            and self._world.now() - self._draining_since > self._workspace.settle + settings.heartbeat
+            and self._runtime.now() - self._draining_since > self._workspace.settle + settings.heartbeat
         )
 
     async def take_stock(self, on_disk: Collection[str]) -> None:
@@ -80,7 +80,7 @@ class Follower(NodeRole):
             self._attempts.forget(signature)
 
     def expect_no_more(self) -> None:
-        self._draining_since = self._world.now()
+        self._draining_since = self._runtime.now()
 
     async def keep_committing(self) -> None:
         if self._workspace.group.all_write:
@@ -89,22 +89,22 @@ class Follower(NodeRole):
             await self._keep_passing_over()
 
     async def _keep_passing_over(self) -> NoReturn:
-        await self._changed.until(lambda: self._intake.backlog)
+        await self._changed.until(lambda: self._admission.backlog)
         log.warning("this node saves checkpoints too, and with --writers 0 only node 0's are stored")
         while True:
-            for waiting in self._intake.backlog:
-                self._intake.done(waiting)
-            await self._changed.until(lambda: self._intake.backlog)
+            for waiting in self._admission.backlog:
+                self._admission.done(waiting)
+            await self._changed.until(lambda: self._admission.backlog)
 
     async def _keep_listening(self) -> NoReturn:
         while True:
-            offers = await self._remote.load_message(Offers, keys.offers(self._repo.ledger.run.pointer.epoch))
+            offers = await self._client.load_message(Offers, keys.offers(self._repo.history.run.pointer.epoch))
             if offers and offers != self._offers:
-                if offers.seq > self._repo.ledger.run.pointer.seq:
-                    await self._repo.ledger.refresh()
+                if offers.seq > self._repo.history.run.pointer.seq:
+                    await self._repo.history.refresh()
                 # What an earlier process of node 0 said as it left is no news of the one that may be starting.
                 self._has_closed = offers.state == "closed" and self._offers is not None
-                self._offers, self._heard_at = offers, self._world.now()
+                self._offers, self._heard_at = offers, self._runtime.now()
             self._pass_offers_on()
             await self._settle_accounts()
             self._changed.fire()
@@ -117,35 +117,35 @@ class Follower(NodeRole):
         """A marker vouches for one save. Once that is found, what comes next under its name is on its own."""
 
         def is_found(offer: Offer) -> bool:
-            return any(window.matches(each.save, offer) for each in self._intake.backlog)
+            return any(window.matches(each.save, offer) for each in self._admission.backlog)
 
         offers = reversed(self._offers.waiting) if self._offers else ()
-        self._intake.offered({offer.path: offer.vouches and not is_found(offer) for offer in offers})
+        self._admission.offered({offer.path: offer.vouches and not is_found(offer) for offer in offers})
 
     def _is_eager(self) -> bool:
-        has_saves = any(not waiting.trouble for waiting in self._intake.backlog) or self._intake.is_expecting_any
+        has_saves = any(not waiting.trouble for waiting in self._admission.backlog) or self._admission.is_expecting_any
         return has_saves or self._draining_since is not None
 
     def _node_0_trouble(self) -> str | None:
         if self._has_closed:
             return "node 0 stopped without committing it"
         timeout = self._settings.node_timeout
-        return f"node 0 has been silent for {timeout:g} s" if self._world.now() - self._heard_at > timeout else None
+        return f"node 0 has been silent for {timeout:g} s" if self._runtime.now() - self._heard_at > timeout else None
 
     async def _settle_accounts(self) -> None:
-        run, backlog, offers = self._repo.ledger.run, self._intake.backlog, self._offers
+        run, backlog, offers = self._repo.history.run, self._admission.backlog, self._offers
         for save_id, waiting in list(self._answered.items()):
             if run.has_listed(save_id):
                 is_latest = run.latest is not None and run.latest.id == save_id
                 log.info("committed", checkpoint=waiting.save.path, step=waiting.save.step, latest=is_latest)
                 self._repo.progress.commits += 1
-                self._repo.progress.observe_commit(self._world.now() - waiting.seen_at)
+                self._repo.progress.observe_commit(self._runtime.now() - waiting.seen_at)
                 self._attempts.forget(waiting.signature)
                 newest = self._newest_listed.get(waiting.save.series, waiting)
                 self._newest_listed[waiting.save.series] = max(newest, waiting, key=lambda each: each.rank)
                 del self._answered[save_id]
                 if backlog.holds(waiting):
-                    self._intake.done(waiting)
+                    self._admission.done(waiting)
                 await self._unfinished.clear(waiting.save.path)
             elif not backlog.holds(waiting) and not (offers and offers.call and offers.call.id == save_id):
                 del self._answered[save_id]
@@ -153,17 +153,17 @@ class Follower(NodeRole):
         self._repo.progress.missing_nodes = (0,) if trouble else ()
         for waiting in backlog:
             if self._is_passed_over(waiting):
-                self._intake.give_up(waiting, "missing_node")
+                self._admission.give_up(waiting, "missing_node")
             elif trouble and not waiting.trouble:
-                self._intake.troubled(waiting, Exception(trouble))
-        while self._intake.dropped:
-            self._attempts.forget(self._intake.dropped.pop().signature)
-        self._intake.late_pointers.clear()
+                self._admission.troubled(waiting, Exception(trouble))
+        while self._admission.dropped:
+            self._attempts.forget(self._admission.dropped.pop().signature)
+        self._admission.late_pointers.clear()
 
     def _is_passed_over(self, waiting: Waiting) -> bool:
         """Node 0 has committed a later save, and does not offer this one: all nodes skip the same."""
-        offers, head = self._offers, self._repo.ledger.run.heads.get(waiting.save.series)
-        if offers is None or not offers.lists_all or head is None or waiting is self._intake.backlog.in_flight:
+        offers, head = self._offers, self._repo.history.run.newest_by_series.get(waiting.save.series)
+        if offers is None or not offers.lists_all or head is None or waiting is self._admission.backlog.in_flight:
             return False
         newest = self._newest_listed.get(waiting.save.series)
         is_older = waiting.rank < newest.rank if newest else waiting.save.finished_ns < head.finished_ns
@@ -179,7 +179,7 @@ class Follower(NodeRole):
     def _open_call(self) -> Call | None:
         """The offers may lag behind the pointer, and a committed save must not be answered with a later one's files."""
         call = self._offers.call if self._offers else None
-        return None if call is None or self._repo.ledger.run.has_listed(call.id) else call
+        return None if call is None or self._repo.history.run.has_listed(call.id) else call
 
     async def _answer_while_open(self, call: Call) -> None:
         def is_over() -> bool:
@@ -193,17 +193,17 @@ class Follower(NodeRole):
             await asyncio.Future()
 
         await race(answer(), self._changed.until(is_over))
-        note, self._note = self._note, None
-        if note and not self._repo.ledger.run.has_listed(call.id):
+        pending, self._pending = self._pending, None
+        if pending and not self._repo.history.run.has_listed(call.id):
             # Node 0 may have cleared this attempt away while we were still sending, and must learn of the rest.
-            # Under the first note's name, this one could be deleted in its place.
-            await self._world.outwait_cancelled()
-            await self._write(call, "last.note", note.encode())
+            # Under the first record's name, this one could be deleted in its place.
+            await self._runtime.outwait_cancelled()
+            await self._write(call, "last.note", pending.encode())
 
     async def _answer(self, call: Call) -> None:
-        self._intake.reconsider(lambda save: window.has_its_name(save, call.offer))
-        # The trainer may have restarted and be writing this name again, so only a look from after the call counts.
-        await self._intake.fresh_look()
+        self._admission.reconsider(lambda save: window.has_its_name(save, call.offer))
+        # The trainer may have restarted and be writing this name again, so only a scan from after the call counts.
+        await self._admission.fresh_scan()
         has_said_none = False
         while True:
             if waiting := self._match(call):
@@ -222,28 +222,30 @@ class Follower(NodeRole):
         raise StartOver
 
     def _namesakes(self, call: Call) -> list[Waiting]:
-        return [each for each in self._intake.backlog if window.has_its_name(each.save, call.offer)]
+        return [each for each in self._admission.backlog if window.has_its_name(each.save, call.offer)]
 
     def _match(self, call: Call) -> Waiting | None:
         offer = call.offer
         matching = [each for each in self._namesakes(call) if window.matches(each.save, offer)]
         # A pinned save that was replaced before the call came may be any number of saves behind node 0's.
         current = [
-            each for each in matching if (each.is_on_disk if offer.is_reused else not self._intake.is_overwritten(each))
+            each
+            for each in matching
+            if (each.is_on_disk if offer.is_reused else not self._admission.is_overwritten(each))
         ]
         return max(current, key=lambda each: each.rank, default=None)
 
     def _has_no_files(self, call: Call) -> bool:
         """Only where node 0 takes that for an answer, and this node had none last time either."""
         offer = call.offer
-        begun = (save for save in self._intake.unfinished.values() if not self._is_empty(save))
+        begun = (save for save in self._admission.unfinished.values() if not self._is_empty(save))
         is_writing = any(window.has_its_name(save, offer) for save in begun)
-        had_files = offer.series in self._newest_listed or self._workspace.catalog.has_files_in(offer.series)
+        had_files = offer.series in self._newest_listed or self._workspace.index.has_files_in(offer.series)
         return offer.may_be_without and not is_writing and not had_files and not self._namesakes(call)
 
     def _is_empty(self, save: Save) -> bool:
         """Every rank makes the directory of a model that only one of them saves."""
-        scan = self._intake.scan
+        scan = self._admission.scan
         assert scan is not None
         has_temporaries = any(path.startswith(f"{save.path}/") for path in scan.excluded)
         return not has_temporaries and all(scan.nodes[path].kind == "dir" for path in save.files)
@@ -256,39 +258,39 @@ class Follower(NodeRole):
             raise StartOver
         if call.offer.is_reused and not bound:
             # Node 0 pairs its files with our first choice, which we may have made before a restart.
-            has_chosen = await self._remote.stat(answer_key(call.id, self._workspace.group.rank, "note"))
+            has_chosen = await self._client.stat(answer_key(call.id, self._workspace.group.rank, "note"))
             if has_chosen or self._match(call) is not waiting or waiting.is_pinning or not waiting.is_confirmed:
                 raise StartOver
-        progress, backlog = self._repo.progress, self._intake.backlog
+        progress, backlog = self._repo.progress, self._admission.backlog
         backlog.start(waiting)
         progress.transfer = Transfer("uploading", waiting.save.path, waiting.size)
         try:
             attempt = Attempt(self._repo, self._workspace.group, self._attempts, self._bases, waiting, call)
-            self._answered[call.id], self._note = waiting, attempt.note
+            self._answered[call.id], self._pending = waiting, attempt.pending
             await race(self._upload(call, waiting, attempt), self._keep_busy(call))
         except SourceChanged:
-            self._intake.spoiled(waiting)
+            self._admission.spoiled(waiting)
             raise StartOver from None
         except (OSError, TooLarge) as error:
-            self._intake.troubled(waiting, error)
+            self._admission.troubled(waiting, error)
             await asyncio.Future()
         finally:
             backlog.in_flight = progress.transfer = None
             self._changed.fire()
 
     async def _upload(self, call: Call, waiting: Waiting, attempt: Attempt) -> None:
-        members = await attempt.upload(self._intake.sources(waiting))
+        members = await attempt.upload(self._admission.sources(waiting))
         save = waiting.save
         pointers = tuple(StoredTrainerPointer.of(pointer) for pointer in waiting.pointers.values())
         part = Part(path=save.path, series=save.series, markers=save.markers, files=tuple(members), pointers=pointers)
-        self._workspace.catalog.expect(call.id, save, waiting.nodes, members)
+        self._workspace.index.expect(call.id, save, waiting.nodes, members)
         await self._write(call, "part", part.encode())
 
     async def _keep_busy(self, call: Call) -> NoReturn:
         """Tells a slow node from a dead one."""
         while True:
-            await self._write(call, "busy", self._world.token().encode())
+            await self._write(call, "busy", self._runtime.token().encode())
             await asyncio.sleep(self._workspace.group.pace(self._settings.heartbeat, 200))
 
     async def _write(self, call: Call, kind: messages.AnswerKind, data: bytes) -> None:
-        await self._remote.write(answer_key(call.id, self._workspace.group.rank, kind), data, Expect.ANYTHING)
+        await self._client.write(answer_key(call.id, self._workspace.group.rank, kind), data, Expect.ANYTHING)

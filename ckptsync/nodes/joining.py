@@ -16,11 +16,11 @@ from ckptsync.format import keys
 from ckptsync.format.messages import Announcement, Offers
 from ckptsync.format.run import Run
 from ckptsync.history.heartbeat import last_of
-from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.pointer_store import History
 from ckptsync.history.repository import Repository
 from ckptsync.settings import NodeSettings
 from ckptsync.stores.base import Expect
-from ckptsync.transfer.client import Remote
+from ckptsync.transfer.client import StoreClient
 from ckptsync.workspace.group import Group, named
 from ckptsync.workspace.workspace import Workspace
 
@@ -52,7 +52,7 @@ class Roll:
         self._repo = repo
         self._workspace = workspace
         self._settings = settings
-        self._world = repo.world
+        self._runtime = repo.runtime
         self._is_resuming = is_resuming
         self._interval = _interval(workspace.group, settings)
         self._heard: dict[int, _Heard] = {}
@@ -76,14 +76,14 @@ class Roll:
         place = _presence_place(self._workspace, is_resuming=self._is_resuming)
 
         def sharing() -> tuple[int, ...]:
-            return tuple(rank for rank in ranks if self._world.disk.node(f"{place}/{members[rank - 1]}"))
+            return tuple(rank for rank in ranks if self._runtime.disk.node(f"{place}/{members[rank - 1]}"))
 
-        self._workspace.regroup(await self._world.offload(sharing) if members and place else ())
+        self._workspace.regroup(await self._runtime.offload(sharing) if members and place else ())
         return members
 
     async def hear_restored(self) -> None:
         """Raises `Damaged` if a node cannot get the base, so that all fall back together."""
-        pointer = self._repo.ledger.run.pointer
+        pointer = self._repo.history.run.pointer
         missing, began = list(range(1, len(pointer.members))), steady_now()
         while missing:
             await each(missing, self._listen, WIDTH)
@@ -102,9 +102,9 @@ class Roll:
 
     async def let_start(self) -> None:
         if self._workspace.group.nodes > 1:
-            offers = Offers(beat=self._world.token()).encode()
-            key = keys.offers(self._repo.ledger.run.pointer.epoch)
-            await self._repo.remote.write(key, offers, Expect.ANYTHING)
+            offers = Offers(beat=self._runtime.token()).encode()
+            key = keys.offers(self._repo.history.run.pointer.epoch)
+            await self._repo.client.write(key, offers, Expect.ANYTHING)
 
     def _is_alive(self, rank: int) -> bool:
         """Never by one reading: a dead pod's announcement stays in the bucket."""
@@ -118,7 +118,7 @@ class Roll:
         return steady_now() - heard.changed_at < _BEATS_UNTIL_STALE * self._interval
 
     async def _listen(self, rank: int) -> None:
-        said = await self._repo.remote.load_message(Announcement, keys.announcement(rank))
+        said = await self._repo.client.load_message(Announcement, keys.announcement(rank))
         # A replaced job's watcher may still be asking to be taken in, under the same key.
         if said is None or said.is_resuming != self._is_resuming:
             return
@@ -136,10 +136,10 @@ class Applicant:
         self._repo = repo
         self._workspace = workspace
         self._settings = settings
-        self._world = repo.world
+        self._runtime = repo.runtime
         self._news = asyncio.Event()
         self._interval = _interval(workspace.group, settings)
-        self.member = repo.world.token()
+        self.member = repo.runtime.token()
         group = workspace.group
         self._said = Announcement(
             member=self.member, nodes=group.nodes, all_write=group.all_write, is_resuming=is_resuming
@@ -151,7 +151,7 @@ class Applicant:
                 self._news.clear()
                 self._said = self._said.but(beat=self._said.beat + 1)
                 key = keys.announcement(self._workspace.group.rank)
-                await self._repo.remote.write(key, self._said.encode(), Expect.ANYTHING)
+                await self._repo.client.write(key, self._said.encode(), Expect.ANYTHING)
                 await wait_at_most(self._interval, self._news.wait())
 
     def report(self, epoch: int, *, restored: bool) -> None:
@@ -162,10 +162,10 @@ class Applicant:
         """The run, once an epoch lists this node."""
         began = steady_now()
         log.info("waiting for node 0 to take this node in")
-        knocked = None
-        while (run := await self._repo.ledger.refresh()) is None or self.member not in run.pointer.members:
-            if run and self._said.is_resuming and knocked != run.pointer.epoch:
-                knocked = await knock(self._repo.remote, run)
+        asked_in_epoch = None
+        while (run := await self._repo.history.refresh()) is None or self.member not in run.pointer.members:
+            if run and self._said.is_resuming and asked_in_epoch != run.pointer.epoch:
+                asked_in_epoch = await request_restart(self._repo.client, run)
             if steady_now() - began > self._settings.join_timeout:
                 missing = await self._absent() or [0]
                 raise _did_not_join(missing, self._settings.join_timeout)
@@ -177,10 +177,10 @@ class Applicant:
     async def may_start(self, epoch: int) -> bool:
         """True once every node has the epoch's base; False if node 0 has opened another epoch in its place."""
         last, heard_at = None, steady_now()
-        while (run := await self._repo.ledger.refresh()) is not None and run.pointer.epoch == epoch:
-            if await self._repo.remote.stat(keys.offers(epoch)):
+        while (run := await self._repo.history.refresh()) is not None and run.pointer.epoch == epoch:
+            if await self._repo.client.stat(keys.offers(epoch)):
                 return True
-            if (beat := await last_of(self._repo.remote, run.pointer)) != last:
+            if (beat := await last_of(self._repo.client, run.pointer)) != last:
                 last, heard_at = beat, steady_now()
             if beat and beat.verdict and not beat.verdict.safe:
                 raise CkptsyncError(f"node 0 could not resume: {' '.join(beat.verdict.lines)}")
@@ -197,15 +197,15 @@ class Applicant:
             return []
 
         async def is_silent(rank: int) -> bool:
-            before = await self._repo.remote.stat(keys.announcement(rank))
+            before = await self._repo.client.stat(keys.announcement(rank))
             await asyncio.sleep(3 * self._interval)
-            return before == await self._repo.remote.stat(keys.announcement(rank))
+            return before == await self._repo.client.stat(keys.announcement(rank))
 
         return [rank for rank, silent in zip(ranks, await each(ranks, is_silent, WIDTH), strict=True) if silent]
 
     @contextmanager
     def _present(self) -> Iterator[None]:
-        disk, place = self._world.disk, _presence_place(self._workspace, is_resuming=self._said.is_resuming)
+        disk, place = self._runtime.disk, _presence_place(self._workspace, is_resuming=self._said.is_resuming)
         if place:
             try:
                 disk.append(f"{place}/{self.member}", b"")
@@ -228,29 +228,29 @@ def _presence_place(workspace: Workspace, *, is_resuming: bool) -> str | None:
     # `watch` may not write into the run directory, and state that is kept elsewhere may be shared though that is not.
     state = posixpath.dirname(workspace.state.root) if workspace.group.rank else workspace.state.root
     is_beside = posixpath.dirname(state) == posixpath.dirname(workspace.root)
-    return f"{state}/presence" if is_beside and workspace.world.disk.same_mount(state, workspace.root) else None
+    return f"{state}/presence" if is_beside and workspace.runtime.disk.same_mount(state, workspace.root) else None
 
 
-async def knock(remote: Remote, run: Run) -> int:
+async def request_restart(client: StoreClient, run: Run) -> int:
     """Tell a group that still runs that it cannot go on: this node is new, and its trainer is not theirs."""
     if len(run.pointer.members) > 1:
-        await remote.write(keys.knock(run.pointer.epoch), b"", Expect.ANYTHING)
+        await client.write(keys.restart_request(run.pointer.epoch), b"", Expect.ANYTHING)
     return run.pointer.epoch
 
 
-def group_ended(remote: Remote) -> GroupEnded:
+def group_ended(client: StoreClient) -> GroupEnded:
     return GroupEnded(
-        f"another node of {remote.location} has failed or begun to resume, so this group has ended: {_WAY_ON}"
+        f"another node of {client.location} has failed or begun to resume, so this group has ended: {_WAY_ON}"
     )
 
 
-async def hear_knock(ledger: Ledger, group: Group, settings: NodeSettings) -> None:
+async def hear_restart_request(history: History, group: Group, settings: NodeSettings) -> None:
     """Returns once a node has been replaced. Meanwhile it is how nodes other than 0 learn that they are fenced."""
-    while not await is_knocked(ledger, group):
+    while not await is_restart_requested(history, group):
         await asyncio.sleep(group.pace(settings.heartbeat, 40))
         if group.rank:
-            await ledger.refresh()
+            await history.refresh()
 
 
-async def is_knocked(ledger: Ledger, group: Group) -> bool:
-    return group.nodes > 1 and bool(await ledger.remote.stat(keys.knock(ledger.run.pointer.epoch)))
+async def is_restart_requested(history: History, group: Group) -> bool:
+    return group.nodes > 1 and bool(await history.client.stat(keys.restart_request(history.run.pointer.epoch)))

@@ -14,9 +14,9 @@ from ckptsync.nodes.joining import WIDTH
 from ckptsync.nodes.window import offer_of
 from ckptsync.settings import NodeSettings
 from ckptsync.stores.base import Expect, Stat
-from ckptsync.transfer.client import Remote
+from ckptsync.transfer.client import StoreClient
 from ckptsync.transfer.jobs import SourceChanged
-from ckptsync.upload.admission import Intake
+from ckptsync.upload.admission import Admission
 from ckptsync.upload.attempt import Attempt, StartOver
 from ckptsync.upload.backlog import Waiting
 from ckptsync.workspace.group import Group, named
@@ -36,15 +36,15 @@ class LostPart(MissingPart):
     """A node no longer has its part."""
 
 
-class Lead:
+class Node0:
     def __init__(
-        self, repo: Repository, workspace: Workspace, settings: NodeSettings, intake: Intake, changed: Pulse
+        self, repo: Repository, workspace: Workspace, settings: NodeSettings, admission: Admission, changed: Pulse
     ) -> None:
         self._repo = repo
         self._workspace = workspace
         self._settings = settings
-        self._remote = repo.remote
-        self._intake = intake
+        self._client = repo.client
+        self._admission = admission
         self._changed = changed
         self._offers: dict[Waiting, Offer] = {}
         self._call: Call | None = None
@@ -72,13 +72,13 @@ class Lead:
             id=attempt.id, offer=offer, may_take_plain_names=attempt.is_fresh, taken=tuple(by_size[:_MOST_TAKEN])
         )
         self._changed.fire()
-        answers, pause = _Answers(self._repo.remote, self._workspace.group, self._settings, attempt.id), _FIRST_POLL
+        answers, pause = _Answers(self._repo.client, self._workspace.group, self._settings, attempt.id), _FIRST_POLL
         while True:
             await asyncio.sleep(pause)
             pause = min(_LAST_POLL, pause * 1.3)
             await answers.hear()
             # The trainer has begun this name again, so another node's part may be of the second try.
-            if not offer.is_reused and self._intake.is_overwritten(waiting):
+            if not offer.is_reused and self._admission.is_overwritten(waiting):
                 raise SourceChanged
             if offer.is_reused:
                 await self._pair(waiting, attempt.id, answers)
@@ -99,7 +99,7 @@ class Lead:
         paired = self._paired[1]
         chosen = answers.at_work() - paired
         if chosen:
-            await self._intake.fresh_look()
+            await self._admission.fresh_scan()
         if not waiting.is_on_disk and (chosen or set(answers.missing()) - paired):
             raise SourceChanged
         paired |= chosen
@@ -113,7 +113,7 @@ class Lead:
         self, waiting: Waiting, answers: "_Answers", missing: list[int], lacking: list[str]
     ) -> None:
         """A node that is at work may take as long as it needs. One that is not holds up no other checkpoint."""
-        settings, pressing = self._settings, self._intake.backlog.pressing(self._repo.ledger.run)
+        settings, pressing = self._settings, self._admission.backlog.pressing(self._repo.history.run)
         patience = settings.node_timeout
         if any(other is not waiting and not other.trouble for other in pressing):
             # A node needs its settle time, and a poll or two, before it can begin.
@@ -128,34 +128,34 @@ class Lead:
 
     def _offer(self, waiting: Waiting) -> Offer:
         if waiting not in self._offers:
-            self._offers = {each: offer for each, offer in self._offers.items() if self._intake.backlog.holds(each)}
-            began_ns, previous_ns = self._intake.timings.of(waiting)
+            self._offers = {each: offer for each, offer in self._offers.items() if self._admission.backlog.holds(each)}
+            began_ns, previous_ns = self._admission.timings.of(waiting)
             self._offers[waiting] = offer_of(
                 waiting,
                 began_ns=began_ns,
                 previous_ns=previous_ns,
-                is_reused=self._intake.is_reused(waiting),
+                is_reused=self._admission.is_reused(waiting),
                 slack=self._settings.node_timeout,
             )
         return self._offers[waiting]
 
     def _current(self) -> Offers:
-        run = self._repo.ledger.run
-        queue = self._intake.backlog.by_priority(run)
+        run = self._repo.history.run
+        queue = self._admission.backlog.by_priority(run)
         return Offers(
             beat="0",
             state=self.state,
             call=self._call,
             waiting=tuple(self._offer(each) for each in queue[:_MOST_OFFERED]),
-            lists_all=len(queue) <= _MOST_OFFERED and not self._intake.is_expecting_any,
+            lists_all=len(queue) <= _MOST_OFFERED and not self._admission.is_expecting_any,
             seq=run.pointer.seq,
         )
 
     async def _write(self) -> None:
         async with self._turn:
             offers = self._current()
-            key = keys.offers(self._repo.ledger.run.pointer.epoch)
-            await self._remote.write(key, offers.but(beat=self._remote.world.token()).encode(), Expect.ANYTHING)
+            key = keys.offers(self._repo.history.run.pointer.epoch)
+            await self._client.write(key, offers.but(beat=self._client.runtime.token()).encode(), Expect.ANYTHING)
             self._written = offers
 
 
@@ -173,29 +173,29 @@ def lacks(waiting: Waiting, parts: Mapping[int, Part]) -> list[str]:
 class _Answers:
     """How the other nodes stand with one call."""
 
-    def __init__(self, remote: Remote, group: Group, settings: NodeSettings, save_id: str) -> None:
-        self._remote = remote
+    def __init__(self, client: StoreClient, group: Group, settings: NodeSettings, save_id: str) -> None:
+        self._client = client
         self._group = group
         self._settings = settings
-        self._remote = remote
+        self._client = client
         self._id = save_id
-        self._began = self._probed_at = remote.world.now()
+        self._began = self._probed_at = client.runtime.now()
         self._keys: set[str] = set()
         self._signs: dict[int, tuple[Stat | None, float]] = {}
         self.parts: dict[int, Part] = {}
 
     @property
     def age(self) -> float:
-        return self._remote.world.now() - self._began
+        return self._client.runtime.now() - self._began
 
     def _has(self, rank: int, kind: messages.AnswerKind) -> bool:
         return answer_key(self._id, rank, kind) in self._keys
 
     async def hear(self) -> None:
-        self._keys = {item.key for item in await self._remote.list(keys.answers(self._id))}
+        self._keys = {item.key for item in await self._client.list(keys.answers(self._id))}
         others = self._group.others
         for rank in (rank for rank in others if self._has(rank, "cannot")):
-            said = await self._remote.load_message(Cannot, answer_key(self._id, rank, "cannot"))
+            said = await self._client.load_message(Cannot, answer_key(self._id, rank, "cannot"))
             if said and said.why == "gone":
                 raise LostPart(f"{named([rank])} no longer has its part")
             raise StartOver
@@ -203,7 +203,7 @@ class _Answers:
 
     async def _read(self, rank: int) -> None:
         try:
-            part = await self._remote.load(Part, answer_key(self._id, rank, "part"))
+            part = await self._client.load(Part, answer_key(self._id, rank, "part"))
         except Damaged as error:
             log.warning("a node's part is damaged; asking for it again", node=rank, cause=str(error))
             raise StartOver from error
@@ -223,14 +223,14 @@ class _Answers:
 
     async def silences(self, ranks: Collection[int]) -> dict[int, float]:
         """For how many seconds each has shown no sign of work on this call."""
-        world = self._remote.world
+        runtime = self._client.runtime
 
         async def probe(rank: int) -> None:
-            found = await self._remote.stat(answer_key(self._id, rank, "busy"))
+            found = await self._client.stat(answer_key(self._id, rank, "busy"))
             if rank not in self._signs or found != self._signs[rank][0]:
-                self._signs[rank] = (found, world.now())
+                self._signs[rank] = (found, runtime.now())
 
-        if world.now() - self._probed_at >= self._group.pace(self._settings.heartbeat, 200):
+        if runtime.now() - self._probed_at >= self._group.pace(self._settings.heartbeat, 200):
             await each([rank for rank in ranks if self._has(rank, "busy")], probe, WIDTH)
-            self._probed_at = world.now()
+            self._probed_at = runtime.now()
         return {rank: self._probed_at - self._signs.get(rank, (None, self._began))[1] for rank in ranks}

@@ -12,25 +12,27 @@ from ckptsync.errors import Damaged
 from ckptsync.format.manifest import Member
 from ckptsync.format.pointer import Entry, StoredTrainerPointer
 from ckptsync.format.run import Run
-from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.pointer_store import History
 from ckptsync.history.repository import Repository
 from ckptsync.workspace.borrowed import Borrowed
 from ckptsync.workspace.group import Group
-from ckptsync.workspace.workspace import Look, Workspace
+from ckptsync.workspace.workspace import ScanResult, Workspace
 
 
-async def parts_on_disk(ledger: Ledger, group: Group, look: Look, saves: Iterable[Save]) -> dict[str, Entry]:
+async def parts_on_disk(history: History, group: Group, scanned: ScanResult, saves: Iterable[Save]) -> dict[str, Entry]:
     """For each save on disk, the commit that has all of its files, whichever nodes they came from."""
-    run, nodes, found = ledger.found, look.scan.nodes, dict[str, Entry]()
+    run, nodes, found = history.found, scanned.scan.nodes, dict[str, Entry]()
     if run is None:
         return found
     for save in saves:
         files = [path for path in save.files if nodes[path].kind == "file"]
-        beside = (entry for entry in run.owners.values() if (entry.series, entry.step) == (save.series, save.step))
-        if not files or (entry := run.owners.get(save.path) or next(beside, None)) is None:
+        beside = (
+            entry for entry in run.newest_by_name.values() if (entry.series, entry.step) == (save.series, save.step)
+        )
+        if not files or (entry := run.newest_by_name.get(save.path) or next(beside, None)) is None:
             continue
         with suppress(Damaged):
-            members = (await ledger.manifest(entry)).view(group.rank)
+            members = (await history.manifest(entry)).view(group.rank)
             stamps = {member.path: member.stamp for member in members}
             if all(stamps.get(path) == nodes[path].stamp for path in files):
                 found[save.path] = entry
@@ -39,7 +41,7 @@ async def parts_on_disk(ledger: Ledger, group: Group, look: Look, saves: Iterabl
 
 async def left_behind(repo: Repository, workspace: Workspace, run: Run, borrowed: Borrowed) -> list[str]:
     """The borrowed files that are still as they came, under a name that has been saved again without them."""
-    disk, root = repo.world.disk, workspace.root
+    disk, root = repo.runtime.disk, workspace.root
 
     def stamp(path: str) -> Stamp | None:
         node = disk.node(f"{root}/{path}")
@@ -52,13 +54,13 @@ async def left_behind(repo: Repository, workspace: Workspace, run: Run, borrowed
 
     by_name = defaultdict(list)
     for path in borrowed:
-        if name := next((parent for parent in paths.parents(path) if parent in run.owners), None):
+        if name := next((parent for parent in paths.parents(path) if parent in run.newest_by_name), None):
             by_name[name].append(path)
     found = []
     for name, names in by_name.items():
         with suppress(Damaged):
-            members = (await repo.ledger.manifest(run.owners[name])).view(workspace.group.rank)
-            found += await repo.world.offload(partial(of_one_name, names, members))
+            members = (await repo.history.manifest(run.newest_by_name[name])).view(workspace.group.rank)
+            found += await repo.runtime.offload(partial(of_one_name, names, members))
     return found
 
 
@@ -68,18 +70,18 @@ async def borrowed_from(
     borrowed: set[str] = set()
     for entry in entries:
         with suppress(Damaged):
-            manifest = await repo.ledger.manifest(entry)
+            manifest = await repo.history.manifest(entry)
             own = {member.path for member in workspace.group.own(manifest)}
             borrowed.update(each.path for each in manifest.files if each.kind != "dir" and each.path not in own)
     if workspace.group.share != "whole":
         names = set(map(paths.name, borrowed))
-        # Node 0 must see its own tracker, or it would judge the next save by quiet, with others still writing.
+        # Node 0 must see its own tracker, or it would finish the next save by quiet, with others still writing.
         borrowed.update(
             each.path for each in pointers if workspace.group.rank or paths.name(each.text.strip()) in names
         )
 
     def stamps() -> dict[str, tuple[int, int]]:
-        nodes = {path: repo.world.disk.node(f"{workspace.root}/{path}") for path in sorted(borrowed)}
+        nodes = {path: repo.runtime.disk.node(f"{workspace.root}/{path}") for path in sorted(borrowed)}
         return {path: node.stamp for path, node in nodes.items() if node}
 
-    return await repo.world.offload(stamps)
+    return await repo.runtime.offload(stamps)

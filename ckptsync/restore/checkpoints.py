@@ -11,7 +11,7 @@ from ckptsync.errors import Damaged
 from ckptsync.format.manifest import Manifest, Member
 from ckptsync.format.pointer import Entry, StoredTrainerPointer
 from ckptsync.format.run import Run
-from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.pointer_store import History
 from ckptsync.restore.target import Target
 from ckptsync.transfer.jobs import Source
 from ckptsync.transfer.mover import Mover
@@ -23,14 +23,14 @@ View = Callable[[Manifest], list[Member]]
 
 class Restorer:
     def __init__(
-        self, ledger: Ledger, mover: Mover, target: Target, only: Filter | None = None, view: View = Manifest.view
+        self, history: History, mover: Mover, target: Target, only: Filter | None = None, view: View = Manifest.view
     ) -> None:
         self._view = view
-        self._ledger = ledger
+        self._history = history
         self._mover = mover
         self._target = target
         self._only = only
-        self._world = ledger.remote.world
+        self._runtime = history.client.runtime
         self._disk = target.disk
         self._directories: list[Member] = []
         self.restored: dict[str, Entry] = {}
@@ -39,7 +39,7 @@ class Restorer:
 
     async def checkpoint(self, entry: Entry) -> None:
         """Raises `Damaged` before anything in the target has changed."""
-        manifest = await self._ledger.manifest(entry)
+        manifest = await self._history.manifest(entry)
         members = [member for member in self._view(manifest) if self._is_wanted(member, entry)]
         in_place = await each(members, self._is_in_place, self._mover.width)
         missing = [member for member, is_there in zip(members, in_place, strict=True) if not is_there]
@@ -47,19 +47,19 @@ class Restorer:
         staging = f"{self._target.staging}/{entry.manifest_sha256[:32]}"
         size = sum(member.size for member in missing)
         if missing:
-            await self._world.offload(partial(self._check_room, missing, staging, entry.path))
+            await self._runtime.offload(partial(self._check_room, missing, staging, entry.path))
             log.info("restoring", checkpoint=entry.path, step=entry.step, bytes=size)
-            self._ledger.remote.progress.transfer = Transfer("restoring", entry.path, size)
+            self._history.client.progress.transfer = Transfer("restoring", entry.path, size)
             try:
                 await each(missing, partial(self._stage, manifest, staging), self._mover.width)
             except Damaged:
                 # The one before it may need the room.
-                await self._world.outwait_cancelled()
-                await self._world.offload(partial(self._disk.remove, staging))
+                await self._runtime.outwait_cancelled()
+                await self._runtime.offload(partial(self._disk.remove, staging))
                 raise
             finally:
-                self._ledger.remote.progress.transfer = None
-            await self._world.offload(partial(self._place, manifest, missing, staging))
+                self._history.client.progress.transfer = None
+            await self._runtime.offload(partial(self._place, manifest, missing, staging))
         self._directories += [member for member in members if member.kind == "dir"]
         self.files.update(member.path for member in members)
         self.restored[entry.path] = entry
@@ -68,7 +68,7 @@ class Restorer:
         """One that is damaged does not stop the rest; if it was its series' newest, the one before it serves."""
         for entry in entries:
             older = [other for other in reversed(run.live) if other.series == entry.series and other.rank < entry.rank]
-            for candidate in (entry, *(older if run.heads.get(entry.series) == entry else ())):
+            for candidate in (entry, *(older if run.newest_by_series.get(entry.series) == entry else ())):
                 if candidate.path in self.restored:
                     break
                 try:
@@ -91,7 +91,7 @@ class Restorer:
             self._disk.remove(self._target.staging)
             self._target.make_durable([*self.restored, *(pointer.path for pointer in pointers)])
 
-        await self._world.offload(write)
+        await self._runtime.offload(write)
 
     def _is_wanted(self, member: Member, entry: Entry) -> bool:
         if self._only is None:
@@ -134,11 +134,11 @@ class Restorer:
                 self._disk.sync(path)
             self._disk.set_attributes(path, member.kind, member.mode, member.mtime_ns)
 
-        await self._world.offload(prepare)
+        await self._runtime.offload(prepare)
         if member.kind == "file":
             await self._mover.fetch(member.places(manifest.id), member.blocks, member.sha256, path)
         if member.kind != "dir":
-            await self._world.offload(seal)
+            await self._runtime.offload(seal)
 
     def _place(self, manifest: Manifest, missing: Collection[Member], staging: str) -> None:
         """A new directory appears whole, by one rename. Into one that exists, the markers go last."""

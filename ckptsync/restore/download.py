@@ -6,7 +6,7 @@ from ckptsync.errors import Damaged, NoCheckpoint, UsageError
 from ckptsync.format.pointer import Entry
 from ckptsync.format.run import Run
 from ckptsync.history.choose import Ask, before, company_of, find
-from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.pointer_store import History
 from ckptsync.restore.checkpoints import Filter, Restorer
 from ckptsync.restore.loose_files import LooseRestorer
 from ckptsync.restore.target import Target
@@ -17,44 +17,46 @@ _OLDER_ONES_TRIED = 5
 
 
 async def download(
-    ledger: Ledger, mover: Mover, target: Target, ask: Ask, *, everything: bool, only: Filter | None
+    history: History, mover: Mover, target: Target, ask: Ask, *, everything: bool, only: Filter | None
 ) -> Entry | None:
     """Gives the chosen checkpoint; None if the run has only loose files, which are then restored."""
-    restorer = Restorer(ledger, mover, target, only)
-    run, chosen = await _restore_chosen(ledger, mover, restorer, ask)
+    restorer = Restorer(history, mover, target, only)
+    run, chosen = await _restore_chosen(history, mover, restorer, ask)
     pointers = []
     if run and chosen:
         as_then = run.rolled_back(chosen, run.cutoff(chosen)) if ask else run
-        company = await company_of(ledger.remote, as_then)
-        await restorer.companions(as_then, [*company.entries, *(reversed(run.owners.values()) if everything else ())])
+        company = await company_of(history.client, as_then)
+        await restorer.companions(
+            as_then, [*company.entries, *(reversed(run.newest_by_name.values()) if everything else ())]
+        )
         if only is None:
             pointers = [each for each in company.pointers if all(name in restorer.restored for name in each.names)]
-    loose = LooseRestorer(ledger.remote, mover, target, extends=True, everything=everything)
+    loose = LooseRestorer(history.client, mover, target, extends=True, everything=everything)
     await loose.restore(run, restorer.restored, {*restorer.files, *(each.path for each in pointers)}, only)
     if restorer.files or loose.found:
         await restorer.finish(pointers)
     elif only and chosen:
         raise UsageError(f"--only matches no file of {chosen.path!r}, and no loose file")
-    if damaged := [*await _unless_pruned(ledger, run, restorer.damaged), *loose.damaged]:
+    if damaged := [*await _unless_pruned(history, run, restorer.damaged), *loose.damaged]:
         raise Damaged(f"all else is restored, but these are damaged: {', '.join(map(repr, damaged[:10]))}")
     return chosen
 
 
-async def _unless_pruned(ledger: Ledger, run: Run | None, names: list[str]) -> list[str]:
+async def _unless_pruned(history: History, run: Run | None, names: list[str]) -> list[str]:
     """One that retention took while we read is not damaged."""
-    now = await ledger.refresh() if names else None
+    now = await history.refresh() if names else None
     if run is None or now is None:
         return names
-    return [name for name in names if run.owners[name].id in now.by_id]
+    return [name for name in names if run.newest_by_name[name].id in now.by_id]
 
 
 async def _restore_chosen(
-    ledger: Ledger, mover: Mover, restorer: Restorer, ask: Ask
+    history: History, mover: Mover, restorer: Restorer, ask: Ask
 ) -> tuple[Run | None, Entry | None]:
-    run = await ledger.refresh()
+    run = await history.refresh()
     while True:
         try:
-            chosen = find(run, ask, ledger.remote.location)
+            chosen = find(run, ask, history.client.location)
         except NoCheckpoint:
             if ask:
                 raise
@@ -63,16 +65,16 @@ async def _restore_chosen(
             await restorer.checkpoint(chosen)
             return run, chosen
         except Damaged as error:
-            run = await ledger.refresh()
+            run = await history.refresh()
             # If it is no longer listed, retention took it while we read, and a newer one is there.
             if run and chosen.id in run.by_id:
-                way_on = await newest_good(ledger, mover, before(run, chosen))
+                way_on = await newest_good(history, mover, before(run, chosen))
                 raise Damaged(f"the checkpoint {chosen.path!r} is damaged: {error}; {way_on}") from error
 
 
-async def newest_good(ledger: Ledger, mover: Mover, older: list[Entry]) -> str:
+async def newest_good(history: History, mover: Mover, older: list[Entry]) -> str:
     for entry in older[:_OLDER_ONES_TRIED]:
         with suppress(Damaged):
-            await verify(ledger, mover, entry)
+            await verify(history, mover, entry)
             return f"the newest good one before it is {entry.path!r}: give --checkpoint {entry.id}"
     return "`ckptsync verify --all` shows which others are good" if older else "there is none before it"

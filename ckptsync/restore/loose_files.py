@@ -27,7 +27,7 @@ from ckptsync.history.nested_runs import refuse_parent_of_runs, without_other_ru
 from ckptsync.restore.checkpoints import Filter
 from ckptsync.restore.target import Obstructed, Target
 from ckptsync.stores.base import Stat, StoreError
-from ckptsync.transfer.client import READS_BEFORE_DAMAGED, Remote
+from ckptsync.transfer.client import READS_BEFORE_DAMAGED, StoreClient
 from ckptsync.transfer.jobs import Source
 from ckptsync.transfer.mover import Mover
 
@@ -49,14 +49,21 @@ class _Stored:
 
 class LooseRestorer:
     def __init__(
-        self, remote: Remote, mover: Mover, target: Target, *, extends: bool, rank: int = 0, everything: bool = False
+        self,
+        client: StoreClient,
+        mover: Mover,
+        target: Target,
+        *,
+        extends: bool,
+        rank: int = 0,
+        everything: bool = False,
     ) -> None:
         """With `extends`, a file here is replaced by a stored one that begins with all of its bytes.
 
         Without it this is a resume, which leaves out what the trainer had deleted and what does not fit.
         `everything` adds what could mislead a trainer, and the other nodes' files, below `_nodes/`.
         """
-        self._remote = remote
+        self._client = client
         self._mover = mover
         self._target = target
         self._disk = target.disk
@@ -71,12 +78,12 @@ class LooseRestorer:
         self, run: Run | None, present: Collection[str], taken: Collection[str], only: Filter | None
     ) -> None:
         """`present` are the checkpoints that are here, and `taken` their files."""
-        listed = await self._remote.list(self._prefix)
+        listed = await self._client.list(self._prefix)
         if run is None:
-            refuse_parent_of_runs(self._remote, listed)
+            refuse_parent_of_runs(self._client, listed)
         series = {entry.series for entry in run.entries} if run else set()
         pointers = {ref.path for entry in run.entries for ref in entry.pointers} if run else set()
-        gone = set() if self._extends else set(await deleted_files.read(self._remote, self._rank))
+        gone = set() if self._extends else set(await deleted_files.read(self._client, self._rank))
         wanted, strays, left_out = [], set(), 0
         for item in without_other_runs(listed):
             key = item.key.removeprefix(self._prefix)
@@ -115,7 +122,7 @@ class LooseRestorer:
             width = self._mover.width if kind == "file" else 1
             await each((each for each in coming if each.kind == kind), self._bring_back, width)
         if run:
-            await self._remote.world.offload(partial(self._backdate, run, present, strays))
+            await self._client.runtime.offload(partial(self._backdate, run, present, strays))
 
     def _is_chosen(self, only: Filter, path: str, kind: Kind) -> bool:
         """A resume's filter is `--exclude`, and a scan never enters a directory that is excluded."""
@@ -151,13 +158,13 @@ class LooseRestorer:
                     )
 
     async def _look_up(self, key: str) -> _Stored | None:
-        stat = await self._remote.stat(key)
+        stat = await self._client.stat(key)
         if stat is None or (label := Label.of(stat.metadata)).kind not in ("loose", "foreign"):
             return None
         return _Stored(key, *keys.path_of(key.removeprefix(self._prefix)), stat, label)
 
     async def _bring_back(self, stored: _Stored) -> None:
-        name = f"loose-{self._remote.world.token()}"
+        name = f"loose-{self._client.runtime.token()}"
         staged = f"{self._target.staging}/{name}"
         try:
             here = self._target.node(stored.path)
@@ -173,7 +180,7 @@ class LooseRestorer:
             else:
                 stored = await self._stage_file(stored, staged)
             if here is None or await self._begins_with(staged, stored.path, here):
-                await self._remote.world.offload(partial(self._place, stored, staged))
+                await self._client.runtime.offload(partial(self._place, stored, staged))
             else:
                 log.warning(_LEFT_ALONE, path=stored.path)
         except (Obstructed, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
@@ -184,14 +191,14 @@ class LooseRestorer:
         except (CkptsyncError, OSError) as error:
             if self._extends or not _is_full_disk(error):
                 raise
-            await self._remote.world.outwait_cancelled()
+            await self._client.runtime.outwait_cancelled()
             self._disk.remove(staged)
             log.warning(_NO_ROOM, path=stored.path, cause=cause_of(error))
 
     async def _stage_link(self, stored: _Stored, staged: str) -> None:
-        fetched = await self._remote.read(stored.key, paths.MAX_PATH_BYTES - 1)
+        fetched = await self._client.read(stored.key, paths.MAX_PATH_BYTES - 1)
         if fetched is None or not fetched.data or b"\0" in fetched.data:
-            raise Damaged(f"{self._remote.location.url(stored.key)} does not hold a link's target")
+            raise Damaged(f"{self._client.location.url(stored.key)} does not hold a link's target")
         text = os.fsdecode(fetched.data)
         if not paths.link_stays_inside(stored.path, text):
             log.warning("restoring a link that leads out of the run directory", path=stored.path, target=text)
@@ -207,7 +214,7 @@ class LooseRestorer:
             # A live writer may have replaced it between two of our reads.
             stored = await self._look_up(stored.key) or stored
             self._disk.remove(staged)
-        raise Damaged(f"{self._remote.location.url(stored.key)} does not match its hash")
+        raise Damaged(f"{self._client.location.url(stored.key)} does not match its hash")
 
     async def _begins_with(self, staged: str, path: str, here: Node) -> bool:
         ours, theirs = (Source(name, here.stamp, may_grow=True) for name in (f"{self._target.root}/{path}", staged))
@@ -215,7 +222,7 @@ class LooseRestorer:
 
     def _place(self, stored: _Stored, staged: str) -> None:
         mode = stored.label.mode if stored.label.mode is not None else 0o755 if stored.kind == "dir" else 0o644
-        mtime_ns = stored.label.mtime_ns if stored.label.mtime_ns is not None else int(self._remote.world.now() * 1e9)
+        mtime_ns = stored.label.mtime_ns if stored.label.mtime_ns is not None else int(self._client.runtime.now() * 1e9)
         if stored.kind == "file":
             self._disk.sync(staged)
         self._target.check_way_to(stored.path)
@@ -228,14 +235,20 @@ def _is_outdated(run: Run | None, stored: _Stored) -> bool:
     """A shard that was mirrored before its directory was known for a checkpoint is no part of a later save there."""
     if run is None or stored.label.kind != "loose" or not is_essential(paths.name(stored.path)):
         return False
-    owners = (run.owners[parent] for parent in paths.parents(stored.path) if parent in run.owners)
-    return any((stored.label.epoch, stored.label.mtime_ns or 0) < owner.order for owner in owners)
+    newest_by_name = (
+        run.newest_by_name[parent] for parent in paths.parents(stored.path) if parent in run.newest_by_name
+    )
+    return any(
+        (stored.label.epoch, stored.label.mtime_ns or 0) < newest_of_name.order for newest_of_name in newest_by_name
+    )
 
 
 def _is_of_absent_save(run: Run, present: Collection[str], path: str) -> bool:
     """A stray file must not bring back the directory of a checkpoint that is absent: a trainer would resume from it."""
-    nearest = next((place for place in (path, *paths.parents(path)) if place in present or place in run.owners), None)
-    return path in run.owners or (nearest is not None and nearest not in present)
+    nearest = next(
+        (place for place in (path, *paths.parents(path)) if place in present or place in run.newest_by_name), None
+    )
+    return path in run.newest_by_name or (nearest is not None and nearest not in present)
 
 
 def _later_save(run: Run, present: Collection[str], path: str) -> tuple[str, Entry] | None:
@@ -244,9 +257,9 @@ def _later_save(run: Run, present: Collection[str], path: str) -> tuple[str, Ent
     if kind_of(paths.name(path)) not in ("dump", "log"):
         return None
     for place in reversed(list(paths.parents(path))):
-        if head := run.heads.get(series_of(place)):
-            step, head_step = guessed_step(paths.name(place)), guessed_step(paths.name(head.path))
-            is_earlier = step is not None and head_step is not None and step < head_step
+        if head := run.newest_by_series.get(series_of(place)):
+            step, newest_step = guessed_step(paths.name(place)), guessed_step(paths.name(head.path))
+            is_earlier = step is not None and newest_step is not None and step < newest_step
             return (place, head) if is_earlier and head.path in present and place not in run.pruned_names else None
     return None
 

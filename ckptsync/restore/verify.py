@@ -10,7 +10,7 @@ from ckptsync.format import keys
 from ckptsync.format.manifest import Member
 from ckptsync.format.pointer import Entry, StoredTrainerPointer
 from ckptsync.history.choose import links_of
-from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.pointer_store import History
 from ckptsync.transfer.mover import Mover
 
 
@@ -18,9 +18,9 @@ def _stop(error: Damaged) -> NoReturn:
     raise error
 
 
-async def verify(ledger: Ledger, mover: Mover, entry: Entry, found: Callable[[Damaged], None] = _stop) -> None:
+async def verify(history: History, mover: Mover, entry: Entry, found: Callable[[Damaged], None] = _stop) -> None:
     """Raises `Damaged` at the first flaw, unless `found` is given: then that hears of each."""
-    remote = ledger.remote
+    client = history.client
 
     async def read_back(member: Member) -> None:
         try:
@@ -29,32 +29,32 @@ async def verify(ledger: Ledger, mover: Mover, entry: Entry, found: Callable[[Da
             found(error)
 
     try:
-        manifest = await ledger.manifest(entry)
+        manifest = await history.manifest(entry)
     except Damaged as error:
         return found(error)
-    remote.progress.transfer = Transfer("verifying", entry.path, manifest.size)
+    client.progress.transfer = Transfer("verifying", entry.path, manifest.size)
     try:
         await each((member for member in manifest.files if member.kind == "file"), read_back, mover.width)
     finally:
-        remote.progress.transfer = None
-    run = ledger.run
-    for path in await links_of(remote, run, entry):
-        if path not in run.owners:
+        client.progress.transfer = None
+    run = history.run
+    for path in await links_of(client, run, entry):
+        if path not in run.newest_by_name:
             found(Damaged(f"{entry.path!r} links to {path!r}, which is not stored"))
     for ref in entry.pointers:
         key = keys.trainer_pointer(entry.id, ref.sha256)
         try:
-            if await remote.load(StoredTrainerPointer, key, ref.sha256) is None:
-                raise Damaged(f"{remote.location.url(key)} is missing")
+            if await client.load(StoredTrainerPointer, key, ref.sha256) is None:
+                raise Damaged(f"{client.location.url(key)} is missing")
         except Damaged as error:
             found(error)
     return None
 
 
-async def flaws_of(ledger: Ledger, mover: Mover, entry: Entry) -> list[str] | None:
+async def flaws_of(history: History, mover: Mover, entry: Entry) -> list[str] | None:
     """None if retention took the checkpoint while it was being read, which is no damage."""
     errors: list[Damaged] = []
-    await verify(ledger, mover, entry, errors.append)
-    if errors and not ((run := await ledger.refresh()) and entry.id in run.by_id):
+    await verify(history, mover, entry, errors.append)
+    if errors and not ((run := await history.refresh()) and entry.id in run.by_id):
         return None
     return sorted(map(str, errors))

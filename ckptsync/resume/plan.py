@@ -10,7 +10,7 @@ from ckptsync.history.ordering import place_found
 from ckptsync.resume.ownership import comes_before, is_current, just_before, next_epoch, was_wiped
 from ckptsync.workspace.index import signature
 from ckptsync.workspace.state import EpochRecord, Intent
-from ckptsync.workspace.workspace import Look, Workspace
+from ckptsync.workspace.workspace import ScanResult, Workspace
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,14 @@ def plan_resume(
     workspace: Workspace,
     run: Run | None,
     record: EpochRecord | None,
-    look: Look,
+    scanned: ScanResult,
     stored: Mapping[str, Entry],
     choice: Choice,
 ) -> Plan:
     """`stored` gives, by its path, the commit that each save on disk is or is a part of."""
-    finished = [save for save in look.survey.saves if save.state == "finished" or save.path in stored]
-    unsent = {signature(save, look.scan.nodes): save for save in finished if save.path not in stored}
-    epoch, asked, member = run.pointer.epoch if run else 0, choice.asked, workspace.world.token()
+    finished = [save for save in scanned.detected.saves if save.state == "finished" or save.path in stored]
+    unsent = {signature(save, scanned.scan.nodes): save for save in finished if save.path not in stored}
+    epoch, asked, member = run.pointer.epoch if run else 0, choice.asked, workspace.runtime.token()
 
     if record and record.resuming and (record.resuming.from_epoch == epoch or (run and is_current(record, run))):
         # What the cut-short try has restored in part must not pass for a newer save.
@@ -61,11 +61,11 @@ def plan_resume(
         asked = asked or (run.by_id.get(record.resuming.rollback_to or "") if run else None)
         member = record.member
     else:
-        orders = _orders(workspace, run, record, look, unsent)
+        orders = _orders(workspace, run, record, scanned, unsent)
 
     if run and choice.member:
         # Node 0 has chosen, and may have gone back since the last try.
-        opened, member, asked, orders = run, choice.member, None, _orders(workspace, run, record, look, unsent)
+        opened, member, asked, orders = run, choice.member, None, _orders(workspace, run, record, scanned, unsent)
     else:
         if run and asked:
             cutoff = run.cutoff(asked, (order for name, order in orders.items() if unsent[name].series == asked.series))
@@ -74,25 +74,25 @@ def plan_resume(
         opened = next_epoch(workspace, run, (member, *choice.others))
 
     def is_outdated(name: str) -> bool:
-        owner = opened.owners.get(unsent[name].path)
-        return owner is not None and not owner.abandoned and owner.order > orders[name]
+        newest_of_name = opened.newest_by_name.get(unsent[name].path)
+        return newest_of_name is not None and not newest_of_name.abandoned and newest_of_name.order > orders[name]
 
     orders = {name: order for name, order in orders.items() if not is_outdated(name)}
     local = [Staying(unsent[name], order) for name, order in orders.items()]
     staying = {each.save.path: each for each in local}
     for save in finished:
         entry = stored.get(save.path)
-        if entry and opened.owners[entry.path].id == entry.id and not opened.by_id[entry.id].abandoned:
+        if entry and opened.newest_by_name[entry.path].id == entry.id and not opened.by_id[entry.id].abandoned:
             staying[save.path] = Staying(save, entry.order)
-    for save in look.pruned:
-        head = opened.heads.get(save.series)
+    for save in scanned.pruned:
+        head = opened.newest_by_series.get(save.series)
         if save.state == "finished" and head and comes_before(save, head, head.finished_ns):
             staying[save.path] = Staying(save, just_before(save, head))
             # In the new epoch it may no longer pass for the pruned save, and would then be the newest.
-            orders[signature(save, look.scan.nodes)] = staying[save.path].order
+            orders[signature(save, scanned.scan.nodes)] = staying[save.path].order
     leaving = [
         (save, "it is not part of the run as it resumes" if save.state == "finished" else f"unfinished: {save.reason}")
-        for save in (*look.survey.saves, *look.survey.remains, *look.pruned)
+        for save in (*scanned.detected.saves, *scanned.detected.remains, *scanned.pruned)
         if save.path not in staying
     ]
     intent = Intent(from_epoch=epoch, rollback_to=asked.id if asked else None)
@@ -102,7 +102,7 @@ def plan_resume(
 
 
 def _orders(
-    workspace: Workspace, run: Run | None, record: EpochRecord | None, look: Look, unsent: dict[str, Save]
+    workspace: Workspace, run: Run | None, record: EpochRecord | None, scanned: ScanResult, unsent: dict[str, Save]
 ) -> dict[str, Order]:
     """The place in the run of each uncommitted save that has one."""
     # A part of a save on this disk says nothing of the other nodes' parts.
@@ -112,7 +112,7 @@ def _orders(
         is_first = run is None or (workspace.group.rank and run.pointer.epoch == 1)
         older = unsent.keys() if is_whole or is_first or record is None else unsent.keys() & record.inherited.keys()
         return place_found({name: save for name, save in unsent.items() if name in older}, 0, None, workspace.settle)
-    if is_whole and record and is_current(record, run) and not was_wiped(workspace, run, look):
+    if is_whole and record and is_current(record, run) and not was_wiped(workspace, run, scanned):
         orders = place_found(unsent, run.pointer.epoch, run, workspace.settle)
         return {name: record.inherited.get(name, order) for name, order in orders.items()}
     # This directory fell behind, or belongs to a writer that was fenced: only what is plainly older may stay.
@@ -128,13 +128,13 @@ def _orders(
 
 
 def _newer_than(base: Entry | None, local: Collection[Staying]) -> Save | None:
-    def standing(role: str, order: Order, step: int | None) -> tuple[bool, Order, int]:
+    def status(role: str, order: Order, step: int | None) -> tuple[bool, Order, int]:
         return role == "resume", order, step or 0
 
-    newest = max(local, key=lambda each: standing(each.save.role, each.order, each.save.step), default=None)
+    newest = max(local, key=lambda each: status(each.save.role, each.order, each.save.step), default=None)
     if newest is None:
         return None
     is_newer = base is None or (
-        standing(newest.save.role, newest.order, newest.save.step) > standing(base.role, base.order, base.step)
+        status(newest.save.role, newest.order, newest.save.step) > status(base.role, base.order, base.step)
     )
     return newest.save if is_newer else None

@@ -16,10 +16,10 @@ from ckptsync.format.run import Run
 from ckptsync.history import pending_work
 from ckptsync.history.choose import Ask, Company, before, company_of, find, with_linked
 from ckptsync.history.heartbeat import LONGEST_WAIT, Heart
-from ckptsync.history.pending_work import Note
-from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.pending_work import PendingWork
+from ckptsync.history.pointer_store import History
 from ckptsync.history.repository import Repository
-from ckptsync.nodes.joining import Applicant, Roll, knock
+from ckptsync.nodes.joining import Applicant, Roll, request_restart
 from ckptsync.nodes.on_disk import borrowed_from, left_behind, parts_on_disk
 from ckptsync.restore.checkpoints import Restorer
 from ckptsync.restore.loose_files import LooseRestorer
@@ -27,10 +27,10 @@ from ckptsync.restore.target import Target
 from ckptsync.resume.plan import Choice, Plan, plan_resume
 from ckptsync.settings import NodeSettings
 from ckptsync.stores.base import Expect
-from ckptsync.transfer.client import Remote
+from ckptsync.transfer.client import StoreClient
 from ckptsync.workspace.group import Group
 from ckptsync.workspace.state import EpochRecord
-from ckptsync.workspace.workspace import Look, Workspace
+from ckptsync.workspace.workspace import ScanResult, Workspace
 
 
 @dataclass(frozen=True)
@@ -53,24 +53,26 @@ class _BaseDamaged(Damaged):
 async def resume(repo: Repository, workspace: Workspace, settings: NodeSettings, ask: Ask) -> ResumePoint | None:
     """None on a first start. In a group it returns only once every node has the same checkpoint."""
     workspace.borrow({})
-    repo.ledger.member = None
+    repo.history.member = None
     plan = await (
-        _follow(repo, workspace, settings, ask) if workspace.group.rank else _lead(repo, workspace, settings, ask)
+        _follow(repo, workspace, settings, ask)
+        if workspace.group.rank
+        else _resume_node_0(repo, workspace, settings, ask)
     )
-    point = await _point(repo.ledger, workspace.group, plan)
+    point = await _point(repo.history, workspace.group, plan)
     # Last of all: a restore that was cut short must not pass for done, or the trainer would start from step 0.
-    workspace.state.keep_record(plan.record.but(resuming=None, run=repo.ledger.run.pointer.run))
+    workspace.state.keep_record(plan.record.but(resuming=None, run=repo.history.run.pointer.run))
     return point
 
 
-async def _point(ledger: Ledger, group: Group, plan: Plan) -> ResumePoint | None:
+async def _point(history: History, group: Group, plan: Plan) -> ResumePoint | None:
     """Where nodes name their parts differently, each is told of its own."""
-    point = plan.local_point or _base(ledger.run)
-    key = keys.local_point(ledger.run.pointer.epoch)
-    if group.rank in group.sharing and (local := await ledger.remote.load_message(_LocalPoint, key)):
+    point = plan.local_point or _base(history.run)
+    key = keys.local_point(history.run.pointer.epoch)
+    if group.rank in group.sharing and (local := await history.client.load_message(_LocalPoint, key)):
         return ResumePoint(local.path, local.step)
     if isinstance(point, Entry) and group.rank in group.others:
-        manifest = await ledger.manifest(point)
+        manifest = await history.manifest(point)
         if group.own(manifest) and (name := manifest.local_name(group.rank)):
             return ResumePoint(name.path, point.step)
     return ResumePoint(point.path, point.step) if point else None
@@ -81,14 +83,14 @@ def _base(run: Run) -> Entry | None:
     return run.by_id.get(run.pointer.base or "")
 
 
-async def _lead(repo: Repository, workspace: Workspace, settings: NodeSettings, ask: Ask) -> Plan:
-    ledger, where = repo.ledger, repo.remote.location
+async def _resume_node_0(repo: Repository, workspace: Workspace, settings: NodeSettings, ask: Ask) -> Plan:
+    history, where = repo.history, repo.client.location
     record = workspace.state.record()
-    if run := await ledger.refresh():
+    if run := await history.refresh():
         if ask:
             find(run, ask, where)  # A mistyped step must end nobody's group.
-        await knock(repo.remote, run)
-    if beat := await Heart(repo.ledger, settings.heartbeat).predecessor(
+        await request_restart(repo.client, run)
+    if beat := await Heart(repo.history, settings.heartbeat).predecessor(
         record.member if record else None, LONGEST_WAIT
     ):
         log.warning("the last writer is still running; taking the run over from it", host=beat.host, pid=beat.pid)
@@ -97,23 +99,23 @@ async def _lead(repo: Repository, workspace: Workspace, settings: NodeSettings, 
     fallback: Ask | None = None
     while True:
         others = await roll.call()
-        began = repo.world.now()
-        run = await ledger.refresh()
+        began = repo.runtime.now()
+        run = await history.refresh()
         asked = find(run, fallback or ask, where) if fallback or ask else None
-        plan, look = await _plan(repo, workspace, run, Choice(asked, damaged, others))
-        await _note_renamed(repo.remote, run, plan.opened)
-        if not await ledger.open(plan.opened):
+        plan, scanned = await _plan(repo, workspace, run, Choice(asked, damaged, others))
+        await _record_renamed(repo.client, run, plan.opened)
+        if not await history.open(plan.opened):
             continue
         try:
             restored: Plan = await race(
-                _carry_out_with(roll, repo, workspace, settings, plan, look),
-                Heart(repo.ledger, settings.heartbeat).keep_beating(),
+                _carry_out_with(roll, repo, workspace, settings, plan, scanned),
+                Heart(repo.history, settings.heartbeat).keep_beating(),
             )
             break
         except _BaseDamaged as error:
-            base = ledger.run.latest
+            base = history.run.latest
             assert base is not None
-            older = next(iter(before(ledger.run, base)), None)
+            older = next(iter(before(history.run, base)), None)
             if ask or older is None:
                 way_on = f"try --checkpoint {older.id} ({older.path!r})" if older else "there is none before it"
                 raise Damaged(f"the checkpoint {base.path!r} is damaged: {error}; {way_on}") from error
@@ -122,21 +124,21 @@ async def _lead(repo: Repository, workspace: Workspace, settings: NodeSettings, 
             )
             damaged.append(base.id)
             fallback = Ask(checkpoint=older.id)
-    if ledger.run.latest:
-        seconds = repo.world.now() - began
+    if history.run.latest:
+        seconds = repo.runtime.now() - began
         repo.progress.observe_restore(seconds)
-        await ledger.swap(lambda run: run.with_restore(seconds))
+        await history.update(lambda run: run.with_restore(seconds))
     if workspace.group.sharing and (local := restored.local_point):
         data = _LocalPoint(path=local.path, step=local.step).encode()
-        await repo.remote.write(keys.local_point(ledger.run.pointer.epoch), data, Expect.ANYTHING)
+        await repo.client.write(keys.local_point(history.run.pointer.epoch), data, Expect.ANYTHING)
     await roll.let_start()
     return restored
 
 
 async def _carry_out_with(
-    roll: Roll, repo: Repository, workspace: Workspace, settings: NodeSettings, plan: Plan, look: Look
+    roll: Roll, repo: Repository, workspace: Workspace, settings: NodeSettings, plan: Plan, scanned: ScanResult
 ) -> Plan:
-    plan = await _carry_out(repo, workspace, settings, plan, look)
+    plan = await _carry_out(repo, workspace, settings, plan, scanned)
     try:
         await roll.hear_restored()
     except Damaged as error:
@@ -151,7 +153,7 @@ async def _follow(repo: Repository, workspace: Workspace, settings: NodeSettings
     async def follow() -> Plan:
         while True:
             run = await applicant.listing()
-            began, epoch = repo.world.now(), run.pointer.epoch
+            began, epoch = repo.runtime.now(), run.pointer.epoch
             try:
                 plan = await _restore_base(repo, workspace, settings, run, applicant.member)
             except _BaseDamaged as error:
@@ -159,12 +161,12 @@ async def _follow(repo: Repository, workspace: Workspace, settings: NodeSettings
                 plan = None
             applicant.report(epoch, restored=plan is not None)
             if await applicant.may_start(epoch) and plan:
-                repo.progress.observe_restore(repo.world.now() - began)
+                repo.progress.observe_restore(repo.runtime.now() - began)
                 return plan
 
     plan: Plan = await race(follow(), applicant.keep_announcing())
-    base = _base(repo.ledger.run)
-    if ask and find(repo.ledger.run, ask, repo.remote.location) != base:
+    base = _base(repo.history.run)
+    if ask and find(repo.history.run, ask, repo.client.location) != base:
         raise UsageError("node 0 has resumed from another checkpoint; give every node the same --step or --checkpoint")
     return plan
 
@@ -175,73 +177,77 @@ async def _restore_base(repo: Repository, workspace: Workspace, settings: NodeSe
     return await _carry_out(repo, workspace, settings, *await _plan(repo, workspace, run, Choice(member=member)))
 
 
-async def _plan(repo: Repository, workspace: Workspace, run: Run | None, choice: Choice) -> tuple[Plan, Look]:
+async def _plan(repo: Repository, workspace: Workspace, run: Run | None, choice: Choice) -> tuple[Plan, ScanResult]:
     record = workspace.state.record()
     if run and record:
-        # The look shows borrowed files, and would take the shard of a node that has left for part of a later save.
+        # The scan shows borrowed files, and would take the shard of a node that has left for part of a later save.
         target = Target(workspace.root, workspace.state, f"epoch-{run.pointer.epoch}")
         for path in await left_behind(repo, workspace, run, record.borrowed):
             target.move_aside(path, "it is another node's file of an earlier save")
-    look = await workspace.look(recognise=True, trainer="stopped")
-    _require_readable(workspace.root, look)
+    scanned = await workspace.scan(recognise=True, trainer="stopped")
+    _require_readable(workspace.root, scanned)
     if workspace.group.share == "whole":
-        finished = [save for save in look.survey.saves if save.state == "finished"]
-        stored = {save.path: entry for save in finished if (entry := workspace.catalog.entry_of(save, look.scan))}
+        finished = [save for save in scanned.detected.saves if save.state == "finished"]
+        stored = {save.path: entry for save in finished if (entry := workspace.index.entry_of(save, scanned.scan))}
         # What several nodes saved is not this node's own, and is no new save for that.
         stored |= await parts_on_disk(
-            repo.ledger, workspace.group, look, [save for save in finished if save.path not in stored]
+            repo.history, workspace.group, scanned, [save for save in finished if save.path not in stored]
         )
     else:
-        stored = await parts_on_disk(repo.ledger, workspace.group, look, look.survey.saves)
-    plan = plan_resume(workspace, run, record, look, stored, choice)
+        stored = await parts_on_disk(repo.history, workspace.group, scanned, scanned.detected.saves)
+    plan = plan_resume(workspace, run, record, scanned, stored, choice)
     workspace.state.keep_record(plan.record)
-    return plan, look
+    return plan, scanned
 
 
-def _require_readable(root: str, look: Look) -> None:
-    for save in look.survey.saves:
+def _require_readable(root: str, scanned: ScanResult) -> None:
+    for save in scanned.detected.saves:
         if save.state == "unreadable":
             way_on = "; run ckptsync as the trainer's user" if save.reason.startswith("no permission") else ""
-            raise CkptsyncError(f"cannot judge {root}/{paths.shown(save.path)}: {save.reason}{way_on}")
+            raise CkptsyncError(f"cannot check {root}/{paths.shown(save.path)}: {save.reason}{way_on}")
 
 
-async def _note_renamed(remote: Remote, run: Run | None, opened: Run) -> None:
+async def _record_renamed(client: StoreClient, run: Run | None, opened: Run) -> None:
     """After a rollback some names stand for older saves again, and the next watcher must publish those."""
-    names = [path for path, entry in opened.owners.items() if run and run.owners[path].id != entry.id]
+    names = [path for path, entry in opened.newest_by_name.items() if run and run.newest_by_name[path].id != entry.id]
     if names:
-        await pending_work.write(remote, Note(id=remote.world.token(), publish=tuple(names)))
+        await pending_work.write(client, PendingWork(id=client.runtime.token(), publish=tuple(names)))
 
 
-async def _carry_out(repo: Repository, workspace: Workspace, settings: NodeSettings, plan: Plan, look: Look) -> Plan:
+async def _carry_out(
+    repo: Repository, workspace: Workspace, settings: NodeSettings, plan: Plan, scanned: ScanResult
+) -> Plan:
     """Gives the plan, with the record of what was borrowed."""
     run = plan.opened
-    repo.world.disk.make_dirs(workspace.root)
+    repo.runtime.disk.make_dirs(workspace.root)
     target = Target(workspace.root, workspace.state, f"epoch-{run.pointer.epoch}")
-    company = await company_of(repo.remote, run)
+    company = await company_of(repo.client, run)
     wanted = [entry for entry in company.entries if not _is_superseded(entry, run, plan)]
-    await repo.world.offload(partial(_clear_the_way, target, plan))
+    await repo.runtime.offload(partial(_clear_the_way, target, plan))
 
-    restorer = Restorer(repo.ledger, repo.mover, target, view=partial(_view, workspace.group, settings))
+    restorer = Restorer(repo.history, repo.mover, target, view=partial(_view, workspace.group, settings))
     if run.latest and plan.local_point is None:
         try:
             await restorer.checkpoint(run.latest)
         except Damaged as error:
             raise _BaseDamaged(str(error)) from error
     needed = (*plan.local_point.needs, *plan.local_point.links) if plan.local_point else ()
-    named = await with_linked(repo.remote, run, (run.owners[path] for path in needed if path in run.owners))
+    named = await with_linked(
+        repo.client, run, (run.newest_by_name[path] for path in needed if path in run.newest_by_name)
+    )
     await restorer.companions(run, [*wanted, *(entry for entry in named if entry.path not in plan.staying)])
 
     present = {path: each.order for path, each in plan.staying.items()}
     present |= {path: entry.order for path, entry in restorer.restored.items()}
-    loose = LooseRestorer(repo.remote, repo.mover, target, extends=False, rank=workspace.group.rank)
+    loose = LooseRestorer(repo.client, repo.mover, target, extends=False, rank=workspace.group.rank)
     await loose.restore(run, present, restorer.files, lambda path: not workspace.excludes(path))
-    pointers, dangling = _settle_pointers(company, plan, look, present)
+    pointers, dangling = _settle_pointers(company, plan, scanned, present)
     for path in dangling:
         target.move_aside(path, "it names a checkpoint that is not here")
     await restorer.finish(pointers)
     # Not the commit that a newer save on disk has replaced, or that save's own files would be hidden as borrowed.
-    owners = (run.owners[path] for path in plan.staying if path in run.owners)
-    here = [*restorer.restored.values(), *(entry for entry in owners if entry.order >= present[entry.path])]
+    newest_by_name = (run.newest_by_name[path] for path in plan.staying if path in run.newest_by_name)
+    here = [*restorer.restored.values(), *(entry for entry in newest_by_name if entry.order >= present[entry.path])]
     # One node, too, borrows from a run that had several: it may never write their shards again.
     borrowed = await borrowed_from(repo, workspace, here, pointers)
     return replace(plan, record=plan.record.but(borrowed=borrowed))
@@ -257,10 +263,10 @@ def _view(group: Group, settings: NodeSettings, manifest: Manifest) -> list[Memb
 
 def _is_superseded(entry: Entry, run: Run, plan: Plan) -> bool:
     """Whether a newer save on disk stands in for it."""
-    is_only_a_head = run.heads.get(entry.series) == entry
+    is_only_newest_of_series = run.newest_by_series.get(entry.series) == entry
     return any(
         each.order > entry.order
-        and (each.save.path == entry.path or (is_only_a_head and each.save.series == entry.series))
+        and (each.save.path == entry.path or (is_only_newest_of_series and each.save.series == entry.series))
         for each in plan.staying.values()
     )
 
@@ -281,10 +287,10 @@ def _tops(save: Save, spared: set[str]) -> list[str]:
 
 
 def _settle_pointers(
-    company: Company, plan: Plan, look: Look, present: dict[str, Order]
+    company: Company, plan: Plan, scanned: ScanResult, present: dict[str, Order]
 ) -> tuple[list[StoredTrainerPointer], list[str]]:
     """The trainer pointers to have, each naming the newest that it can; and those on disk that can name nothing."""
-    local = [*look.survey.pointers, *(plan.local_point.pointers if plan.local_point else ())]
+    local = [*scanned.detected.pointers, *(plan.local_point.pointers if plan.local_point else ())]
     chosen: dict[str, StoredTrainerPointer] = {}
     for pointer in (*(StoredTrainerPointer.of(found) for found in local if found.names), *company.pointers):
         rival = chosen.get(pointer.path)
@@ -292,4 +298,4 @@ def _settle_pointers(
             rival is None or present[pointer.names[0]] > present[rival.names[0]]
         ):
             chosen[pointer.path] = pointer
-    return list(chosen.values()), [found.path for found in look.survey.pointers if found.path not in chosen]
+    return list(chosen.values()), [found.path for found in scanned.detected.pointers if found.path not in chosen]

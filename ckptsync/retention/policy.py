@@ -28,7 +28,7 @@ class Policy:
     keep_best: tuple[Best, ...] = ()
     wait_for: tuple[str, ...] = ()
     saves_of_a_name: int | None = SAVES_KEPT_OF_A_NAME
-    """For a series that no rule can judge. None keeps them all."""
+    """For a series that no rule can rank. None keeps them all."""
 
     @classmethod
     def of(cls, settings: RetentionSettings) -> Self:
@@ -73,17 +73,21 @@ def reasons_to_keep(run: Run, policy: Policy, references: References | None = No
     # One level only: each of Ray's checkpoints names the one before it, and none would ever go.
     for entry in [run.by_id[save_id] for save_id in reasons]:
         add(
-            (run.owners[path], f"the state of {shown(entry.path)} names it")
+            (run.newest_by_name[path], f"the state of {shown(entry.path)} names it")
             for path in entry.needs
-            if path in run.owners
+            if path in run.newest_by_name
         )
     kept = [run.by_id[save_id] for save_id in reasons]
     for entry in kept:
         links = references.links.get(entry.id, entry.links or ())
-        found = [(run.owners[path], f"{shown(entry.path)} links to it") for path in links if path in run.owners]
+        found = [
+            (run.newest_by_name[path], f"{shown(entry.path)} links to it")
+            for path in links
+            if path in run.newest_by_name
+        ]
         # Or the name would fall back to a save that the trainer has replaced.
-        if run.owners[entry.path].id not in reasons:
-            found.append((run.owners[entry.path], "an older save of its name is kept"))
+        if run.newest_by_name[entry.path].id not in reasons:
+            found.append((run.newest_by_name[entry.path], "an older save of its name is kept"))
         kept += {other.id: other for other, _ in found if other.id not in reasons}.values()
         add(found)
     return dict(reasons)
@@ -97,7 +101,9 @@ def expired(run: Run, reasons: Reasons) -> list[Entry]:
 def _whatever_the_rules(run: Run, policy: Policy) -> _Found:
     if run.latest:
         yield run.latest, "it is the latest"
-    yield from ((head, "it is the newest of its series") for head in run.heads.values() if head != run.latest)
+    yield from (
+        (head, "it is the newest of its series") for head in run.newest_by_series.values() if head != run.latest
+    )
     if base := run.by_id.get(run.pointer.base or ""):
         yield base, "the run last resumed from it"
     # The metric may be misspelt, and the best checkpoint would be gone before anyone noticed.

@@ -1,4 +1,4 @@
-"""Removes checkpoints. First the swap drops them and retires their names; only then do objects go.
+"""Removes checkpoints. First the pointer update drops them and retires their names; only then do objects go.
 
 The writer and any number of `prune` processes may do this at once. A drop lands only on the very pointer that it was
 decided on, and that pointer then lists what is still to be deleted.
@@ -19,13 +19,13 @@ from ckptsync.format.run import Run
 from ckptsync.history import pending_work
 from ckptsync.history.choose import Ask, find, known_metrics, links_of
 from ckptsync.history.nested_runs import without_other_runs
-from ckptsync.history.pending_work import Note
-from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.pending_work import PendingWork
+from ckptsync.history.pointer_store import History
 from ckptsync.history.trainer_pointers import TrainerPointers
 from ckptsync.retention.policy import Policy, Reasons, References, expired, reasons_to_keep
 from ckptsync.retention.sweep import Sweeper
 from ckptsync.stores.base import Denied
-from ckptsync.transfer.client import Remote
+from ckptsync.transfer.client import StoreClient
 
 RECENT_REMEMBERED: Final = 64
 """For `wait`, which may ask about a checkpoint just after it went."""
@@ -47,9 +47,9 @@ class OnDisk(Protocol):
 class Decider:
     """Reads what `reasons_to_keep` must know beside the pointer."""
 
-    def __init__(self, remote: Remote) -> None:
-        self._remote = remote
-        self._trainer_pointers = TrainerPointers(remote)
+    def __init__(self, client: StoreClient) -> None:
+        self._client = client
+        self._trainer_pointers = TrainerPointers(client)
         self._links: dict[str, tuple[str, ...]] = {}
 
     async def due(self, run: Run, policy: Policy, on_disk: OnDisk) -> list[Entry]:
@@ -57,13 +57,15 @@ class Decider:
         if not expired(run, reasons_to_keep(run, policy)):
             return []
         references = await self._references(run)
-        linked = {run.owners[path].id: "a link on disk" for path in on_disk.linked if path in run.owners}
+        linked = {
+            run.newest_by_name[path].id: "a link on disk" for path in on_disk.linked if path in run.newest_by_name
+        }
         return expired(
             run, reasons_to_keep(run, policy, replace(references, pointers={**linked, **references.pointers}))
         )
 
     async def reasons(self, run: Run, policy: Policy, *, heeds_writer: bool) -> Reasons:
-        """For a process that is not the writer, and so leaves alone a series that its rules cannot judge."""
+        """For a process that is not the writer, and so leaves alone a series that its rules cannot rank."""
         wait_for = (*policy.wait_for, *(run.pointer.wait_for if heeds_writer else ()))
         references = await self._references(run)
         if any(entry.pointers for entry in run.entries):
@@ -72,17 +74,17 @@ class Decider:
 
     async def _references(self, run: Run) -> References:
         old = [entry for entry in run.entries if entry.links is None and entry.id not in self._links]
-        found = await each(old, partial(links_of, self._remote, run))
+        found = await each(old, partial(links_of, self._client, run))
         self._links.update(zip((entry.id for entry in old), found, strict=True))
         return References(await self._named_by_pointers(run, run.live), self._links)
 
     async def _named_by_pointers(self, run: Run, entries: list[Entry]) -> dict[str, str]:
         pointers = await self._trainer_pointers.choose(entries, {entry.path for entry in run.live})
-        return {run.owners[name].id: pointer.path for pointer in pointers for name in pointer.names}
+        return {run.newest_by_name[name].id: pointer.path for pointer in pointers for name in pointer.names}
 
     async def _named_in_the_mirror(self, run: Run) -> dict[str, str]:
         """What the bucket's trainer pointers may still name, while the writer has commits to publish."""
-        noted = {item.key.removeprefix(keys.NOTES) for item in await self._remote.list(keys.NOTES)}
+        noted = {item.key.removeprefix(keys.PENDING_WORK) for item in await self._client.list(keys.PENDING_WORK)}
         unpublished = {entry.id: entry.pointers[0].path for entry in run.live if entry.id in noted and entry.pointers}
         published = [entry for entry in run.live if entry.id not in noted]
         return unpublished | (await self._named_by_pointers(run, published) if unpublished else {})
@@ -95,8 +97,8 @@ class Pruning:
     """Why each of the others stays."""
 
 
-async def prune(ledger: Ledger, policy: Policy, *, heeds_writer: bool = True, dry_run: bool = False) -> Pruning:
-    run, decider = await _stored_run(ledger), Decider(ledger.remote)
+async def prune(history: History, policy: Policy, *, heeds_writer: bool = True, dry_run: bool = False) -> Pruning:
+    run, decider = await _stored_run(history), Decider(history.client)
     if run.entries and (unknown := policy.unknown_metrics(run)):
         known = known_metrics(run.entries)
         raise UsageError(f"--keep-best: no checkpoint has the metric {unknown[0]!r}, so none is pruned; {known}")
@@ -107,14 +109,14 @@ async def prune(ledger: Ledger, policy: Policy, *, heeds_writer: bool = True, dr
         reasons = await decider.reasons(run, policy, heeds_writer=heeds_writer)
         return expired(run, reasons)
 
-    removed = await (decide(run) if dry_run else _drop_all(ledger, decide))
+    removed = await (decide(run) if dry_run else _drop_all(history, decide))
     return Pruning(removed, reasons)
 
 
-async def remove(ledger: Ledger, ask: Ask, *, dry_run: bool = False) -> list[Entry]:
+async def remove(history: History, ask: Ask, *, dry_run: bool = False) -> list[Entry]:
     """Whatever the reasons to keep them: the user has named them."""
-    run = await _stored_run(ledger)
-    find(run, ask, ledger.remote.location)
+    run = await _stored_run(history)
+    find(run, ask, history.client.location)
     ids = {entry.id for entry in run.entries if ask.matches(entry)}
 
     async def decide(run: Run) -> list[Entry]:
@@ -129,71 +131,71 @@ async def remove(ledger: Ledger, ask: Ask, *, dry_run: bool = False) -> list[Ent
         return entries
 
     entries = await decide(run)
-    names = {entry.path for entry in entries if run.owners[entry.path].id == entry.id}
+    names = {entry.path for entry in entries if run.newest_by_name[entry.path].id == entry.id}
     for entry in (entry for entry in run.entries if entry.id not in ids):
         for name in sorted(names.intersection(entry.links or ())):
             log.warning("a checkpoint that stays links to one that goes", stays=entry.path, goes=name)
-    return entries if dry_run else await _drop_all(ledger, decide)
+    return entries if dry_run else await _drop_all(history, decide)
 
 
-async def _stored_run(ledger: Ledger) -> Run:
-    if (run := await ledger.refresh()) is None:
-        raise NoCheckpoint(f"nothing has been synced to {ledger.remote.location} yet")
+async def _stored_run(history: History) -> Run:
+    if (run := await history.refresh()) is None:
+        raise NoCheckpoint(f"nothing has been synced to {history.client.location} yet")
     return run
 
 
-async def _drop_all(ledger: Ledger, decide: Callable[[Run], Awaitable[list[Entry]]]) -> list[Entry]:
+async def _drop_all(history: History, decide: Callable[[Run], Awaitable[list[Entry]]]) -> list[Entry]:
     dropped: list[Entry] = []
     while True:
-        await _sweep(ledger, [gone for gone in ledger.run.pointer.pruned if not gone.swept])
-        run = ledger.run
+        await _sweep(history, [gone for gone in history.run.pointer.pruned if not gone.swept])
+        run = history.run
         if not (entries := await decide(run)):
             return dropped
         if len(run.pointer.pruned) >= MOST_REMEMBERED:
             raise CkptsyncError(f"{_FULL}; `ckptsync sync` forgets those that have left the trainer's disk")
-        dropped += await _drop(ledger, run, entries)
+        dropped += await _drop(history, run, entries)
 
 
-async def clear_leftovers(remote: Remote, *, dry_run: bool = False) -> dict[str, int]:
+async def clear_leftovers(client: StoreClient, *, dry_run: bool = False) -> dict[str, int]:
     """Delete what writers have set aside: replaced loose files, and unfinished saves. Gives each key's size."""
-    sizes = {item.key: item.size for item in without_other_runs(await remote.list("_epochs/"))}
+    sizes = {item.key: item.size for item in without_other_runs(await client.list("_epochs/"))}
     if not dry_run:
-        await each(sizes, remote.delete)
+        await each(sizes, client.delete)
     return sizes
 
 
-class Keeper:
+class Pruner:
     """The writer's retention."""
 
-    def __init__(self, ledger: Ledger, policy: Policy, on_disk: OnDisk) -> None:
-        self._ledger = ledger
+    def __init__(self, history: History, policy: Policy, on_disk: OnDisk) -> None:
+        self._history = history
         self._policy = policy
-        self._decider = Decider(ledger.remote)
+        self._decider = Decider(history.client)
         self._on_disk = on_disk
-        self._seen = {gone.id for gone in ledger.run.pointer.pruned if gone.swept}
+        self._seen = {gone.id for gone in history.run.pointer.pruned if gone.swept}
         self._said: set[str] = set()
 
     async def apply(self, published: Run) -> None:
-        """To be called after each publish, with the run that the plain names now show."""
-        ledger, wait_for = self._ledger, self._policy.wait_for
-        await ledger.swap(lambda run: run if run.pointer.wait_for == wait_for else run.but(wait_for=wait_for))
+        """To be called after each publish, with the run that the mirrored keys now show."""
+        history, wait_for = self._history, self._policy.wait_for
+        await history.update(lambda run: run if run.pointer.wait_for == wait_for else run.but(wait_for=wait_for))
         # A newer commit frees more, but the trainer pointers in the bucket do not name that one yet.
         entries = await self._decider.due(published, self._policy, self._on_disk)
         ids = {entry.id for entry in entries}
         run = published
-        while entries and not await _drop(ledger, run, entries) and ledger.run is not run:
-            run = ledger.run
+        while entries and not await _drop(history, run, entries) and history.run is not run:
+            run = history.run
             entries = [entry for entry in await self._decider.due(run, self._policy, self._on_disk) if entry.id in ids]
         await self._sweep()
-        await ledger.swap(self._forgetting)
-        self._explain(ledger.run)
+        await history.update(self._forgetting)
+        self._explain(history.run)
 
     async def _sweep(self) -> None:
         """Also what a `prune` has swept since we last looked: our publish may have copied an object in its wake."""
-        pruned = self._ledger.run.pruned
+        pruned = self._history.run.pruned
         new = [gone for gone in pruned.values() if gone.id not in self._seen]
         try:
-            await _sweep(self._ledger, new)
+            await _sweep(self._history, new)
         except Denied as error:
             self._say("may not delete, so pruned checkpoints stay stored until `ckptsync prune` is run", str(error))
         self._seen = set(pruned)
@@ -205,7 +207,7 @@ class Keeper:
 
         older, recent = run.pointer.pruned[:-RECENT_REMEMBERED], run.pointer.pruned[-RECENT_REMEMBERED:]
         kept = tuple(filter(matters, older))
-        # Not at every commit: each swap is a write to the one object, and GCS allows one a second.
+        # Not at every commit: each update is a write to the one object, and GCS allows one a second.
         return run.but(pruned=(*kept, *recent)) if len(older) - len(kept) >= RECENT_REMEMBERED else run
 
     def _explain(self, run: Run) -> None:
@@ -225,27 +227,27 @@ def _without_heirs(run: Run, entries: list[Entry]) -> list[Entry]:
     """The save that a name stands for goes only with all its other saves."""
     ids = {entry.id for entry in entries}
     staying = {entry.path for entry in run.entries if entry.id not in ids}
-    return [entry for entry in entries if entry.path not in staying or run.owners[entry.path].id != entry.id]
+    return [entry for entry in entries if entry.path not in staying or run.newest_by_name[entry.path].id != entry.id]
 
 
-async def _drop(ledger: Ledger, decided_on: Run, entries: list[Entry]) -> list[Entry]:
+async def _drop(history: History, decided_on: Run, entries: list[Entry]) -> list[Entry]:
     """Gives those that went: as many as there is room to remember, and none if the pointer has moved."""
     pruned = decided_on.pointer.pruned
     room = min(MOST_REMEMBERED - len(pruned), MOST_UNSWEPT - sum(not gone.swept for gone in pruned))
     batch = _without_heirs(decided_on, sorted(entries, key=lambda entry: not entry.abandoned)[: max(0, room)])
     if not batch:
         return []
-    run = await ledger.swap(lambda run: run.without(batch) if run is decided_on else run)
+    run = await history.update(lambda run: run.without(batch) if run is decided_on else run)
     dropped = [entry for entry in batch if entry.id not in run.by_id]
     for entry in dropped:
         log.info("pruned", checkpoint=entry.path, step=entry.step, bytes=entry.size)
     return dropped
 
 
-async def _sweep(ledger: Ledger, pruned: Collection[Pruned]) -> None:
+async def _sweep(history: History, pruned: Collection[Pruned]) -> None:
     if pruned:
-        await each(pruned, Sweeper(ledger, ledger.run).sweep, _SWEEPS_AT_ONCE)
-        await ledger.swap(partial(_marked_swept, {gone.id for gone in pruned}))
+        await each(pruned, Sweeper(history, history.run).sweep, _SWEEPS_AT_ONCE)
+        await history.update(partial(_marked_swept, {gone.id for gone in pruned}))
 
 
 def _marked_swept(ids: Collection[str], run: Run) -> Run:
@@ -253,34 +255,34 @@ def _marked_swept(ids: Collection[str], run: Run) -> Run:
     return run if pruned == run.pointer.pruned else run.but(pruned=pruned)
 
 
-async def retire(ledger: Ledger, doomed: Collection[Note]) -> None:
+async def retire(history: History, doomed: Collection[PendingWork]) -> None:
     """Must come before `purge` of an upload that never committed. It fails if we are fenced."""
 
     def change(run: Run) -> Run:
-        for save in (note.save for note in doomed if note.save):
+        for save in (pending.save for pending in doomed if pending.save):
             run = run.retiring(save.path, save.series, save.step)
         return run
 
     if doomed:
-        await ledger.swap(change)
+        await history.update(change)
 
 
-async def purge(remote: Remote, note: Note) -> None:
-    await delete_covered(remote, note)
-    await pending_work.close(remote, note)
+async def purge(client: StoreClient, pending: PendingWork) -> None:
+    await delete_covered(client, pending)
+    await pending_work.close(client, pending)
 
 
-async def delete_covered(remote: Remote, note: Note) -> None:
-    """Delete all that a note covers. The pointer must not list its save, and must have retired its name."""
+async def delete_covered(client: StoreClient, pending: PendingWork) -> None:
+    """Delete all that a record covers. The pointer must not list its save, and must have retired its name."""
 
     async def delete_if_its_own(key: str) -> None:
-        found = await remote.stat(key)
-        if found and Label.of(found.metadata).save == note.id:
-            await remote.tidy(key)
+        found = await client.stat(key)
+        if found and Label.of(found.metadata).save == pending.id:
+            await client.tidy(key)
 
-    await each(note.uploads, remote.discard)
-    if note.save:
-        await each(note.save.plain_keys[:1], delete_if_its_own)
-        await each(note.save.plain_keys[1:], delete_if_its_own)
-        await each((item.key for item in await remote.list(keys.homes(note.id))), remote.tidy)
-        await remote.tidy(keys.manifest(note.id))
+    await each(pending.uploads, client.discard)
+    if pending.save:
+        await each(pending.save.plain_keys[:1], delete_if_its_own)
+        await each(pending.save.plain_keys[1:], delete_if_its_own)
+        await each((item.key for item in await client.list(keys.versioned_prefix(pending.id))), client.tidy)
+        await client.tidy(keys.manifest(pending.id))

@@ -9,14 +9,14 @@ from ckptsync.base.progress import Transfer
 from ckptsync.base.tasks import Pulse, race, together
 from ckptsync.format.documents import TooLarge
 from ckptsync.format.pointer import Entry
-from ckptsync.history.pending_work import Note
+from ckptsync.history.pending_work import PendingWork
 from ckptsync.history.repository import Repository
-from ckptsync.nodes.node_0 import Lead, LostPart, MissingPart
+from ckptsync.nodes.node_0 import LostPart, MissingPart, Node0
 from ckptsync.nodes.role import NodeRole
 from ckptsync.retention.policy import Policy
-from ckptsync.sync.cleanup import Housekeeper
+from ckptsync.sync.cleanup import Cleanup
 from ckptsync.transfer.jobs import SourceChanged
-from ckptsync.upload.admission import Intake
+from ckptsync.upload.admission import Admission
 from ckptsync.upload.attempt import Attempt, Attempts, StartOver, Stored, record_pointer
 from ckptsync.upload.backlog import Waiting, is_ahead
 from ckptsync.upload.early.sender import EarlySender
@@ -32,48 +32,48 @@ class Committer(NodeRole):
         workspace: Workspace,
         bases: Bases,
         policy: Policy,
-        intake: Intake,
+        admission: Admission,
         unfinished: Unfinished,
-        lead: Lead | None,
+        node_0: Node0 | None,
         changed: Pulse,
     ) -> None:
         """`lead` gathers the other nodes' parts, if they have any."""
         self._repo = repo
         self._workspace = workspace
-        self._ledger = repo.ledger
+        self._history = repo.history
         self._bases = bases
         self._ruled_metrics = {rule.metric for rule in policy.keep_best}
-        self._intake = intake
-        self._backlog = intake.backlog
+        self._admission = admission
+        self._backlog = admission.backlog
         self._changed = changed
         self._attempts = Attempts(workspace.state)
-        self._housekeeper = Housekeeper(repo.ledger, workspace, policy, unfinished, changed, self._attempts.ids.values)
-        self._lead = lead
-        self._early = EarlySender(repo, workspace, bases, intake, changed)
-        self._notes: dict[str, Note] = {}
+        self._cleanup = Cleanup(repo.history, workspace, policy, unfinished, changed, self._attempts.ids.values)
+        self._node_0 = node_0
+        self._early = EarlySender(repo, workspace, bases, admission, changed)
+        self._pending_by_id: dict[str, PendingWork] = {}
         self._is_draining = False
 
     @property
     def is_idle(self) -> bool:
-        has_chores = self._intake.dropped or self._intake.late_pointers
-        return not has_chores and self._housekeeper.is_idle and self._early.is_idle
+        has_chores = self._admission.dropped or self._admission.late_pointers
+        return not has_chores and self._cleanup.is_idle and self._early.is_idle
 
     async def take_stock(self, on_disk: Collection[str]) -> None:
         for signature in self._attempts.ids.keys() - on_disk:
             self._attempts.forget(signature)
-        found = await self._housekeeper.take_stock(set(self._attempts.ids.values()))
-        self._notes = {note.id: note for note in found}
-        # With no note, it has been cleared away, or committed and since pruned.
+        found = await self._cleanup.take_stock(set(self._attempts.ids.values()))
+        self._pending_by_id = {pending.id: pending for pending in found}
+        # With no record, it has been cleared away, or committed and since pruned.
         for signature, save_id in list(self._attempts.ids.items()):
-            if save_id not in self._notes:
+            if save_id not in self._pending_by_id:
                 self._attempts.forget(signature)
 
     def republish(self, entry: Entry) -> None:
-        self._housekeeper.republish(entry)
+        self._cleanup.republish(entry)
 
     def expect_no_more(self) -> None:
-        if self._lead:
-            self._lead.state = "draining"
+        if self._node_0:
+            self._node_0.state = "draining"
 
     def stop_guessing(self) -> None:
         self._early.stop()
@@ -85,16 +85,16 @@ class Committer(NodeRole):
 
     async def keep_committing(self) -> None:
         # In a group a save's id comes with node 0's call, which is too late for an early start.
-        alongside = self._lead.keep_offering() if self._lead else self._early.keep_sending()
+        alongside = self._node_0.keep_offering() if self._node_0 else self._early.keep_sending()
         await together(
-            self._commit_in_turn(), self._keep_recording_pointers(), self._housekeeper.keep_house(), alongside
+            self._commit_in_turn(), self._keep_recording_pointers(), self._cleanup.keep_cleaning(), alongside
         )
 
     async def _commit_in_turn(self) -> NoReturn:
         while True:
-            if self._intake.dropped:
-                await self._abandon(self._intake.dropped[0])
-                self._intake.dropped.pop(0)
+            if self._admission.dropped:
+                await self._abandon(self._admission.dropped[0])
+                self._admission.dropped.pop(0)
                 self._changed.fire()
             elif waiting := self._next():
                 await self._try(waiting)
@@ -102,8 +102,8 @@ class Committer(NodeRole):
                 await self._changed.wait()
 
     def _next(self) -> Waiting | None:
-        now = self._repo.world.now()
-        ready = [each for each in self._backlog.by_priority(self._ledger.run) if each.retry_at <= now]
+        now = self._repo.runtime.now()
+        ready = [each for each in self._backlog.by_priority(self._history.run) if each.retry_at <= now]
         # The first waits for its pin rather than let an older one take the link, unless that is of the same name:
         # copies of a name that is rewritten fast would otherwise keep the link idle for ever.
         same_name = (each for each in ready if each.save.path == ready[0].save.path)
@@ -111,11 +111,13 @@ class Committer(NodeRole):
 
     def _awaits_its_pin(self, waiting: Waiting) -> bool:
         """The commit that has just ended frees the budget, and an upload that has begun cannot be pinned."""
-        is_due = waiting.pin is None and waiting in self._intake.affordable and waiting is not self._backlog.in_flight
+        is_due = (
+            waiting.pin is None and waiting in self._admission.affordable and waiting is not self._backlog.in_flight
+        )
         return waiting.is_pinning or is_due
 
     def _should_give_way(self, waiting: Waiting, transfer: Transfer) -> bool:
-        first, run = self._next(), self._ledger.run
+        first, run = self._next(), self._history.run
         if first is None or first is waiting or first not in (pressing := self._backlog.pressing(run)):
             return False
         if not is_ahead(waiting, run) and waiting not in pressing:
@@ -139,51 +141,51 @@ class Committer(NodeRole):
                 self._early,
                 self._ruled_metrics,
             )
-            self._notes[attempt.id] = attempt.note
+            self._pending_by_id[attempt.id] = attempt.pending
             stored: Stored | None = await race(
                 self._store(waiting, attempt), self._changed.until(lambda: self._should_give_way(waiting, transfer))
             )
             if stored is not None:
                 await self._commit(waiting, attempt, stored)
         except SourceChanged:
-            self._intake.spoiled(waiting)
+            self._admission.spoiled(waiting)
         except StartOver:
             await self._abandon(waiting)
         except MissingPart as error:
-            if isinstance(error, LostPart) or waiting not in self._backlog.pressing(self._ledger.run):
+            if isinstance(error, LostPart) or waiting not in self._backlog.pressing(self._history.run):
                 log.warning(str(error), checkpoint=waiting.save.path)
-                self._intake.give_up(waiting, "missing_node")
+                self._admission.give_up(waiting, "missing_node")
             else:
-                self._intake.troubled(waiting, error)
+                self._admission.troubled(waiting, error)
         except (OSError, TooLarge) as error:
-            self._intake.troubled(waiting, error)
+            self._admission.troubled(waiting, error)
         finally:
             self._backlog.in_flight = progress.transfer = None
-            if self._lead:
-                self._lead.withdraw()
+            if self._node_0:
+                self._node_0.withdraw()
             self._changed.fire()
         await asyncio.sleep(0)
 
     async def _store(self, waiting: Waiting, attempt: Attempt) -> Stored:
-        own = attempt.upload(self._intake.sources(waiting))
-        if self._lead is None:
+        own = attempt.upload(self._admission.sources(waiting))
+        if self._node_0 is None:
             return Stored(await own, {})
-        return Stored(*await together(own, self._lead.gather(waiting, attempt)))
+        return Stored(*await together(own, self._node_0.gather(waiting, attempt)))
 
     async def _commit(self, waiting: Waiting, attempt: Attempt, stored: Stored) -> None:
-        before = self._ledger.run.owners.get(waiting.save.path)
-        if before and self._workspace.catalog.is_sound(before) and await attempt.repeats(before, stored):
-            return self._intake.done(waiting, committed=False)
+        before = self._history.run.newest_by_name.get(waiting.save.path)
+        if before and self._workspace.index.is_sound(before) and await attempt.repeats(before, stored):
+            return self._admission.done(waiting, committed=False)
         committed = await attempt.commit(stored)
         entry, progress = committed.entry, self._repo.progress
-        self._workspace.catalog.remember(entry, committed.manifest, waiting.nodes)
+        self._workspace.index.remember(entry, committed.manifest, waiting.nodes)
         self._attempts.forget(waiting.signature)
-        self._housekeeper.committed(self._notes.pop(attempt.id))
-        self._intake.done(waiting)
-        seconds = self._repo.world.now() - waiting.seen_at
+        self._cleanup.committed(self._pending_by_id.pop(attempt.id))
+        self._admission.done(waiting)
+        seconds = self._repo.runtime.now() - waiting.seen_at
         progress.commits += 1
         progress.observe_commit(seconds)
-        is_latest = self._ledger.run.latest is not None and self._ledger.run.latest.id == entry.id
+        is_latest = self._history.run.latest is not None and self._history.run.latest.id == entry.id
         log.info("committed", checkpoint=entry.path, step=entry.step, latest=is_latest, seconds=round(seconds, 2))
         return None
 
@@ -191,17 +193,17 @@ class Committer(NodeRole):
         if self._backlog.get(waiting.signature) not in (None, waiting):
             return  # It has been admitted again, and carries its attempt on.
         save_id = self._attempts.forget(waiting.signature)
-        if save_id and (note := self._notes.pop(save_id, None)):
-            await self._housekeeper.abandon([note])
+        if save_id and (pending := self._pending_by_id.pop(save_id, None)):
+            await self._cleanup.abandon([pending])
 
     async def _keep_recording_pointers(self) -> NoReturn:
-        late = self._intake.late_pointers
+        late = self._admission.late_pointers
         while True:
             await self._changed.until(lambda: late)
             key, pointer = next(iter(late.items()))
-            if key[0] in self._ledger.run.by_id:
+            if key[0] in self._history.run.by_id:
                 try:
-                    await record_pointer(self._ledger, key[0], pointer)
+                    await record_pointer(self._history, key[0], pointer)
                 except TooLarge as error:
                     log.error("a trainer pointer is NOT safe", cause=str(error))
             if late.get(key) == pointer:

@@ -8,7 +8,7 @@ from typing import Final
 from ckptsync.base import paths
 from ckptsync.disk.scan import Node, Scan
 from ckptsync.history import deleted_files
-from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.pointer_store import History
 from ckptsync.workspace.group import Group
 
 _MOST_WITNESSES: Final = 1000
@@ -19,8 +19,8 @@ Witness = tuple[int, int, int]
 
 
 class Deletions:
-    def __init__(self, ledger: Ledger, group: Group, witnesses: Mapping[str, Witness]) -> None:
-        self._ledger = ledger
+    def __init__(self, history: History, group: Group, witnesses: Mapping[str, Witness]) -> None:
+        self._history = history
         self._group = group
         self.witnesses = witnesses
         """Some files of the last scan. While one of them is still there, unchanged, the directory was not wiped."""
@@ -57,16 +57,16 @@ class Deletions:
             await self.record()
 
     async def record(self) -> None:
-        remote, rank = self._ledger.remote, self._group.rank
+        client, rank = self._history.client, self._group.rank
         async with self._turn:
             if self._recorded is None:
-                self._recorded = dict.fromkeys(await deleted_files.read(remote, rank))
+                self._recorded = dict.fromkeys(await deleted_files.read(client, rank))
             news = dict(self._unrecorded)
             gone = dict.fromkeys(self._recorded, True) | news
             wanted = [path for path, is_gone in gone.items() if is_gone and path not in self._present]
             if wanted != list(self._recorded):
-                await self._ledger.refresh()  # The record may be our successor's by now.
-                self._recorded = dict.fromkeys(await deleted_files.write(remote, rank, wanted))
+                await self._history.refresh()  # The record may be our successor's by now.
+                self._recorded = dict.fromkeys(await deleted_files.write(client, rank, wanted))
             self._unrecorded = {path: now for path, now in self._unrecorded.items() if news.get(path) != now}
 
 

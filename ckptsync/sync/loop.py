@@ -1,4 +1,4 @@
-"""The writer's life from the moment that it holds an epoch: look, commit, mirror, tidy, and at the end drain."""
+"""What a writer does once it holds an epoch: scan, commit, mirror, tidy, and at the end drain."""
 
 import asyncio
 from collections.abc import Callable
@@ -11,21 +11,21 @@ from ckptsync.format.verdict import Verdict, unsafe
 from ckptsync.history.heartbeat import Heart
 from ckptsync.history.repository import Repository
 from ckptsync.nodes.follower import Follower
-from ckptsync.nodes.node_0 import Lead
+from ckptsync.nodes.node_0 import Node0
 from ckptsync.nodes.role import NodeRole
 from ckptsync.retention.policy import Policy
 from ckptsync.settings import Settings
 from ckptsync.sync.committer import Committer
 from ckptsync.sync.mender import Mender
 from ckptsync.sync.mirror import Mirror
-from ckptsync.sync.status import Standing
-from ckptsync.upload.admission import Intake
+from ckptsync.sync.status import SyncStatus
+from ckptsync.upload.admission import Admission
 from ckptsync.upload.pinner import Pinner
 from ckptsync.upload.reuse import Bases
 from ckptsync.upload.unfinished import Unfinished
 from ckptsync.workspace.index import signature
 from ckptsync.workspace.state import EpochRecord
-from ckptsync.workspace.workspace import Look, Trainer, Workspace
+from ckptsync.workspace.workspace import ScanResult, Trainer, Workspace
 
 # However busy the trainer, scanning takes at most a fifth of a core.
 _REST_FACTOR: Final = 4
@@ -36,7 +36,7 @@ _POLL_WHILE_AWAITED: Final = 0.5
 _SECONDS_BETWEEN_CACHE_WRITES: Final = 60.0
 
 
-class Coordinator:
+class SyncLoop:
     def __init__(
         self,
         repo: Repository,
@@ -50,37 +50,39 @@ class Coordinator:
         self._repo = repo
         self._workspace = workspace
         self._settings = settings
-        self._world = repo.world
+        self._runtime = repo.runtime
         self._rescan = rescan
         self._trainer = trainer
         self._changed = changed = Pulse()
-        self._intake = Intake(repo, workspace, settings, record, changed, rescan)
-        self._pinner = Pinner(workspace, self._intake, changed)
+        self._admission = Admission(repo, workspace, settings, record, changed, rescan)
+        self._pinner = Pinner(workspace, self._admission, changed)
         self._mirror = Mirror(repo, workspace, settings, changed, rescan)
         self._unfinished = Unfinished(repo, workspace, settings)
-        bases = Bases(repo.ledger, repo.mover, workspace.group.rank, is_on=not settings.no_reuse)
-        self._lead = Lead(repo, workspace, settings, self._intake, changed) if workspace.group.share == "lead" else None
+        bases = Bases(repo.history, repo.mover, workspace.group.rank, is_on=not settings.no_reuse)
+        self._node_0 = (
+            Node0(repo, workspace, settings, self._admission, changed) if workspace.group.share == "node_0" else None
+        )
         self._committer: Committer | None = None
         self._role: NodeRole
         if workspace.group.rank:
-            self._role = Follower(repo, workspace, settings, bases, self._intake, self._unfinished, changed)
+            self._role = Follower(repo, workspace, settings, bases, self._admission, self._unfinished, changed)
         else:
             policy = Policy.of(settings)
             self._role = self._committer = Committer(
-                repo, workspace, bases, policy, self._intake, self._unfinished, self._lead, changed
+                repo, workspace, bases, policy, self._admission, self._unfinished, self._node_0, changed
             )
         self._mender = Mender(
-            repo, workspace, self._intake, self._mirror, self._committer.republish if self._committer else None
+            repo, workspace, self._admission, self._mirror, self._committer.republish if self._committer else None
         )
-        self._standing = Standing(repo, workspace, self._intake, self._mirror, self._mender)
-        self._look: Look | None = None
+        self._status = SyncStatus(repo, workspace, self._admission, self._mirror, self._mender)
+        self._scanned: ScanResult | None = None
         self._catching_up = 0
-        self._looks_before_drain: int | None = None
+        self._scans_before_drain: int | None = None
         self._is_drained = False
 
     async def work(self) -> None:
         """Runs until it is cancelled, or fails."""
-        await self._world.offload(self._intake.pins.clear)
+        await self._runtime.offload(self._admission.pins.clear)
         try:
             await together(
                 self._keep_looking(),
@@ -91,7 +93,7 @@ class Coordinator:
                 *(
                     []
                     if self._workspace.group.rank
-                    else [Heart(self._repo.ledger, self._settings.heartbeat).keep_beating()]
+                    else [Heart(self._repo.history, self._settings.heartbeat).keep_beating()]
                 ),
             )
         finally:
@@ -113,16 +115,16 @@ class Coordinator:
 
     async def drain(self) -> None:
         """The caller bounds the time, so the steps come in the order of what it would cost to lose them."""
-        self._looks_before_drain = self._intake.looks_begun
+        self._scans_before_drain = self._admission.scans_begun
         self._role.drain()
         await self._catch_up(self._settings.drain_timeout / 2)
         await self._keep_unfinished()
-        if any(save.state == "settling" for save in self._intake.unfinished.values()):
+        if any(save.state == "settling" for save in self._admission.unfinished.values()):
             await self._catch_up(self._settings.drain_timeout)
         await self._check_stored()
         while True:
-            await self._intake.fresh_look()
-            if all(waiting.trouble for waiting in self._intake.backlog):
+            await self._admission.fresh_scan()
+            if all(waiting.trouble for waiting in self._admission.backlog):
                 self._is_drained = True
                 return
             await self._catch_up(0)
@@ -130,92 +132,98 @@ class Coordinator:
 
     async def close(self) -> None:
         """Tell the other nodes that nothing more will be committed."""
-        if self._lead:
-            await self._lead.close()
+        if self._node_0:
+            await self._node_0.close()
 
     def verdict(self, *, everything: bool) -> Verdict:
-        if self._look is None:
+        if self._scanned is None:
             return Verdict.not_safe(f"stopped before {self._workspace.root} had been scanned")
         if everything and not self._is_drained:
             self._mirror.hurry()  # The drain may have been cut short before it had asked for them.
-        self._standing.tally()
-        verdict = self._standing.verdict(everything=everything, kept=self._unfinished.kept)
-        if everything and (self._looks_before_drain is None or self._intake.looks_done <= self._looks_before_drain):
+        self._status.tally()
+        verdict = self._status.verdict(everything=everything, kept=self._unfinished.kept)
+        if everything and (self._scans_before_drain is None or self._admission.scans_done <= self._scans_before_drain):
             unseen = f"stopped before a last scan of {self._workspace.root}, which may hold a newer checkpoint"
             return Verdict.of([*verdict.findings, unsafe(unseen)])
         return verdict
 
     async def _keep_writing(self) -> None:
-        await self._changed.until(lambda: self._look)
-        assert self._look is not None
-        await self._role.take_stock({signature(save, self._look.scan.nodes) for save in self._look.survey.saves})
+        await self._changed.until(lambda: self._scanned)
+        assert self._scanned is not None
+        await self._role.take_stock(
+            {signature(save, self._scanned.scan.nodes) for save in self._scanned.detected.saves}
+        )
         await together(self._role.keep_committing(), self._mirror.keep_mirroring(), self._mender.keep_checking())
 
     async def _keep_looking(self) -> NoReturn:
-        remembered_at = self._world.now()
+        remembered_at = self._runtime.now()
         while True:
             self._rescan.clear()
-            self._intake.looks_begun += 1
-            look = await self._workspace.look(trainer=self._trainer())
-            await self._intake.update(look)
-            self._mirror.update(look.scan, look.survey.loose)
-            self._standing.saw(look)
-            self._look, self._intake.looks_done = look, self._intake.looks_begun
+            self._admission.scans_begun += 1
+            scanned = await self._workspace.scan(trainer=self._trainer())
+            await self._admission.update(scanned)
+            self._mirror.update(scanned.scan, scanned.detected.loose)
+            self._status.saw(scanned)
+            self._scanned, self._admission.scans_done = scanned, self._admission.scans_begun
             if not self._repo.progress.ready:
                 self._repo.progress.ready = True
-                log.info("watching", writer_epoch=self._repo.ledger.run.pointer.epoch)
+                log.info("watching", writer_epoch=self._repo.history.run.pointer.epoch)
             self._changed.fire()
-            now = self._world.now()
+            now = self._runtime.now()
             if now - remembered_at > _SECONDS_BETWEEN_CACHE_WRITES:
                 remembered_at = now
                 self._mirror.remember()
                 self._workspace.comparer.write()
-            await asyncio.sleep(min(_LONGEST_REST, max(_SHORTEST_REST, _REST_FACTOR * (now - look.scan.at))))
+            await asyncio.sleep(min(_LONGEST_REST, max(_SHORTEST_REST, _REST_FACTOR * (now - scanned.scan.at))))
             # Scans do nothing for loose files that are already on their way, and would slow thousands of them down.
-            awaits_a_save = self._catching_up and (self._intake.unfinished or not self._intake.is_caught_up)
+            awaits_a_save = self._catching_up and (self._admission.unfinished or not self._admission.is_caught_up)
             poll = min(self._settings.poll, _POLL_WHILE_AWAITED if awaits_a_save else float("inf"))
-            due = min(now + poll, look.survey.recheck_at or float("inf"))
-            await wait_at_most(due - self._world.now(), self._rescan.wait())
-            if len(look.scan.nodes) > MOST_FILES and look.survey.recheck_at is None and not self._rescan.is_set():
-                await race(self._rescan.wait(), self._glance_while_idle(look))
+            due = min(now + poll, scanned.detected.recheck_at or float("inf"))
+            await wait_at_most(due - self._runtime.now(), self._rescan.wait())
+            if (
+                len(scanned.scan.nodes) > MOST_FILES
+                and scanned.detected.recheck_at is None
+                and not self._rescan.is_set()
+            ):
+                await race(self._rescan.wait(), self._glance_while_idle(scanned))
 
-    async def _glance_while_idle(self, look: Look) -> None:
+    async def _glance_while_idle(self, scanned: ScanResult) -> None:
         """A scan of 20,000 files at every poll would take a twentieth of a core."""
-        glance = await self._world.offload(lambda: Glance(self._world.disk, look.scan))
+        glance = await self._runtime.offload(lambda: Glance(self._runtime.disk, scanned.scan))
         for _ in range(_POLLS_A_SCAN - 1):
-            is_busy = self._catching_up or self._intake.unfinished or self._intake.backlog
-            if is_busy or await self._world.offload(glance.finds_a_change):
+            is_busy = self._catching_up or self._admission.unfinished or self._admission.backlog
+            if is_busy or await self._runtime.offload(glance.finds_a_change):
                 return
             await asyncio.sleep(self._settings.poll)
 
     async def _keep_tallying(self) -> NoReturn:
         while True:
             await self._changed.wait()
-            if self._look:
-                self._standing.tally()
+            if self._scanned:
+                self._status.tally()
 
     async def _catch_up(self, patience: float) -> None:
         """Wait for all that is finished now; and, for `patience` seconds at most, for the saves under way."""
-        deadline = self._world.now() + patience
+        deadline = self._runtime.now() + patience
 
         def is_done() -> bool:
-            if self._world.now() >= deadline:
-                self._intake.stop_expecting()
-            return self._intake.is_caught_up and self._mirror.is_caught_up and not self._intake.is_expecting()
+            if self._runtime.now() >= deadline:
+                self._admission.stop_expecting()
+            return self._admission.is_caught_up and self._mirror.is_caught_up and not self._admission.is_expecting()
 
         self._catching_up += 1
         try:
             self._workspace.comparer.doubt()
-            await self._intake.fresh_look()
+            await self._admission.fresh_scan()
             while self._workspace.comparer.is_comparing:
                 await self._changed.until(lambda: not self._workspace.comparer.is_comparing)
-                await self._intake.fresh_look()
-            self._intake.await_all(and_under_way=patience > 0)
+                await self._admission.fresh_scan()
+            self._admission.await_all(and_under_way=patience > 0)
             self._mirror.hurry()
             self._changed.fire()
             await self._changed.until(is_done)
             # What was written while we waited goes too, once: the end of a log, and files that turned out loose.
-            await self._intake.fresh_look()
+            await self._admission.fresh_scan()
             self._mirror.hurry()
             await self._changed.until(lambda: self._mirror.is_caught_up)
         finally:
@@ -233,7 +241,7 @@ class Coordinator:
         await self._changed.until(lambda: self._role.is_idle)
 
     async def _keep_unfinished(self) -> None:
-        assert self._look is not None
+        assert self._scanned is not None
         if self._committer:
             self._committer.stop_guessing()
-        await self._unfinished.keep(self._look)
+        await self._unfinished.keep(self._scanned)

@@ -26,7 +26,7 @@ from ckptsync.sync.mirror import Mirror
 from ckptsync.transfer.jobs import Source, SourceChanged
 from ckptsync.transfer.journal import Journal
 from ckptsync.transfer.mover import Upload
-from ckptsync.upload.admission import Intake
+from ckptsync.upload.admission import Admission
 from ckptsync.workspace.workspace import Workspace
 
 _SECONDS_BETWEEN_CHECKS: Final = 60.0
@@ -38,16 +38,16 @@ class Mender:
         self,
         repo: Repository,
         workspace: Workspace,
-        intake: Intake,
+        admission: Admission,
         mirror: Mirror,
         republish: Callable[[Entry], None] | None,
     ) -> None:
         """Only node 0 can `republish`."""
         self._repo = repo
         self._workspace = workspace
-        self._remote = repo.remote
-        self._ledger = repo.ledger
-        self._intake = intake
+        self._client = repo.client
+        self._history = repo.history
+        self._admission = admission
         self._mirror = mirror
         self._times_put_back = 0
         self._republish = republish
@@ -58,7 +58,7 @@ class Mender:
     @property
     def damage(self) -> tuple[float, list[Finding]] | None:
         """Since when, and what, of the latest checkpoint could not be mended."""
-        latest = self._ledger.run.latest
+        latest = self._history.run.latest
         return self._damage[1:] if self._damage and latest and latest.id == self._damage[0] else None
 
     async def keep_checking(self) -> NoReturn:
@@ -82,25 +82,25 @@ class Mender:
     async def _check(self) -> None:
         async with self._turn:
             self._has_found_damage = False
-            await self._ledger.refresh()
-            if self._times_put_back != self._ledger.times_put_back:
-                self._has_found_damage, self._times_put_back = True, self._ledger.times_put_back
-            await self._check_latest(self._ledger.run)
+            await self._history.refresh()
+            if self._times_put_back != self._history.times_put_back:
+                self._has_found_damage, self._times_put_back = True, self._history.times_put_back
+            await self._check_latest(self._history.run)
             if self._has_found_damage:
                 self._mirror.doubt()
 
     async def _check_latest(self, run: Run) -> None:
         if run.latest is None:
             return
-        began, flaws = self._repo.world.now(), []
+        began, flaws = self._repo.runtime.now(), []
         setback = Setback.of(run)
-        for entry in await with_linked(self._remote, run, [run.latest, *([setback.higher] if setback else [])]):
+        for entry in await with_linked(self._client, run, [run.latest, *([setback.higher] if setback else [])]):
             found = await self._mend(entry) + [
                 f"it links to {shown(path)}, which is not stored"
                 for path in entry.links or ()
-                if path not in run.owners and not self._intake.is_waiting(path)
+                if path not in run.newest_by_name and not self._admission.is_waiting(path)
             ]
-            if found and await self._ledger.still_lists(entry):
+            if found and await self._history.still_lists(entry):
                 flaws += [unsafe(flaw, entry.path, "checkpoint") for flaw in found]
         since, known = self.damage or (began, [])
         for flaw in (flaw for flaw in flaws if flaw not in known):
@@ -115,26 +115,26 @@ class Mender:
         """Gives what is still wrong."""
         is_node_0 = self._workspace.group.rank == 0
         try:
-            manifest = await self._ledger.manifest(entry) if is_node_0 else await self._own_part(entry)
+            manifest = await self._history.manifest(entry) if is_node_0 else await self._own_part(entry)
             if manifest is None:
                 return []
             if is_node_0:
                 await self._mend_documents(entry, manifest)
         except Damaged as error:
             self._has_found_damage = True
-            return [] if self._intake.is_waiting(entry.path) or self._intake.store_again(entry) else [str(error)]
+            return [] if self._admission.is_waiting(entry.path) or self._admission.store_again(entry) else [str(error)]
         keyed = [(member, member.places(entry.id)[0]) for member in manifest.files]
-        keyed += [(each, each.plain_key) for each in manifest.view() if is_node_0 and not each.took_plain_name]
-        absent = await absent_of(self._remote, manifest, keyed)
-        if not absent or not await self._ledger.still_lists(entry):
+        keyed += [(each, each.mirrored_key) for each in manifest.view() if is_node_0 and not each.took_mirrored_key]
+        absent = await absent_of(self._client, manifest, keyed)
+        if not absent or not await self._history.still_lists(entry):
             return []
         lacking = [member for member, key in absent if key == member.places(entry.id)[0]]
-        missing = await still_missing(self._remote, manifest, lacking)
+        missing = await still_missing(self._client, manifest, lacking)
         self._has_found_damage |= bool(missing)
         unmended = [member for member in missing if not await self._send_again(entry, member)]
         # A published copy alone is not enough: the next save of its name replaces that.
-        for member in (each for each in lacking if not each.took_plain_name and each not in missing):
-            await self._copy_home(entry, member)
+        for member in (each for each in lacking if not each.took_mirrored_key and each not in missing):
+            await self._copy_to_versioned_key(entry, member)
         if self._republish and not unmended:
             self._republish(entry)
         return [f"{shown(member.path)} was deleted from the destination" for member in unmended]
@@ -149,40 +149,40 @@ class Mender:
         )
 
     async def _mend_documents(self, entry: Entry, manifest: Manifest) -> None:
-        if await self._remote.stat(keys.manifest(entry.id)) is None and await self._ledger.still_lists(entry):
+        if await self._client.stat(keys.manifest(entry.id)) is None and await self._history.still_lists(entry):
             data = manifest.encode()
             if hashlib.sha256(data).hexdigest() != entry.manifest_sha256:
                 raise Damaged("its manifest was deleted from the destination")
             log.error("a manifest was deleted from the destination; sending it again", checkpoint=entry.path)
-            await self._remote.write(keys.manifest(entry.id), data, Expect.ANYTHING)
+            await self._client.write(keys.manifest(entry.id), data, Expect.ANYTHING)
         for ref in entry.pointers:
-            if await self._remote.stat(keys.trainer_pointer(entry.id, ref.sha256)) is None:
-                self._intake.record_again(entry, ref.path)
+            if await self._client.stat(keys.trainer_pointer(entry.id, ref.sha256)) is None:
+                self._admission.record_again(entry, ref.path)
 
     async def _send_again(self, entry: Entry, member: Member) -> bool:
-        """To its home, which no other save can be using, and only if it still has the manifest's hashes."""
-        scan = self._intake.scan
+        """To its versioned key, which no other save can be using, and only if it still has the manifest's hashes."""
+        scan = self._admission.scan
         node = scan.nodes.get(member.path) if scan else None
         if node is None or (node.kind, node.size) != ("file", member.size):
             return False
-        home = keys.home(entry.id, member.node, member.plain_key)
+        versioned = keys.versioned(entry.id, member.node, member.mirrored_key)
         source = Source(f"{self._workspace.root}/{member.path}", node.stamp_on_disk)
-        upload = Upload(source, home, Expect.ANYTHING, _label(entry, member), member.sha256)
+        upload = Upload(source, versioned, Expect.ANYTHING, _label(entry, member), member.sha256)
         try:
-            async with pending_work.covering(self._remote, home, member.size):
-                await self._repo.mover.send(upload, Journal(self._repo.world.disk))
+            async with pending_work.covering(self._client, versioned, member.size):
+                await self._repo.mover.send(upload, Journal(self._repo.runtime.disk))
         except (SourceChanged, OSError):
             return False
         log.error("an object was deleted from the destination, and has been sent again", path=member.path)
         return True
 
-    async def _copy_home(self, entry: Entry, member: Member) -> None:
-        home = keys.home(entry.id, member.node, member.plain_key)
-        seen = await self._remote.stat(member.plain_key)
-        if seen and Label.of(seen.metadata).save == entry.id and member in (await self._ledger.manifest(entry)).view():
+    async def _copy_to_versioned_key(self, entry: Entry, member: Member) -> None:
+        versioned = keys.versioned(entry.id, member.node, member.mirrored_key)
+        seen = await self._client.stat(member.mirrored_key)
+        if seen and Label.of(seen.metadata).save == entry.id and member in (await self._history.manifest(entry)).view():
             with suppress(Conflict, NotFound):
                 await pending_work.copy(
-                    self._remote, member.plain_key, seen, home, Expect.ABSENT, _label(entry, member)
+                    self._client, member.mirrored_key, seen, versioned, Expect.ABSENT, _label(entry, member)
                 )
                 log.error("an object was deleted from the destination, and has been copied again", path=member.path)
 

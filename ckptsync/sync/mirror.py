@@ -64,7 +64,7 @@ class Mirror:
         self._repo = repo
         self._workspace = workspace
         self._settings = settings
-        self._world = repo.world
+        self._runtime = repo.runtime
         self._changed = changed
         self._rescan = rescan
         self._due: asyncio.Queue[str] = asyncio.Queue()
@@ -72,13 +72,13 @@ class Mirror:
         self._rests_until: dict[str, float] = {}
         self.store = LooseStore(repo, workspace, settings)
         self.changes: dict[str, Change] = {}
-        pointer = repo.ledger.run.pointer
+        pointer = repo.history.run.pointer
         self._tenure = _Sent(run=pointer.run, epoch=pointer.epoch)
         cached = workspace.state.load("loose", _Sent)
         if cached is None or (cached.run, cached.epoch) != (pointer.run, pointer.epoch):
             cached = self._tenure
         self._sent = dict(cached.files)
-        self._deletions = Deletions(repo.ledger, workspace.group, cached.witnesses)
+        self._deletions = Deletions(repo.history, workspace.group, cached.witnesses)
         self._deletions_awaited = asyncio.Event()
         self._is_recording_awaited = False
         self._seen: dict[str, Node] = {}
@@ -164,7 +164,7 @@ class Mirror:
     def _seconds_until_due(self, path: str, change: Change) -> float:
         if change.is_awaited:
             return change.not_before - steady_now()
-        settings, now = self._settings, self._world.now()
+        settings, now = self._settings, self._runtime.now()
         change.since = min(change.since, now)
         # A directory is empty for a moment before most saves.
         quiet = settings.settle if change.node.kind == "dir" else _QUIET_BEFORE_SENDING
@@ -183,7 +183,7 @@ class Mirror:
                 self._changed.fire()
 
     async def _send(self, path: str, change: Change) -> None:
-        node, began, was_awaited = change.node, self._world.now(), change.is_awaited
+        node, began, was_awaited = change.node, self._runtime.now(), change.is_awaited
         started = steady_now()
         try:
             if node.size > MAX_FILE_SIZE:
@@ -205,7 +205,7 @@ class Mirror:
         self._rests_until[path] = now + max(self._settings.loose_interval, min(_REST_FACTOR * (now - started), 300))
         change.trouble, change.since, change.spoiled_tries = None, began, 0
         if node.target is not None:
-            await self._world.offload(lambda: self._warn_if_it_leads_out(path))
+            await self._runtime.offload(lambda: self._warn_if_it_leads_out(path))
         if _version(change.node) == _version(node):
             self._release(self.changes.pop(path))
         elif was_awaited:
@@ -213,7 +213,7 @@ class Mirror:
 
     def _warn_if_it_leads_out(self, link: str) -> None:
         """`checkpoints -> /scratch/me` is common, and its owner may think that what is there is safe."""
-        root, disk = self._workspace.root, self._world.disk
+        root, disk = self._workspace.root, self._runtime.disk
         place = disk.real_path(f"{root}/{link}")
         with suppress(OSError):
             if not f"{place}/".startswith(f"{root}/") and (found := disk.node(place)) and found.kind == "dir":

@@ -14,22 +14,22 @@ from ckptsync.history.heartbeat import Heartbeat, last_of
 from ckptsync.history.repository import Repository
 from ckptsync.nodes import relay
 from ckptsync.settings import NodeSettings
-from ckptsync.sync.loop import Coordinator
+from ckptsync.sync.loop import SyncLoop
 from ckptsync.workspace.workspace import Workspace
 
 HANDED_OVER: Final = Verdict(safe=True, lines=("resumed; no watcher has started since",))
 """The last word of a `resume`, which says nothing of any later save."""
 
 
-class Passenger:
-    def __init__(self, repo: Repository, workspace: Workspace, settings: NodeSettings, own: Coordinator | None) -> None:
+class SharedDiskNode:
+    def __init__(self, repo: Repository, workspace: Workspace, settings: NodeSettings, own: SyncLoop | None) -> None:
         """`own` stores the loose files of a node that has a disk of its own."""
         self._repo = repo
         self._workspace = workspace
         self._settings = settings
-        self._world = repo.world
+        self._runtime = repo.runtime
         self._own = own
-        self._began = self._heard_at = repo.world.now()
+        self._began = self._heard_at = repo.runtime.now()
         self._first: Heartbeat | None = None
         """The beat that was there before we were."""
         self._beat: Heartbeat | None = None
@@ -73,7 +73,7 @@ class Passenger:
         timeout = self._settings.node_timeout
         while True:
             await self._listen()
-            is_silent = self._world.now() - self._heard_at > timeout
+            is_silent = self._runtime.now() - self._heard_at > timeout
             beat = self._beat
             if beat and beat.verdict and beat.verdict != HANDED_OVER:
                 # What an earlier process of node 0 said as it left is no news of the one that may be starting.
@@ -89,19 +89,19 @@ class Passenger:
             await asyncio.sleep(self._workspace.group.pace(min(self._settings.heartbeat, 0.5), 100))
 
     async def _saved_since(self) -> Verdict | None:
-        """Node 0 has left, and the trainer may have saved again. The directory is judged as node 0 would."""
+        """Node 0 has left, and the trainer may have saved again. The directory is checked as node 0 would."""
         if self._own:
             return None
-        await self._repo.ledger.refresh()
-        as_node_0, run = self._workspace.as_node_0(), self._repo.ledger.run
-        look = await as_node_0.look()
+        await self._repo.history.refresh()
+        as_node_0, run = self._workspace.as_node_0(), self._repo.history.run
+        scanned = await as_node_0.scan()
         newest_ns = max((entry.finished_ns for entry in run.entries), default=0)
         late = [
             unsafe("node 0 stopped without it; run `ckptsync sync` there", save.path, "checkpoint")
-            for save in look.survey.saves
+            for save in scanned.detected.saves
             if save.state in ("finished", "settling")
             and (save.finished_ns > newest_ns or run.is_fresh_name(save.path, save.series, save.step))
-            and not as_node_0.catalog.entry_of(save, look.scan)
+            and not as_node_0.index.entry_of(save, scanned.scan)
         ]
         return Verdict.of(late)
 
@@ -112,7 +112,7 @@ class Passenger:
 
     async def _listen(self) -> None:
         progress = self._repo.progress
-        beat, now = await last_of(self._repo.remote, self._repo.ledger.run.pointer), self._world.now()
+        beat, now = await last_of(self._repo.client, self._repo.history.run.pointer), self._runtime.now()
         if not self._has_listened:
             self._has_listened, self._first = True, beat
         if beat and beat != self._beat:

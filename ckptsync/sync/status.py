@@ -9,19 +9,21 @@ from ckptsync.history.ordering import Setback
 from ckptsync.history.repository import Repository
 from ckptsync.sync.mender import Mender
 from ckptsync.sync.mirror import Mirror
-from ckptsync.upload.admission import Intake, last_change
+from ckptsync.upload.admission import Admission, last_change
 from ckptsync.upload.backlog import Waiting, is_ahead
 from ckptsync.workspace.group import named
-from ckptsync.workspace.workspace import Look, Workspace
+from ckptsync.workspace.workspace import ScanResult, Workspace
 
 _STUCK_AFTER = 60.0
 
 
-class Standing:
-    def __init__(self, repo: Repository, workspace: Workspace, intake: Intake, mirror: Mirror, mender: Mender) -> None:
+class SyncStatus:
+    def __init__(
+        self, repo: Repository, workspace: Workspace, admission: Admission, mirror: Mirror, mender: Mender
+    ) -> None:
         self._repo = repo
         self._workspace = workspace
-        self._intake = intake
+        self._admission = admission
         self._mirror = mirror
         self._mender = mender
         self._unproven: dict[str, float] = {}
@@ -29,8 +31,8 @@ class Standing:
         self._stuck: set[str] = set()
         self._newest_step: int | None = None
 
-    def saw(self, look: Look) -> None:
-        scan, unfinished = look.scan, self._intake.unfinished
+    def saw(self, scanned: ScanResult) -> None:
+        scan, unfinished = scanned.scan, self._admission.unfinished
         causes = {path: save.reason for path, save in unfinished.items() if save.state == "unreadable"}
         for path, cause in scan.unreadable.items():
             causes[path] = f"the directory cannot be listed: {cause}"
@@ -47,43 +49,43 @@ class Standing:
             is_at_rest = save.state == "settling" or scan.at - last_change(save, scan) > self._workspace.settle
             if is_at_rest and save.finished_ns > self._latest_ns() and any(scan.nodes[p].size for p in save.files):
                 self._unproven.setdefault(path, last_change(save, scan))
-        finished = [save for save in look.survey.saves if save.state == "finished"]
+        finished = [save for save in scanned.detected.saves if save.state == "finished"]
         for save in finished:
             self._unproven.pop(save.path, None)
-        newest = max(self._intake.backlog, key=lambda each: (each.save.role == "resume", each.rank), default=None)
-        latest = self._repo.ledger.run.latest
+        newest = max(self._admission.backlog, key=lambda each: (each.save.role == "resume", each.rank), default=None)
+        latest = self._repo.history.run.latest
         if newest and (
             latest is None or (newest.save.role == "resume", newest.rank) > (latest.role == "resume", latest.rank)
         ):
             self._newest_step = newest.save.step
-        elif latest and finished and self._intake.skipped_since() is None:
+        elif latest and finished and self._admission.skipped_since() is None:
             self._newest_step = latest.step
 
     def _latest_ns(self) -> int:
-        latest = self._repo.ledger.run.latest
+        latest = self._repo.history.run.latest
         return latest.finished_ns if latest else 0
 
     def _setback(self) -> Setback | None:
         behind = (
-            Setback(each.save.path, each.save.step or 0, each.behind) for each in self._intake.backlog if each.behind
+            Setback(each.save.path, each.save.step or 0, each.behind) for each in self._admission.backlog if each.behind
         )
-        return next(behind, None) or Setback.of(self._repo.ledger.run)
+        return next(behind, None) or Setback.of(self._repo.history.run)
 
     def tally(self) -> None:
-        progress, run = self._repo.progress, self._repo.ledger.run
-        backlog, changes = list(self._intake.backlog), list(self._mirror.changes.values())
+        progress, run = self._repo.progress, self._repo.history.run
+        backlog, changes = list(self._admission.backlog), list(self._mirror.changes.values())
         since = [waiting.seen_at for waiting in backlog] + [change.since for change in changes]
         since += [at for at, _ in self._unreadable.values()]
         self._unproven = {path: at for path, at in self._unproven.items() if at * 1e9 > self._latest_ns()}
         since += self._unproven.values()
-        since += filter(None, (self._intake.skipped_since(), self._mender.damage and self._mender.damage[0]))
+        since += filter(None, (self._admission.skipped_since(), self._mender.damage and self._mender.damage[0]))
         progress.unsafe_since = min(since, default=None)
         progress.lag_bytes = sum(waiting.size for waiting in backlog) + sum(change.node.size for change in changes)
         progress.pending_files = len(changes) + len(self._unreadable)
         progress.pending_files += sum(node.kind != "dir" for waiting in backlog for node in waiting.nodes.values())
         progress.waiting_checkpoints = len(backlog)
-        progress.settling_checkpoints = sum(save.state == "settling" for save in self._intake.unfinished.values())
-        progress.unfinished = {path: save.reason for path, save in self._intake.unfinished.items()}
+        progress.settling_checkpoints = sum(save.state == "settling" for save in self._admission.unfinished.values())
+        progress.unfinished = {path: save.reason for path, save in self._admission.unfinished.items()}
         progress.local_step = self._newest_step
         progress.steps_behind = setback.steps if (setback := self._setback()) else 0
         if run.latest:
@@ -95,7 +97,7 @@ class Standing:
         return Verdict.of([*self._stored(kept), *self._unsafe(everything)])
 
     def _stored(self, kept: Collection[str]) -> Iterator[Finding]:
-        run, where = self._repo.ledger.run, self._repo.remote.location
+        run, where = self._repo.history.run, self._repo.client.location
         if run.latest is None:
             yield Finding(state="remark", cause=f"no checkpoint yet in {where}")
         else:
@@ -103,7 +105,7 @@ class Standing:
             yield Finding(state="safe", path=run.latest.path, cause=f"{step}is the latest checkpoint in {where}")
         if setback := self._setback():
             yield Finding(state="remark", cause=str(setback))
-        for path, save in self._intake.unfinished.items():
+        for path, save in self._admission.unfinished.items():
             if save.state != "unreadable":
                 fate = f"its files are kept under _epochs/{run.pointer.epoch}/" if path in kept else "not stored"
                 yield Finding(state="unfinished", path=path, cause=f"({shown(save.reason)}); {fate}")
@@ -114,11 +116,11 @@ class Standing:
         return "node 0 has not committed it" if self._workspace.group.rank else "not yet uploaded"
 
     def _unsafe(self, everything: bool) -> Iterator[Finding]:
-        for waiting in sorted(self._intake.backlog, key=lambda each: each.rank, reverse=True):
+        for waiting in sorted(self._admission.backlog, key=lambda each: each.rank, reverse=True):
             if everything or waiting.is_awaited:
                 yield unsafe(waiting.trouble or self._what_it_lacks(waiting), waiting.save.path, "checkpoint")
-        for lost, cause in self._intake.lost.values():
-            if is_ahead(lost, self._repo.ledger.run) and (everything or lost.is_awaited):
+        for lost, cause in self._admission.lost.values():
+            if is_ahead(lost, self._repo.history.run) and (everything or lost.is_awaited):
                 yield unsafe(cause, lost.save.path, "checkpoint")
         yield from self._mender.damage[1] if self._mender.damage else ()
         if self._workspace.comparer.is_comparing:

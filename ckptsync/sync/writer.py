@@ -1,4 +1,4 @@
-"""One process's time as the writer: resume, watch or sync, drain, and the verdict. It touches only its `World`."""
+"""One process's time as the writer: resume, watch or sync, drain, and the verdict. It touches only its `Runtime`."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -18,22 +18,22 @@ from ckptsync.history.pointer_store import PointerLost
 from ckptsync.history.repair import repair
 from ckptsync.history.repository import Repository
 from ckptsync.nodes import relay
-from ckptsync.nodes.joining import group_ended, hear_knock
+from ckptsync.nodes.joining import group_ended, hear_restart_request
 from ckptsync.resume.ownership import become_writer
 from ckptsync.resume.restart import is_job_running
 from ckptsync.resume.takeover import ResumePoint, resume
 from ckptsync.settings import Settings
-from ckptsync.sync.loop import Coordinator
-from ckptsync.sync.shared_disk import HANDED_OVER, Passenger
+from ckptsync.sync.loop import SyncLoop
+from ckptsync.sync.shared_disk import HANDED_OVER, SharedDiskNode
 from ckptsync.workspace.workspace import Trainer, Workspace
 
 _TIME_FOR_LAST_WORD: Final = 2.0
 
-Writer = Coordinator | Passenger
+Loop = SyncLoop | SharedDiskNode
 
 
-class Life:
-    """Good for one `resume` and then one `watch` or `sync`. A session may have several lives, one after another."""
+class Writer:
+    """Good for one `resume` and then one `watch` or `sync`. A process may have several, one after another."""
 
     def __init__(self, repo: Repository, workspace: Workspace, settings: Settings) -> None:
         self.repo = repo
@@ -45,7 +45,7 @@ class Life:
         self.stopping = asyncio.Event()
         self._trainer_succeeded = False
         self._has_group_ended = False
-        self._coordinator: Writer | None = None
+        self._loop: Loop | None = None
 
     def stop(self, *, trainer_succeeded: bool = False) -> None:
         """Begin the drain. A second call is the same shutdown."""
@@ -80,7 +80,7 @@ class Life:
             log.info("nothing to resume: this is a first start")
         else:
             log.info("ready to resume", checkpoint=point.path, step=point.step)
-        if setback := Setback.of(self.repo.ledger.run):
+        if setback := Setback.of(self.repo.history.run):
             log.warning(str(setback))
         return point
 
@@ -106,41 +106,41 @@ class Life:
     async def watch(self) -> Verdict:
         """Until `stop`, and then for as long as the drain takes."""
 
-        async def outlast_refusals(coordinator: Writer) -> None:
-            self.repo.remote.outlasts_refusals = True
+        async def outlast_refusals(sync_loop: Loop) -> None:
+            self.repo.client.outlasts_refusals = True
             await asyncio.Future()
 
         return await self._write(outlast_refusals)
 
     async def sync(self) -> Verdict:
-        return await self._write(lambda coordinator: coordinator.sync())
+        return await self._write(lambda sync_loop: sync_loop.sync())
 
     async def flush(self) -> Verdict:
         """Beside `watch`: returns once all that is finished now is safe, or is known not to be."""
         await self.is_writer.wait()
-        assert self._coordinator is not None
-        return await self._coordinator.flush()
+        assert self._loop is not None
+        return await self._loop.flush()
 
     def _trainer(self) -> Trainer:
         return "succeeded" if self._trainer_succeeded else "unknown"
 
     async def _probe(self) -> None:
-        await self.repo.remote.retrying("probe", self.repo.world.probe)
-        await require_own_place(self.repo.ledger)
+        await self.repo.client.retrying("probe", self.repo.runtime.probe)
+        await require_own_place(self.repo.history)
 
     async def _mend_pointer(self) -> None:
         """A directory that has written the run has its state to go by. Anyone else must ask for a repair."""
         record = self.workspace.state.record()
         try:
-            await self.repo.ledger.refresh()
+            await self.repo.history.refresh()
         except PointerLost:
             if record is None or record.run is None or self.workspace.group.nodes > 1:
                 raise
-            await repair(self.repo.ledger)
+            await repair(self.repo.history)
 
-    async def _write(self, task: Callable[[Writer], Awaitable[None]]) -> Verdict:
+    async def _write(self, task: Callable[[Loop], Awaitable[None]]) -> Verdict:
         # Until the first scan nothing is known to be safe, and a store that is down from the start must show.
-        self.repo.progress.unsafe_since = self.repo.world.now()
+        self.repo.progress.unsafe_since = self.repo.runtime.now()
         try:
             await race(self._work(task), self._run_out_of_time())
         except NotOurs:
@@ -149,19 +149,19 @@ class Life:
             await self._say_last_word(Verdict.failed(f"failed: {error}"))
             raise
         finally:
-            self.repo.remote.outlasts_refusals = False
-        if self._coordinator is None:
+            self.repo.client.outlasts_refusals = False
+        if self._loop is None:
             cause = self.repo.progress.store_trouble or "it had not yet been opened"
-            return Verdict.not_safe(f"nothing has reached {self.repo.remote.location}: {cause}")
-        verdict = self._coordinator.verdict(everything=self.stopping.is_set())
+            return Verdict.not_safe(f"nothing has reached {self.repo.client.location}: {cause}")
+        verdict = self._loop.verdict(everything=self.stopping.is_set())
         await self._say_last_word(verdict)
         if self._has_group_ended:
             for line in verdict.lines:
                 log.warning(line)
-            raise group_ended(self.repo.remote)
+            raise group_ended(self.repo.client)
         return verdict
 
-    async def _work(self, task: Callable[[Writer], Awaitable[None]]) -> None:
+    async def _work(self, task: Callable[[Loop], Awaitable[None]]) -> None:
         await self._probe()
         await self._mend_pointer()
         record = await become_writer(self.repo, self.workspace, self.settings, self.settings.take_over)
@@ -169,28 +169,30 @@ class Life:
         own = (
             None
             if group.rank in group.sharing
-            else Coordinator(self.repo, self.workspace, self.settings, record, self.rescan, self._trainer)
+            else SyncLoop(self.repo, self.workspace, self.settings, record, self.rescan, self._trainer)
         )
         has_a_part = group.rank == 0 or group.rank in group.others
-        self._coordinator = coordinator = (
-            own if own and has_a_part else Passenger(self.repo, self.workspace, self.settings, own)
+        self._loop = sync_loop = (
+            own if own and has_a_part else SharedDiskNode(self.repo, self.workspace, self.settings, own)
         )
         self.is_writer.set()
 
         async def until_drained() -> None:
-            await race(self.stopping.wait(), task(coordinator))
+            await race(self.stopping.wait(), task(sync_loop))
             # The exit code of a group that has ended is 4, so a node 0 that was replaced is not waited for.
-            if self.stopping.is_set() and (draining := own if self._has_group_ended else coordinator):
+            if self.stopping.is_set() and (draining := own if self._has_group_ended else sync_loop):
                 await draining.drain()
 
-        has_passengers = group.rank == 0 and len(group.others) < group.nodes - 1
-        answering = [relay.keep_answering(self.repo.ledger, self.settings, self.flush)] if has_passengers else []
-        await race(coordinator.work(), until_drained(), self._mind_the_group(), *answering)
+        has_shared_disk_nodes = group.rank == 0 and len(group.others) < group.nodes - 1
+        answering = (
+            [relay.keep_answering(self.repo.history, self.settings, self.flush)] if has_shared_disk_nodes else []
+        )
+        await race(sync_loop.work(), until_drained(), self._mind_the_group(), *answering)
 
     async def _mind_the_group(self) -> None:
         """What is under way may still commit, so the end of the group is a drain like any other."""
         if self.workspace.group.nodes > 1:
-            await hear_knock(self.repo.ledger, self.workspace.group, self.settings)
+            await hear_restart_request(self.repo.history, self.workspace.group, self.settings)
             self._has_group_ended = not self.stopping.is_set()
             self.stop()
         await asyncio.Future()
@@ -203,10 +205,10 @@ class Life:
         log.warning("the drain ran out of time; --drain-timeout sets how much it has", timeout=timeout)
 
     async def _say_last_word(self, verdict: Verdict) -> None:
-        if self.repo.ledger.nonce and self.repo.ledger.found:
-            closing = [self._coordinator.close()] if self._coordinator else []
+        if self.repo.history.nonce and self.repo.history.found:
+            closing = [self._loop.close()] if self._loop else []
             with suppress(CkptsyncError):
                 await wait_at_most(
                     _TIME_FOR_LAST_WORD,
-                    together(Heart(self.repo.ledger, self.settings.heartbeat).beat(verdict), *closing),
+                    together(Heart(self.repo.history, self.settings.heartbeat).beat(verdict), *closing),
                 )

@@ -32,7 +32,7 @@ from ckptsync.stores.base import (
     Version,
 )
 from ckptsync.stores.spec import Location
-from ckptsync.transfer.runtime import Job, World
+from ckptsync.transfer.runtime import Job, Runtime
 
 T = TypeVar("T")
 Stored = TypeVar("Stored", bound=Document)
@@ -57,10 +57,10 @@ class Fetched:
     stat: Stat
 
 
-class Remote:
-    def __init__(self, world: World, location: Location, progress: Progress, patience: float | None) -> None:
+class StoreClient:
+    def __init__(self, runtime: Runtime, location: Location, progress: Progress, patience: float | None) -> None:
         """`patience` is how many seconds a request may keep failing; None is for ever."""
-        self.world = world
+        self.runtime = runtime
         self.location = location
         self.progress = progress
         self.patience = patience
@@ -128,15 +128,15 @@ class Remote:
             self._warn("may not clear unfinished uploads, so they stay billed", "discard", error)
 
     async def request(self, op: str, call: Callable[[Store], T], *, essential: bool = True) -> T:
-        return await self.retrying(op, lambda: self.world.request(call), essential=essential)
+        return await self.retrying(op, lambda: self.runtime.request(call), essential=essential)
 
     async def once(self, op: str, call: Callable[[Store], T]) -> T:
         """A single attempt, for a short cut that the caller can do without."""
-        return await self._counted(op, lambda: self.world.request(call))
+        return await self._counted(op, lambda: self.runtime.request(call))
 
     async def work(self, op: str | None, job: Job[T]) -> T:
         """`op` is None for a job that does not touch the store."""
-        return await self.retrying(op, lambda: self.world.work(job))
+        return await self.retrying(op, lambda: self.runtime.work(job))
 
     async def retrying(self, op: str | None, attempt: Callable[[], Awaitable[T]], *, essential: bool = True) -> T:
         first_failure: float | None = None
@@ -146,7 +146,7 @@ class Remote:
             try:
                 return await (self._counted(op, attempt) if op else attempt())
             except StoreError as error:
-                now = self.world.now()
+                now = self.runtime.now()
                 first_failure = now if first_failure is None else first_failure
                 if type(error) in _ANSWERS:
                     raise
@@ -182,6 +182,6 @@ class Remote:
         return result
 
     def _warn(self, message: str, op: str | None, error: BaseException | None) -> None:
-        if self.world.now() - self._warned_at.get(message, float("-inf")) >= _SECONDS_BETWEEN_WARNINGS:
-            self._warned_at[message] = self.world.now()
+        if self.runtime.now() - self._warned_at.get(message, float("-inf")) >= _SECONDS_BETWEEN_WARNINGS:
+            self._warned_at[message] = self.runtime.now()
             log.warning(message, op=op, cause=str(error))

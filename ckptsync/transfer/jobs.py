@@ -27,7 +27,7 @@ _CHUNK: Final = 1 << 20
 
 
 class SourceChanged(Exception):
-    """The file is gone, or is no longer the one that was judged."""
+    """The file is gone, or is no longer the one that was checked."""
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from ckptsync.stores.base import (
     UploadGone,
 )
 from ckptsync.transfer import jobs
-from ckptsync.transfer.client import Remote
+from ckptsync.transfer.client import StoreClient
 from ckptsync.transfer.jobs import Source, SourceChanged
 from ckptsync.transfer.journal import Journal, Parts
 from ckptsync.transfer.link import Lane, Link
@@ -59,8 +59,8 @@ class Upload:
 
 
 class Mover:
-    def __init__(self, remote: Remote, link: Link, lane: Lane) -> None:
-        self._remote = remote
+    def __init__(self, client: StoreClient, link: Link, lane: Lane) -> None:
+        self._client = client
         self._link = link
         self._lane = lane
         self.width = link.slots
@@ -83,12 +83,12 @@ class Mover:
 
     async def _hash(self, source: Source, block: Block) -> str:
         async with self._link.slot(self._lane):
-            return await self._remote.work(None, partial(jobs.hash_block, source, block))
+            return await self._client.work(None, partial(jobs.hash_block, source, block))
 
     async def send(self, upload: Upload, journal: Journal) -> list[str]:
         """Store a file and give its blocks' hashes. Raises `Conflict` only if another's object is in the way."""
         if len(cut(upload.source.stamp.size)) > 1:
-            if upload.basis and not await self._remote.world.request(lambda store: store.copies_parts):
+            if upload.basis and not await self._client.runtime.request(lambda store: store.copies_parts):
                 if journal.parts(upload.key) is None and await self._copy_whole(upload, upload.basis):
                     return list(upload.basis.hashes)
                 upload = replace(upload, basis=None)
@@ -99,9 +99,9 @@ class Mover:
         )
         try:
             async with self._link.slot(self._lane, whole.length):
-                sha256 = await self._remote.work("put", job)
+                sha256 = await self._client.work("put", job)
         except Conflict:
-            found = await self._remote.stat(upload.key)
+            found = await self._client.stat(upload.key)
             if found is None or not upload.made(found):
                 raise
             sha256 = found.metadata[DIGEST]
@@ -117,7 +117,7 @@ class Mover:
 
     async def begin(self, upload: Upload) -> str:
         is_copying = upload.basis is not None
-        return await self._remote.request(
+        return await self._client.request(
             "begin", lambda store: store.begin(upload.key, upload.metadata, copying=is_copying)
         )
 
@@ -127,7 +127,7 @@ class Mover:
         if stored is None:
             job = partial(jobs.put_part, upload.source, block, upload.expected(block), upload.key, begun)
             async with self._link.slot(self._lane, block.length):
-                stored = await self._remote.work("put_part", job)
+                stored = await self._client.work("put_part", job)
         self._count(block.length, sent=copied is None)
         return stored
 
@@ -141,7 +141,7 @@ class Mover:
         span = Span(basis.key, basis.seen, block.offset, block.length, sha256)
         try:
             async with self._link.slot(self._lane):
-                return sha256, await self._remote.once(
+                return sha256, await self._client.once(
                     "copy_part", lambda store: store.copy_part(upload.key, begun, block.number, span)
                 )
         except StoreError as error:
@@ -153,7 +153,7 @@ class Mover:
         if size != basis.seen.size or not await self.matches(upload.source, block_size_for(size), basis.hashes):
             return False
         try:
-            await self._remote.once(
+            await self._client.once(
                 "copy", lambda store: store.copy(basis.key, basis.seen, upload.key, upload.condition, upload.metadata)
             )
         except StoreError as error:
@@ -175,23 +175,23 @@ class Mover:
             try:
                 await self._finish(upload, parts, journal)
             except (Conflict, UploadGone) as error:
-                found = await self._remote.stat(upload.key)
+                found = await self._client.stat(upload.key)
                 # After a lost reply, the resent `complete` fails though the object is there.
                 if upload.made(found):
                     return await self._conclude(upload, parts)
                 if isinstance(error, Conflict) or not upload.may_replace(found):
-                    await self._remote.discard(upload.key)
-                    raise Conflict(f"another writer has stored {self._remote.location.url(upload.key)}") from error
+                    await self._client.discard(upload.key)
+                    raise Conflict(f"another writer has stored {self._client.location.url(upload.key)}") from error
                 # No `discard` yet: two nodes that send one key would go on aborting each other's uploads.
                 parts = None
             else:
                 return await self._conclude(upload, parts)
-        await self._remote.discard(upload.key)
+        await self._client.discard(upload.key)
         raise StoreError(f"something keeps aborting the upload of {upload.key!r}; check the bucket's lifecycle rules")
 
     async def _conclude(self, upload: Upload, parts: Parts | None) -> list[str]:
         # A `begin` whose reply was lost has left an upload open that we never heard of.
-        await self._remote.discard(upload.key)
+        await self._client.discard(upload.key)
         blocks = cut(upload.source.stamp.size)
         if parts is None or len(parts.sent) < len(blocks):
             return await self.hashes(upload.source)
@@ -207,7 +207,7 @@ class Mover:
             return parts.sent[block.number][1]
 
         receipts = await each(cut(upload.source.stamp.size), send_part, self.width)
-        await self._remote.request(
+        await self._client.request(
             "complete",
             lambda store: store.complete(upload.key, parts.upload, receipts, upload.condition, upload.metadata),
         )
@@ -219,7 +219,7 @@ class Mover:
 
         Blocks that an earlier try left in `path` are kept. Raises `Damaged` if no key has a block.
         """
-        left = self._remote.world.disk.node(path) if path and hashes else None
+        left = self._client.runtime.disk.node(path) if path and hashes else None
         places = list(keys)
 
         async def fetch_block(block: Block) -> str:
@@ -233,7 +233,7 @@ class Mover:
             for key in (*places, places[0]):
                 try:
                     async with self._link.slot(self._lane, block.length):
-                        sha256 = await self._remote.work("get", partial(jobs.fetch_block, key, block, expected, path))
+                        sha256 = await self._client.work("get", partial(jobs.fetch_block, key, block, expected, path))
                 except NotFound:
                     continue
                 except Damaged:
@@ -241,7 +241,7 @@ class Mover:
                     continue
                 places.sort(key=lambda place: place != key)
                 return sha256
-            raise Damaged(f"{self._remote.location.url(keys[0])}: {cause}")
+            raise Damaged(f"{self._client.location.url(keys[0])}: {cause}")
 
         async def counted(block: Block) -> str:
             sha256 = await fetch_block(block)
@@ -260,11 +260,11 @@ class Mover:
 
     def _count(self, size: int, *, sent: bool) -> None:
         if sent:
-            self._remote.progress.uploaded_bytes += size
+            self._client.progress.uploaded_bytes += size
         else:
-            self._remote.progress.reused_bytes += size
+            self._client.progress.reused_bytes += size
         self._advance(size)
 
     def _advance(self, size: int) -> None:
-        if self._lane == "checkpoint" and (transfer := self._remote.progress.transfer):
+        if self._lane == "checkpoint" and (transfer := self._client.progress.transfer):
             transfer.done = min(transfer.size, transfer.done + size)

@@ -1,6 +1,6 @@
-"""All that the coordinator and the protocol may touch: a clock, chance, the disk, the store and the workers.
+"""All that the code which decides may touch: a clock, chance, the disk, the store and the workers.
 
-They wait only through asyncio, so a simulation needs no more than its own `World` and its own event loop.
+They wait only through asyncio, so a simulation needs no more than its own `Runtime` and its own event loop.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ Job = Callable[[Store, Disk], T]
 """Hashes or moves bytes. It is pickled to reach a worker, and may be run more than once."""
 
 
-class World(Protocol):
+class Runtime(Protocol):
     @property
     def disk(self) -> Disk: ...
 

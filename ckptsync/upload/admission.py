@@ -1,4 +1,4 @@
-"""Turns each look at the disk into the backlog: admits finished saves, rations pins, and accounts for every loss."""
+"""Turns each scan into the backlog: admits finished saves, rations pins, and accounts for every loss."""
 
 import asyncio
 from collections.abc import Callable, Collection, Mapping
@@ -26,19 +26,19 @@ from ckptsync.upload.placing import Placer
 from ckptsync.upload.timings import Timings
 from ckptsync.workspace.index import signature
 from ckptsync.workspace.state import EpochRecord
-from ckptsync.workspace.workspace import Look, Workspace
+from ckptsync.workspace.workspace import ScanResult, Workspace
 
 _EXPLANATIONS: Final[dict[SkipReason, str]] = {
     "deleted": "it was deleted before it could be stored",
     "overwritten": "it was overwritten before it could be stored",
     "pin_budget": "it was deleted, and holding on to it would have taken more disk than the pin budget",
-    "never_finished": "it was deleted before it was judged finished",
+    "never_finished": "it was deleted before it counted as finished",
     "missing_node": "another node did not store its part",
 }
 _PAUSE_AFTER_TROUBLE: Final = 10.0
 
 
-class Intake:
+class Admission:
     def __init__(
         self,
         repo: Repository,
@@ -51,7 +51,7 @@ class Intake:
         self._repo = repo
         self._workspace = workspace
         self._settings = settings
-        self._world = repo.world
+        self._runtime = repo.runtime
         self._changed = changed
         self._rescan = rescan
         self._budget = self._measured = 0
@@ -61,14 +61,14 @@ class Intake:
         self._given_up: dict[str, Waiting] = {}
         self._scan: Scan | None = None
         self.whole_scan: Scan | None = None
-        self.looks_begun = self.looks_done = 0
+        self.scans_begun = self.scans_done = 0
         self._owed: set[str] = set()
         self.pins = Pins(
-            self._world.disk, workspace.root, workspace.state.pins, settings.pin_budget, workspace.comparer.own_links
+            self._runtime.disk, workspace.root, workspace.state.pins, settings.pin_budget, workspace.comparer.own_links
         )
         self._footprint = Footprint()
         self.backlog = Backlog()
-        self._placer = Placer(repo.ledger, workspace, self.backlog, record.inherited)
+        self._placer = Placer(repo.history, workspace, self.backlog, record.inherited)
         self.timings = Timings()
         self.unfinished: dict[str, Save] = {}
         self.late_pointers: dict[tuple[str, str], TrainerPointer] = {}
@@ -81,22 +81,22 @@ class Intake:
         self._saves: tuple[Save, ...] = ()
         self._pointers: Collection[TrainerPointer] = ()
 
-    async def update(self, look: Look) -> None:
-        measured = await self._world.offload(partial(self.pins.budget, self._returning(look)))
+    async def update(self, scanned: ScanResult) -> None:
+        measured = await self._runtime.offload(partial(self.pins.budget, self._returning(scanned)))
         # The scan and the free space are a moment apart, so it takes two readings to give a pin up.
         budget, self._measured = max(measured, self._measured), measured
         if measured < self._repo.progress.pinned_bytes <= budget:
             self._rescan.set()
-        scan, on_disk, run = look.scan, set(), self._repo.ledger.run
-        self._saves, self._pointers = look.survey.saves, look.survey.pointers
-        unfinished = {save.path: save for save in look.survey.saves if save.state != "finished"}
+        scan, on_disk, run = scanned.scan, set(), self._repo.history.run
+        self._saves, self._pointers = scanned.detected.saves, scanned.detected.pointers
+        unfinished = {save.path: save for save in scanned.detected.saves if save.state != "finished"}
         new = {}
-        for save in (save for save in look.survey.saves if save.state == "finished"):
-            # It may have been pruned in the moment since the look.
-            if self._workspace.catalog.is_pruned(save, scan, self._workspace.offered):
+        for save in (save for save in scanned.detected.saves if save.state == "finished"):
+            # It may have been pruned in the moment since the scan.
+            if self._workspace.index.is_pruned(save, scan, self._workspace.offered):
                 continue
-            if entry := self._workspace.catalog.entry_of(save, scan):
-                self._note_late_pointers(save, entry)
+            if entry := self._workspace.index.entry_of(save, scan):
+                self._record_late_pointers(save, entry)
                 self._forget_skips_of(save.path)
             elif not self._is_done(save, name := signature(save, scan.nodes), run):
                 new[name] = save
@@ -106,34 +106,34 @@ class Intake:
             waiting.pointers |= {pointer.path: self._as_newest(pointer) for pointer in save.pointers}
             waiting.scan = scan
             on_disk.add(waiting)
-        self._count_vanished(look, unfinished)
+        self._count_vanished(scanned, unfinished)
         self.timings.saw(scan, {path: last_change(save, scan) for path, save in unfinished.items()}, self.backlog)
         self._given_up = {path: waiting for path, waiting in self._given_up.items() if path in scan.nodes}
-        self._scan, self.whole_scan, self._budget, self.unfinished = scan, look.whole, budget, unfinished
+        self._scan, self.whole_scan, self._budget, self.unfinished = scan, scanned.whole, budget, unfinished
         for waiting in self.backlog:
             # Or a clock that was set back would leave it waiting until the clock had caught up.
-            waiting.needs_scan_after = min(waiting.needs_scan_after, self._world.now())
-            waiting.retry_at = min(waiting.retry_at, self._world.now() + _PAUSE_AFTER_TROUBLE)
+            waiting.needs_scan_after = min(waiting.needs_scan_after, self._runtime.now())
+            waiting.retry_at = min(waiting.retry_at, self._runtime.now() + _PAUSE_AFTER_TROUBLE)
             waiting.is_on_disk = waiting in on_disk or waiting.is_unchanged_in(scan)
             if waiting.is_confirmed:
                 waiting.scan = scan
-            # Judged on a listing that was a moment out of date, and since then judged again.
+            # Checked on a listing that was a moment out of date, and since then checked again.
             if waiting not in on_disk and waiting.is_on_disk and not waiting.is_confirmed and not waiting.is_pinning:
                 self._remove(waiting)
         self.ration()
 
-    def _returning(self, look: Look) -> int:
+    def _returning(self, scanned: ScanResult) -> int:
         """Bytes that count as free. Or a copy would shrink the budget that allowed it, and be made again for ever."""
         # By this scan, not the last: a save that the trainer has just deleted is the one that its pin is for.
-        held = sum(w.pin.copied if w.is_unchanged_in(look.scan) else w.size for w in self.backlog if w.pin)
-        nodes, saves = look.scan.nodes, (*look.survey.saves, *look.survey.remains, *look.pruned)
+        held = sum(w.pin.copied if w.is_unchanged_in(scanned.scan) else w.size for w in self.backlog if w.pin)
+        nodes, saves = scanned.scan.nodes, (*scanned.detected.saves, *scanned.detected.remains, *scanned.pruned)
         sizes = [sum(nodes[path].size for path in save.files) for save in saves]
-        temporary = sum(node.size for node in look.scan.excluded.values())
+        temporary = sum(node.size for node in scanned.scan.excluded.values())
         return held + self._footprint.passing(sum(sizes) + temporary, max([0, *sizes, *(w.size for w in self.backlog)]))
 
     def _is_done(self, save: Save, name: str, run: Run) -> bool:
         """Not if it has left the destination since: somebody deleted it, or a link has come to need it."""
-        if self._workspace.group.rank == 0 and save.path not in self._given_up and save.path not in run.owners:
+        if self._workspace.group.rank == 0 and save.path not in self._given_up and save.path not in run.newest_by_name:
             self._committed.pop(save.path, None)
         return name == self._committed.get(save.path)
 
@@ -148,10 +148,10 @@ class Intake:
 
     def store_again(self, entry: Entry) -> bool:
         """For a commit that is damaged. False if its files have left this disk."""
-        if self._scan is None or not self._workspace.catalog.is_unchanged(entry, self._scan):
+        if self._scan is None or not self._workspace.index.is_unchanged(entry, self._scan):
             return False
         log.error("a stored checkpoint is damaged; storing it again", checkpoint=entry.path)
-        self._workspace.catalog.forget(entry)
+        self._workspace.index.forget(entry)
         self._committed.pop(entry.path, None)
         self._rescan.set()
         return True
@@ -166,14 +166,14 @@ class Intake:
 
     def skipped_since(self) -> float | None:
         """When the oldest save was finished that was skipped, and that no commit has made up for."""
-        self._skipped = [each for each in self._skipped if is_ahead(each, self._repo.ledger.run)]
+        self._skipped = [each for each in self._skipped if is_ahead(each, self._repo.history.run)]
         return min((each.seen_at for each in self._skipped), default=None)
 
-    async def fresh_look(self) -> None:
+    async def fresh_scan(self) -> None:
         """Returns after a scan that began after the call."""
-        begun = self.looks_begun
+        begun = self.scans_begun
         self._rescan.set()
-        await self._changed.until(lambda: self.looks_done > begun)
+        await self._changed.until(lambda: self.scans_done > begun)
 
     def offered(self, offered: Mapping[str, bool]) -> None:
         if offered.items() - self._workspace.offered.items():
@@ -192,7 +192,7 @@ class Intake:
 
     def is_reused(self, waiting: Waiting) -> bool:
         path = waiting.save.path
-        if path in self._repo.ledger.run.owners or self.is_reused_name(path):
+        if path in self._repo.history.run.newest_by_name or self.is_reused_name(path):
             return True
         return any(o.save.path == path for o in self.backlog if o is not waiting)
 
@@ -244,27 +244,27 @@ class Intake:
     def spoiled(self, waiting: Waiting) -> None:
         """Its files changed under the pin. The next scan tells whether it is lost or only needs a new pin."""
         self.unpin(waiting)
-        waiting.is_confirmed, waiting.needs_scan_after = False, self._world.now()
+        waiting.is_confirmed, waiting.needs_scan_after = False, self._runtime.now()
         self._rescan.set()
 
     def troubled(self, waiting: Waiting, error: Exception) -> None:
         if waiting.trouble != cause_of(error):
             log.error("a checkpoint is NOT safe", checkpoint=waiting.save.path, cause=cause_of(error))
-        waiting.trouble, waiting.retry_at = cause_of(error), self._world.now() + _PAUSE_AFTER_TROUBLE
+        waiting.trouble, waiting.retry_at = cause_of(error), self._runtime.now() + _PAUSE_AFTER_TROUBLE
         self._changed.fire()
 
     def _admit(self, save: Save, scan: Scan, name: str) -> Waiting:
         nodes = {path: scan.nodes[path] for path in save.files}
         waiting = Waiting(save, nodes, name, self._placer.order_of(save, name, scan), scan.at, scan)
         self._placer.check_step(waiting)
-        waiting.is_awaited = save.series in self._owed and is_ahead(waiting, self._repo.ledger.run)
+        waiting.is_awaited = save.series in self._owed and is_ahead(waiting, self._repo.history.run)
         if waiting.is_awaited:
             self._owed.discard(save.series)
-        self.timings.admitted(waiting, self._repo.ledger.run, is_first_look=self._scan is None)
+        self.timings.admitted(waiting, self._repo.history.run, is_first_scan=self._scan is None)
         self.backlog.add(waiting)
         return waiting
 
-    def _note_late_pointers(self, save: Save, entry: Entry) -> None:
+    def _record_late_pointers(self, save: Save, entry: Entry) -> None:
         recorded = {ref.path: ref.mtime_ns for ref in entry.pointers}
         for pointer in save.pointers:
             if pointer.path not in recorded or pointer.mtime_ns > recorded[pointer.path]:
@@ -274,10 +274,10 @@ class Intake:
         """A restore takes the state with the last mtime. After a clock was set back, that would name an older save."""
         if pointer not in self._pointers:  # It is a state that the pointer once had.
             return pointer
-        run = self._repo.ledger.run
-        heads = (head for head in run.heads.values() if head.order[0] == run.pointer.epoch)
+        run = self._repo.history.run
+        newest_by_series = (newest for newest in run.newest_by_series.values() if newest.order[0] == run.pointer.epoch)
         states: list[PointerRef | TrainerPointer] = [
-            *(ref for head in heads if head.path not in pointer.names for ref in head.pointers),
+            *(ref for newest in newest_by_series if newest.path not in pointer.names for ref in newest.pointers),
             *(
                 state
                 for each in self.backlog
@@ -288,9 +288,9 @@ class Intake:
         last_ns = max((state.mtime_ns for state in states if state.path == pointer.path), default=pointer.mtime_ns)
         return replace(pointer, mtime_ns=last_ns + 1) if last_ns > pointer.mtime_ns else pointer
 
-    def _count_vanished(self, look: Look, unfinished: dict[str, Save]) -> None:
+    def _count_vanished(self, scanned: ScanResult, unfinished: dict[str, Save]) -> None:
         for path, save in self.unfinished.items():
-            if save.state == "settling" and path != "." and path not in look.scan.nodes:
+            if save.state == "settling" and path != "." and path not in scanned.scan.nodes:
                 self._count_skip(path, "never_finished")
         for path, save in unfinished.items():
             before = self.unfinished.get(path)
@@ -307,7 +307,7 @@ class Intake:
         """Give the pin budget to the saves that go first. One with no pin lasts as long as the trainer leaves it."""
         left, in_flight = self._budget, self.backlog.in_flight
         self.affordable = set()
-        for waiting in sorted(self.backlog.by_priority(self._repo.ledger.run), key=lambda each: each is not in_flight):
+        for waiting in sorted(self.backlog.by_priority(self._repo.history.run), key=lambda each: each is not in_flight):
             # An upload that began with no pin never gets one, and must not keep the next save from having it.
             if waiting.size <= left and (waiting.pin or waiting is not in_flight):
                 left -= waiting.size
@@ -332,7 +332,7 @@ class Intake:
         self._skipped.append(waiting)
         if series not in self.lost or self.lost[series][0].rank < waiting.rank:
             self.lost[series] = (waiting, _EXPLANATIONS[reason])
-        if waiting.is_awaited and is_ahead(waiting, self._repo.ledger.run):
+        if waiting.is_awaited and is_ahead(waiting, self._repo.history.run):
             successor = self.backlog.newest_of(series)
             if successor and successor.rank > waiting.rank:
                 successor.is_awaited = True

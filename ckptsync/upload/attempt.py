@@ -1,4 +1,4 @@
-"""The one commit path: files, then the manifest, then the swap. Until the swap it only ever creates objects."""
+"""The one commit path: files, then the manifest, then the pointer. Until that last step it only creates objects."""
 
 import hashlib
 import json
@@ -21,8 +21,8 @@ from ckptsync.format.pointer import Entry, PointerRef, StoredTrainerPointer
 from ckptsync.format.run import Run
 from ckptsync.history import pending_work
 from ckptsync.history.evaluators import MOST_METRIC_BYTES
-from ckptsync.history.pending_work import Note, NotedSave
-from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.pending_work import PendingSave, PendingWork
+from ckptsync.history.pointer_store import History
 from ckptsync.history.repository import Repository
 from ckptsync.stores.base import MIN_PART_SIZE, Conflict, Expect, KeyRefused, StoreError
 from ckptsync.transfer.jobs import Source
@@ -98,7 +98,7 @@ class Attempt:
         self._rank = group.rank
         self._repo = repo
         self._group = group
-        self._remote = repo.remote
+        self._client = repo.client
         self._waiting = waiting
         self._save = save = waiting.save
         if len(save.files) > MAX_FILES or any(node.size > MAX_FILE_SIZE for node in waiting.nodes.values()):
@@ -108,24 +108,24 @@ class Attempt:
         self._is_resumed = waiting.signature in attempts.ids
         if not self._is_resumed:
             given = call.id if call else early.id_for(waiting) if early else None
-            attempts.begin(waiting.signature, given or f"{repo.ledger.run.pointer.epoch}-{repo.world.token()}")
+            attempts.begin(waiting.signature, given or f"{repo.history.run.pointer.epoch}-{repo.runtime.token()}")
         self.id = attempts.ids[waiting.signature]
         self._journal = attempts.journal(waiting.signature)
-        files = {path: keys.plain(path) for path, node in waiting.nodes.items() if node.kind == "file"}
+        files = {path: keys.mirrored(path) for path, node in waiting.nodes.items() if node.kind == "file"}
         large = [key for path, key in files.items() if waiting.nodes[path].size > MIN_PART_SIZE]
         named = call.offer if call else save
-        self.note = Note(
+        self.pending = PendingWork(
             id=self.id,
-            save=NotedSave(path=named.path, series=named.series, step=named.step, plain_keys=tuple(files.values())),
-            uploads=(*large, *(keys.home(self.id, self._rank, key) for key in large)),
+            save=PendingSave(path=named.path, series=named.series, step=named.step, plain_keys=tuple(files.values())),
+            uploads=(*large, *(keys.versioned(self.id, self._rank, key) for key in large)),
         )
 
     async def upload(self, sources: Mapping[str, Source]) -> list[Member]:
         """May be cancelled at any point, and taken up again."""
         if self._call:
-            await self._remote.write(answer_key(self.id, self._rank, "note"), self.note.encode(), Expect.ANYTHING)
+            await self._client.write(answer_key(self.id, self._rank, "note"), self.pending.encode(), Expect.ANYTHING)
         else:
-            await pending_work.write(self._remote, self.note)
+            await pending_work.write(self._client, self.pending)
         # Largest first, so that the link is not left with one long file at the end.
         paths = sorted(self._save.files, key=lambda path: -self._waiting.nodes[path].size)
         members = await each(paths, lambda path: self._member(path, sources), self._repo.mover.width)
@@ -141,7 +141,7 @@ class Attempt:
         if entry.abandoned or entry.size != self._waiting.size or self._group.share != "whole":
             return False
         with suppress(Damaged):
-            return contents((await self._repo.ledger.manifest(entry)).files) == contents(stored.own)
+            return contents((await self._repo.history.manifest(entry)).files) == contents(stored.own)
         return False
 
     async def commit(self, stored: Stored) -> Committed:
@@ -176,30 +176,30 @@ class Attempt:
         manifest, sha256 = await self._store_manifest(manifest)
         found = {each.path: each.but(names=(save.path,)) for _, part in reversed(parts) for each in part.pointers}
         found |= {path: StoredTrainerPointer.of(each) for path, each in self._waiting.pointers.items()}
-        pointers = await each(found.values(), lambda each: store_pointer(self._repo.ledger, self.id, each))
+        pointers = await each(found.values(), lambda each: store_pointer(self._repo.history, self.id, each))
         entry = Entry(
             id=self.id,
             path=save.path,
             step=save.step,
             size=manifest.size,
             finished_ns=save.finished_ns,
-            committed_at=self._repo.world.now(),
+            committed_at=self._repo.runtime.now(),
             manifest=keys.manifest(self.id),
             manifest_sha256=sha256,
             pointers=tuple(pointers),
-            links=linked(manifest.symlinks, save.path, {*save.links, *self._repo.ledger.run.owners}),
+            links=linked(manifest.symlinks, save.path, {*save.links, *self._repo.history.run.newest_by_name}),
             behind=self._waiting.behind.id if self._waiting.behind else None,
             **dict(listing),
         )
 
         def add(run: Run) -> Run:
-            # The name was retired while we uploaded, so a delete of its plain objects may be on its way.
-            if not run.has_listed(self.id) and not self._may_keep_plain_names(run, members):
+            # The name was retired while we uploaded, so a delete of its mirrored keys may be on its way.
+            if not run.has_listed(self.id) and not self._may_keep_mirrored_keys(run, members):
                 raise StartOver
             return run.with_commit(entry, entry.committed_at - self._waiting.seen_at)
 
-        self._repo.ledger.remember(manifest)
-        await self._repo.ledger.swap(add)
+        self._repo.history.remember(manifest)
+        await self._repo.history.update(add)
         return Committed(entry, manifest)
 
     def _listed_metrics(self) -> dict[str, float]:
@@ -218,13 +218,13 @@ class Attempt:
     def _named_with_it(self) -> list[str]:
         return [name for pointer in self._waiting.pointers.values() for name in reversed(pointer.names[1:])]
 
-    def _may_keep_plain_names(self, run: Run, members: list[Member]) -> bool:
-        return self._is_fresh(run) or not any(member.took_plain_name for member in members)
+    def _may_keep_mirrored_keys(self, run: Run, members: list[Member]) -> bool:
+        return self._is_fresh(run) or not any(member.took_mirrored_key for member in members)
 
     @property
     def is_fresh(self) -> bool:
-        """Whether its files may take their plain names."""
-        return self._call.may_take_plain_names if self._call else self._is_fresh(self._repo.ledger.run)
+        """Whether its files may take their mirrored keys."""
+        return self._call.may_take_plain_names if self._call else self._is_fresh(self._repo.history.run)
 
     def _is_fresh(self, run: Run) -> bool:
         return run.is_fresh_name(self._save.path, self._save.series, self._save.step)
@@ -246,35 +246,37 @@ class Attempt:
         )
 
     async def _store_file(self, path: str, source: Source) -> tuple[str, list[str]]:
-        plain = keys.plain(path)
-        home = keys.home(self.id, self._rank, plain)
+        mirrored = keys.mirrored(path)
+        versioned = keys.versioned(self.id, self._rank, mirrored)
         # Node 0 draws a new id when its files change. Another node cannot, so its label tells its files apart.
         mtime_ns = self._waiting.nodes[path].mtime_ns if self._call else None
         label = Label("checkpoint", save=self.id, node=self._rank, mtime_ns=mtime_ns)
-        # A marker under its plain name would vouch for a save that may never commit.
-        may_be_plain = (
+        # A marker under its mirrored key would vouch for a save that may never commit.
+        may_be_mirrored = (
             path not in self._save.markers and self.is_fresh and not (self._call and path in self._call.taken)
         )
         if self._early:
-            await self._early.hand_over(path, source, self.id, [home, plain] if may_be_plain else [home], self._journal)
-        if may_be_plain and self._journal.parts(home) is None:
+            await self._early.hand_over(
+                path, source, self.id, [versioned, mirrored] if may_be_mirrored else [versioned], self._journal
+            )
+        if may_be_mirrored and self._journal.parts(versioned) is None:
             with suppress(Conflict, KeyRefused):
-                return plain, await self._create(path, plain, source, label)
-        if self._journal.parts(plain):
-            await self._remote.discard(plain)  # Begun before a restart, while the name was still free.
+                return mirrored, await self._create(path, mirrored, source, label)
+        if self._journal.parts(mirrored):
+            await self._client.discard(mirrored)  # Begun before a restart, while the name was still free.
         try:
-            return home, await self._create(path, home, source, label)
+            return versioned, await self._create(path, versioned, source, label)
         except KeyRefused as error:
             raise TooLarge(f"the store cannot hold the name {path!r}: {error}") from error
         except Conflict as error:
-            if (found := await self._remote.stat(home)) is None or Label.of(found.metadata).save == self.id:
+            if (found := await self._client.stat(versioned)) is None or Label.of(found.metadata).save == self.id:
                 raise StartOver from error
-            raise StoreError(f"{self._remote.location} does not keep the metadata that objects are given") from error
+            raise StoreError(f"{self._client.location} does not keep the metadata that objects are given") from error
 
     async def _create(self, path: str, key: str, source: Source, label: Label) -> list[str]:
         upload = Upload(source, key, Expect.ABSENT, label.metadata())
         # Asking first is cheaper than sending a large file only to be refused.
-        if (self._is_resumed or source.stamp.size > MIN_PART_SIZE) and (found := await self._remote.stat(key)):
+        if (self._is_resumed or source.stamp.size > MIN_PART_SIZE) and (found := await self._client.stat(key)):
             if not upload.made(found):
                 raise Conflict(key)
             return await self._repo.mover.recall(upload, found, self._journal)
@@ -284,10 +286,10 @@ class Attempt:
     async def _store_manifest(self, manifest: Manifest) -> tuple[Manifest, str]:
         key, data = keys.manifest(self.id), manifest.encode_within_limit("its manifest")
         try:
-            await self._remote.write(key, data, Expect.ABSENT)
+            await self._client.write(key, data, Expect.ABSENT)
         except Conflict:
             # Our own, from before a lost reply or a restart. Its evidence may be worded otherwise.
-            stored = await self._remote.read(key, Manifest.size_limit)
+            stored = await self._client.read(key, Manifest.size_limit)
             earlier = stored and Manifest.decode(stored.data, key)
             if not stored or not earlier or earlier.files != manifest.files:
                 raise StartOver from None
@@ -295,15 +297,15 @@ class Attempt:
         return manifest, hashlib.sha256(data).hexdigest()
 
 
-async def store_pointer(ledger: Ledger, save_id: str, found: StoredTrainerPointer) -> PointerRef:
+async def store_pointer(history: History, save_id: str, found: StoredTrainerPointer) -> PointerRef:
     data = found.encode_within_limit(found.path)
     ref = PointerRef(path=found.path, mtime_ns=found.mtime_ns, sha256=hashlib.sha256(data).hexdigest())
-    await ledger.remote.write(keys.trainer_pointer(save_id, ref.sha256), data, Expect.ANYTHING)
+    await history.client.write(keys.trainer_pointer(save_id, ref.sha256), data, Expect.ANYTHING)
     return ref
 
 
-async def record_pointer(ledger: Ledger, save_id: str, found: TrainerPointer) -> None:
+async def record_pointer(history: History, save_id: str, found: TrainerPointer) -> None:
     """For a trainer pointer that came to name a checkpoint after its commit."""
-    ref = await store_pointer(ledger, save_id, StoredTrainerPointer.of(found))
-    if save_id not in (await ledger.swap(lambda run: run.with_pointer(save_id, ref))).by_id:
-        await ledger.remote.tidy(keys.trainer_pointer(save_id, ref.sha256))  # It was pruned meanwhile.
+    ref = await store_pointer(history, save_id, StoredTrainerPointer.of(found))
+    if save_id not in (await history.update(lambda run: run.with_pointer(save_id, ref))).by_id:
+        await history.client.tidy(keys.trainer_pointer(save_id, ref.sha256))  # It was pruned meanwhile.

@@ -18,7 +18,7 @@ class Waiting:
     order: Order
     seen_at: float
     scan: Scan
-    """The last that judged it finished."""
+    """The last that found it finished."""
     pointers: dict[str, TrainerPointer] = field(default_factory=dict)
     """As they were when they named it. On a slow link they have moved on by the time it commits."""
     behind: Entry | None = None
@@ -88,16 +88,18 @@ class Backlog:
 
     def pressing(self, run: Run) -> set[Waiting]:
         """The saves that a restore would bring back, as against those that only fill in the history."""
-        heads: dict[str, Waiting] = {}
+        newest_by_series: dict[str, Waiting] = {}
         for waiting in sorted(self, key=lambda each: each.rank):
             if is_ahead(waiting, run):
-                heads[waiting.save.series] = waiting
-        needed = {path for entry in run.heads.values() for path in entry.needs}
-        for head in heads.values():
-            needed.update(head.save.needs, head.save.links, *(pointer.names for pointer in head.pointers.values()))
+                newest_by_series[waiting.save.series] = waiting
+        needed = {path for entry in run.newest_by_series.values() for path in entry.needs}
+        for newest in newest_by_series.values():
+            needed.update(
+                newest.save.needs, newest.save.links, *(pointer.names for pointer in newest.pointers.values())
+            )
         return {
-            *heads.values(),
-            *(each for each in self if each.save.path in needed and each.save.path not in run.owners),
+            *newest_by_series.values(),
+            *(each for each in self if each.save.path in needed and each.save.path not in run.newest_by_name),
         }
 
     def by_priority(self, run: Run) -> list[Waiting]:
@@ -111,7 +113,7 @@ class Backlog:
 
         ordered.sort(key=group)
         # What a save links to goes before it, or `latest` would name something that is not whole.
-        unstored = {each.save.path: each for each in reversed(ordered) if each.save.path not in run.owners}
+        unstored = {each.save.path: each for each in reversed(ordered) if each.save.path not in run.newest_by_name}
         chain = ordered[:1]
         for each in chain:
             chain += [found for path in each.save.links if (found := unstored.pop(path, None)) and not found.trouble]
@@ -120,5 +122,5 @@ class Backlog:
 
 def is_ahead(waiting: Waiting, run: Run) -> bool:
     """Whether it is newer than all that its series has committed."""
-    head = run.heads.get(waiting.save.series)
-    return waiting.save.role != "archive" and (head is None or waiting.rank >= head.rank)
+    newest = run.newest_by_series.get(waiting.save.series)
+    return waiting.save.role != "archive" and (newest is None or waiting.rank >= newest.rank)

@@ -35,19 +35,19 @@ class LooseStore:
         self._repo = repo
         self._workspace = workspace
         self._settings = settings
-        self._remote = repo.remote
-        self._mover = Mover(repo.remote, repo.link, "loose")
-        self._neighbours = Neighbours(repo.remote)
+        self._client = repo.client
+        self._mover = Mover(repo.client, repo.link, "loose")
+        self._neighbours = Neighbours(repo.client)
 
     @property
     def _epoch(self) -> int:
-        return self._repo.ledger.run.pointer.epoch
+        return self._repo.history.run.pointer.epoch
 
     def _own_key(self, path: str, node: Node) -> str:
-        return keys.loose_of(self._workspace.group.rank) + keys.plain(path, node.kind)
+        return keys.loose_of(self._workspace.group.rank) + keys.mirrored(path, node.kind)
 
     def aside(self, path: str, node: Node) -> str:
-        """The key for a file that must not have its plain name."""
+        """The key for a file that must not have its mirrored key."""
         return keys.left_by(self._epoch, self._own_key(path, node))
 
     async def put(self, path: str, node: Node, key: str | None = None, *, is_new: bool = False) -> None:
@@ -62,22 +62,22 @@ class LooseStore:
             source = Source(f"{self._workspace.root}/{path}", node.stamp)
             upload = Upload(source, key, Expect.ABSENT, self._label(node).metadata())
             with suppress(Conflict, SourceChanged):
-                await self._mover.send(upload, Journal(self._repo.world.disk))
+                await self._mover.send(upload, Journal(self._repo.runtime.disk))
                 return None
         for _ in range(_TRIES - 1):
             try:
                 return await self._put(path, node, key, is_new)
             except (Conflict, NotFound):
-                await self._repo.ledger.refresh()
+                await self._repo.history.refresh()
         return await self._put(path, node, key, is_new)
 
     def _label(self, node: Node) -> Label:
         return Label("loose", self._epoch, mode=node.mode, mtime_ns=node.mtime_ns, ctime_ns=node.ctime_ns or None)
 
     async def _put(self, path: str, node: Node, key: str, is_new: bool) -> None:
-        seen = await self._remote.stat(key)
+        seen = await self._client.stat(key)
         old = Label.of(seen.metadata if seen else {})
-        if old.kind == "checkpoint" or (old.kind == "published" and old.save in self._repo.ledger.run.by_id):
+        if old.kind == "checkpoint" or (old.kind == "published" and old.save in self._repo.history.run.by_id):
             # A manifest may rely on it, or be about to; or this file became part of a save while it was being sent.
             return await self._put(path, node, self.aside(path, node), is_new)
         looks_the_same = seen and (seen.size, old.mtime_ns, old.mode) == (*node.stamp, node.mode)
@@ -98,24 +98,24 @@ class LooseStore:
         rewritten = None if seen and kept and 0 < seen.size < node.size else old.rewritten
         if seen and is_anothers:
             # The object may be our successor's.
-            await self._repo.ledger.refresh()
+            await self._repo.history.refresh()
             if old.kind != "published" and kept is None:
-                await pending_work.keep_aside(self._remote, key, seen)
+                await pending_work.keep_aside(self._client, key, seen)
                 rewritten = True
         elif seen and seen.size and node.kind == "file" and has_history and kept is None and not rewritten:
-            aside = await pending_work.keep_aside(self._remote, key, seen)
-            log.warning("a file has begun anew; what it held is kept", path=path, to=self._remote.location.url(aside))
+            aside = await pending_work.keep_aside(self._client, key, seen)
+            log.warning("a file has begun anew; what it held is kept", path=path, to=self._client.location.url(aside))
             rewritten = True
         condition: Condition = seen.version if seen else Expect.ABSENT
         metadata = replace(self._label(node), sha256=digest_of(hashes), rewritten=rewritten).metadata()
         if node.kind != "file":
-            await self._remote.write(key, text, condition, metadata)
+            await self._client.write(key, text, condition, metadata)
             return None
         upload = Upload(source, key, condition, metadata, hashes)
         if seen and kept and may_reuse and block_size_for(seen.size) == block_size_for(node.size):
             upload = replace(upload, basis=Basis(key, seen, kept))
-        async with pending_work.covering(self._remote, key, node.size):
-            await self._mover.send(upload, Journal(self._repo.world.disk))
+        async with pending_work.covering(self._client, key, node.size):
+            await self._mover.send(upload, Journal(self._repo.runtime.disk))
         return None
 
     async def _prefix(

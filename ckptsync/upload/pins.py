@@ -56,7 +56,7 @@ class Pins:
         return name in self._seen_overwritten
 
     def take(self, name: str, files: Mapping[str, Node], *, is_reused: bool) -> Pin:
-        """Blocks for as long as a copy takes. Raises `SourceChanged` unless all the files are as they were judged."""
+        """Blocks for as long as a copy takes. Raises `SourceChanged` unless all the files are as they were checked."""
         pin = Pin()
         directory = f"{self._directory}/{next(self._numbers)}"
         originals = self.unpinned(files)

@@ -8,7 +8,7 @@ from ckptsync.detect.model import Save
 from ckptsync.disk.scan import Scan
 from ckptsync.format.pointer import Order, reach_of
 from ckptsync.history.ordering import Placed, Setback, after, higher_than, is_saved_again, place, place_found, placed
-from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.pointer_store import History
 from ckptsync.upload.backlog import Backlog, Waiting
 from ckptsync.workspace.workspace import Workspace
 
@@ -16,8 +16,10 @@ _CLOCK_STEPPED_BACK_NS: Final = 60 * 10**9
 
 
 class Placer:
-    def __init__(self, ledger: Ledger, workspace: Workspace, backlog: Backlog, inherited: Mapping[str, Order]) -> None:
-        self._ledger = ledger
+    def __init__(
+        self, history: History, workspace: Workspace, backlog: Backlog, inherited: Mapping[str, Order]
+    ) -> None:
+        self._history = history
         self._workspace = workspace
         self._backlog = backlog
         self._inherited = inherited
@@ -29,7 +31,7 @@ class Placer:
 
     def saw(self, scan: Scan, new: Mapping[str, Save], unfinished: Collection[str]) -> None:
         """`new` are the finished saves that are not committed, by their signatures."""
-        run = self._ledger.run
+        run = self._history.run
         if self._found is None:
             self._found = place_found(new, run.pointer.epoch, run, self._workspace.settle)
         here = (*unfinished, *(save.path for save in new.values()))
@@ -37,7 +39,7 @@ class Placer:
         self._uncommitted = {
             (path, step): order
             for (path, step), order in self._uncommitted.items()
-            if path in scan.nodes and path not in run.owners
+            if path in scan.nodes and path not in run.newest_by_name
         }
 
     def order_of(self, save: Save, signature: str, scan: Scan) -> Order:
@@ -55,7 +57,7 @@ class Placer:
         return order
 
     def _order_of_seen(self, save: Save, scan: Scan) -> Order:
-        run, reach = self._ledger.run, reach_of(save.path, save.step)
+        run, reach = self._history.run, reach_of(save.path, save.step)
         queued = self._queued_in(save.series)
         others = placed(run.live, save.series)
         others += [Placed(each.order, found) for each in queued if (found := reach_of(each.save.path, each.save.step))]
@@ -67,31 +69,31 @@ class Placer:
         return [each for each in self._backlog if each.save.series == series and each.save.role != "archive"]
 
     def _despite_the_clock(self, order: Order, save: Save, scan: Scan, *, trusts_time: bool) -> Order:
-        run, reach = self._ledger.run, reach_of(save.path, save.step)
-        earlier = [run.owners[save.path].order] if save.path in run.owners else []
+        run, reach = self._history.run, reach_of(save.path, save.step)
+        earlier = [run.newest_by_name[save.path].order] if save.path in run.newest_by_name else []
         # Where one has been moved past a clock that was set back, those that were written after it must follow.
         earlier += [each.order for each in self._backlog if reach is None and each.save.finished_ns < save.finished_ns]
         # Or `latest` would stand still until a clock that was set back had caught up.
         if run.latest and run.latest.order[1] > scan.at * 1e9 + _CLOCK_STEPPED_BACK_NS and trusts_time:
             earlier += [run.latest.order, *(each.order for each in self._backlog)]
-        elif reach is None and (head := run.heads.get(save.series)) and head.order[1] > scan.at * 1e9:
-            earlier += [head.order, *(each.order for each in self._queued_in(save.series))]
+        elif reach is None and (newest := run.newest_by_series.get(save.series)) and newest.order[1] > scan.at * 1e9:
+            earlier += [newest.order, *(each.order for each in self._queued_in(save.series))]
         return max([order, *map(after, earlier)])
 
     def _is_copied(self, save: Save, scan: Scan, queued: list[Waiting]) -> bool:
         """Whether it came hard on the heels of a higher step, with no time for a trainer to start again in between."""
         mtimes = (scan.nodes[path].mtime_ns / 1e9 for path in save.files if scan.nodes[path].kind == "file")
         began = min([self._began.get(save.path, scan.at), *mtimes])
-        head = self._ledger.run.heads.get(save.series)
+        newest = self._history.run.newest_by_series.get(save.series)
         ended = [each.save.finished_ns for each in queued if each.is_on_disk]
-        ended += [head.finished_ns] if head and head.path in scan.nodes else []
+        ended += [newest.finished_ns] if newest and newest.path in scan.nodes else []
         return any(abs(began - finished_ns / 1e9) < self._workspace.settle for finished_ns in ended)
 
     def check_step(self, waiting: Waiting) -> None:
         save = waiting.save
         if self._workspace.group.rank or waiting.signature in self._inherited:
             return
-        higher = higher_than(self._ledger.run, save)
+        higher = higher_than(self._history.run, save)
         # An older save that is only now being sent is no news.
         if higher and (waiting.rank > higher.rank or save.finished_ns > higher.committed_at * 1e9):
             waiting.behind = higher

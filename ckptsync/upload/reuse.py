@@ -10,7 +10,7 @@ from ckptsync.format.blocks import Block, block_size_for, cut
 from ckptsync.format.labels import Label
 from ckptsync.format.manifest import Member
 from ckptsync.format.pointer import Entry
-from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.pointer_store import History
 from ckptsync.stores.base import MIN_PART_SIZE
 from ckptsync.transfer.jobs import Source
 from ckptsync.transfer.mover import Mover
@@ -45,9 +45,9 @@ class _LargeFiles:
 
 
 class Bases:
-    def __init__(self, ledger: Ledger, mover: Mover, rank: int, *, is_on: bool) -> None:
+    def __init__(self, history: History, mover: Mover, rank: int, *, is_on: bool) -> None:
         self._is_on = is_on
-        self._ledger = ledger
+        self._history = history
         self._mover = mover
         self._rank = rank
         self._saves: dict[str, _LargeFiles] = {}
@@ -64,8 +64,8 @@ class Bases:
 
     async def find(self, series: str, save_path: str, path: str, source: Source) -> Basis | None:
         """None unless a sample of the blocks match: an upload that may copy costs more for each block that it sends."""
-        run, size = self._ledger.run, source.stamp.size
-        entry = run.heads.get(series) or run.latest
+        run, size = self._history.run, source.stamp.size
+        entry = run.newest_by_series.get(series) or run.latest
         if not self._is_on or entry is None or size <= MIN_PART_SIZE:
             return None
         files = await self._files_of(entry)
@@ -76,9 +76,9 @@ class Bases:
         if old.path not in files.paths_that_shared and not await self._shares_any(source, blocks, old):
             return None
         for key in old.places(entry.id):
-            seen = await self._ledger.remote.stat(key)
+            seen = await self._history.client.stat(key)
             label = Label.of(seen.metadata if seen else {})
-            # A plain name passes from save to save, and only the label says whose bytes it has now.
+            # A mirrored key passes from save to save, and only the label says whose bytes it has now.
             if seen and (label.kind, label.save, label.node, seen.size) == ("checkpoint", entry.id, old.node, old.size):
                 return Basis(key, seen, old.sha256)
         return None
@@ -92,5 +92,5 @@ class Bases:
             # Were all nodes to read the manifest, the bytes would grow with their square.
             if entry.id not in self._saves and self._rank == 0:
                 with suppress(Damaged):
-                    self.remember(entry.id, entry.path, (await self._ledger.manifest(entry)).files)
+                    self.remember(entry.id, entry.path, (await self._history.manifest(entry)).files)
             return self._saves.get(entry.id)

@@ -24,14 +24,16 @@ class Timings:
     def of(self, waiting: Waiting) -> Timing:
         return self._timings[waiting]
 
-    def admitted(self, waiting: Waiting, run: Run, *, is_first_look: bool) -> None:
+    def admitted(self, waiting: Waiting, run: Run, *, is_first_scan: bool) -> None:
         path, finished_ns = waiting.save.path, waiting.save.finished_ns
-        owner = run.owners.get(path)
+        newest_of_name = run.newest_by_name.get(path)
         # An earlier epoch's clock may have been ahead, and would narrow the window until no part fits into it.
-        committed_ns = owner.finished_ns if owner and owner.order[0] == run.pointer.epoch else None
+        committed_ns = (
+            newest_of_name.finished_ns if newest_of_name and newest_of_name.order[0] == run.pointer.epoch else None
+        )
         previous_ns = self._last_of_name.get(path, committed_ns)
         self._timings[waiting] = Timing(
-            None if is_first_look else min(self._began_ns.get(path, finished_ns), finished_ns),
+            None if is_first_scan else min(self._began_ns.get(path, finished_ns), finished_ns),
             previous_ns if previous_ns is not None and previous_ns < finished_ns else None,
         )
         self._last_of_name[path] = finished_ns

@@ -30,9 +30,11 @@ class Group:
         return sorted(set(range(1, self.nodes)) - set(self.sharing)) if self.all_write else []
 
     @property
-    def share(self) -> Literal["whole", "lead", "follower"]:
+    def share(self) -> Literal["whole", "node_0", "follower"]:
         """How much of each save this node's disk holds."""
-        return "follower" if self.rank else "lead" if self.all_write and self.nodes > len(self.sharing) + 1 else "whole"
+        return (
+            "follower" if self.rank else "node_0" if self.all_write and self.nodes > len(self.sharing) + 1 else "whole"
+        )
 
     def own(self, manifest: Manifest) -> list[Member]:
         """The members that this node's trainer wrote, or will write again. None, if the nodes were cut otherwise."""

@@ -11,14 +11,14 @@ from ckptsync.base import paths
 from ckptsync.base.log import log
 from ckptsync.base.tasks import each
 from ckptsync.detect.follower import has_counterpart_among
-from ckptsync.detect.model import Context, Known, Save, Survey
+from ckptsync.detect.model import Context, Detected, Known, Save
 from ckptsync.disk.scan import Node, Scan, Stamp
 from ckptsync.errors import Damaged
 from ckptsync.format.documents import Document
 from ckptsync.format.manifest import Manifest, Member
 from ckptsync.format.pointer import Entry, Pruned
 from ckptsync.format.run import Run
-from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.pointer_store import History
 from ckptsync.workspace import pruned
 from ckptsync.workspace.group import Group
 from ckptsync.workspace.same_bytes import Comparer
@@ -37,9 +37,9 @@ def signature(save: Save, nodes: Mapping[str, Node]) -> str:
     return hashlib.sha256(json.dumps([save.path, files]).encode()).hexdigest()[:32]
 
 
-class Catalog:
-    def __init__(self, ledger: Ledger, state: State, group: Group, comparer: Comparer) -> None:
-        self._ledger = ledger
+class LocalIndex:
+    def __init__(self, history: History, state: State, group: Group, comparer: Comparer) -> None:
+        self._history = history
         self._group = group
         self._named_otherwise: dict[str, Entry] = {}
         self._state = state
@@ -49,21 +49,24 @@ class Catalog:
         self.linked: set[str] = set()
         """The checkpoints that a symlink on disk leads into."""
 
-    async def recognise(self, scan: Scan, *, is_first_look: bool) -> list[str]:
+    async def recognise(self, scan: Scan, *, is_first_scan: bool) -> list[str]:
         """Find the stored saves on disk, whatever their times. Gives the files that have new bytes under old mtimes."""
-        if (run := self._ledger.found) is None:
+        if (run := self._history.found) is None:
             return []
         await self._load_wanted(run, scan)
         gone = [each for each in run.pruned_names.values() if not scan.nodes.keys().isdisjoint(self._stamps(each.id))]
-        saves: list[Entry | Pruned] = [*(entry for entry in run.owners.values() if self._known.get(entry.id)), *gone]
+        saves: list[Entry | Pruned] = [
+            *(entry for entry in run.newest_by_name.values() if self._known.get(entry.id)),
+            *gone,
+        ]
         self._comparer.forget({*self._known, *(each.id for each in gone)}, scan)
-        newest = {entry.id for entry in run.heads.values()}
+        newest = {entry.id for entry in run.newest_by_series.values()}
         rewritten = []
         for save in saves:
-            if self._may_be_unchanged(save, is_first_look):
+            if self._may_be_unchanged(save, is_first_scan):
                 members = partial(self._own_members, save)
                 rewritten += await self._comparer.check(
-                    save.id, scan, members, is_newest=save.id in newest, waits=is_first_look
+                    save.id, scan, members, is_newest=save.id in newest, waits=is_first_scan
                 )
             else:
                 self._comparer.drop_question(save.id)
@@ -74,24 +77,26 @@ class Catalog:
     def _stamps(self, save_id: str) -> Mapping[str, Stamp]:
         return self._comparer.stamps(save_id)
 
-    def _may_be_unchanged(self, save: Entry | Pruned, is_first_look: bool) -> bool:
+    def _may_be_unchanged(self, save: Entry | Pruned, is_first_scan: bool) -> bool:
         if save.abandoned:
             # A rollback has cleared its own directory of these: there, their bytes come from a re-run.
-            record = self._state.record() if is_first_look else None
-            return is_first_look and not (
-                record and not record.resuming and record.member in self._ledger.run.pointer.members
+            record = self._state.record() if is_first_scan else None
+            return is_first_scan and not (
+                record and not record.resuming and record.member in self._history.run.pointer.members
             )
         # One node's part of a reused name may well be the same in two saves, while another's is not.
-        return is_first_look or self._group.share == "whole" or any(map(str.isdigit, paths.name(save.path)))
+        return is_first_scan or self._group.share == "whole" or any(map(str.isdigit, paths.name(save.path)))
 
     async def _own_members(self, save: Entry | Pruned) -> list[Member]:
-        return self._group.own(await self._ledger.manifest(save))
+        return self._group.own(await self._history.manifest(save))
 
     def _wanted(self, run: Run, scan: Scan) -> dict[str, Entry]:
-        wanted = {entry.id: entry for entry in run.heads.values()}
+        wanted = {entry.id: entry for entry in run.newest_by_series.values()}
         has_part_of = has_counterpart_among(scan.nodes if self._group.rank else ())
         wanted |= {
-            entry.id: entry for entry in run.owners.values() if self._is_on_disk(entry, scan) or has_part_of(entry.path)
+            entry.id: entry
+            for entry in run.newest_by_name.values()
+            if self._is_on_disk(entry, scan) or has_part_of(entry.path)
         }
         return wanted
 
@@ -101,7 +106,7 @@ class Catalog:
         return wanted
 
     async def context(self, scan: Scan) -> Context:
-        if (run := self._ledger.found) is None:
+        if (run := self._history.found) is None:
             return Context()
         wanted = await self._load_wanted(run, scan)
         # Some spares stay: a name that is deleted and written again must not make a scan wait for a store that is down.
@@ -111,14 +116,14 @@ class Catalog:
             here = ((self._known.get(entry.id), entry) for entry in run.oldest_first if entry.id in wanted)
             self._named_otherwise = {known.path: entry for known, entry in here if known and known.path != entry.path}
         return Context(
-            committed={known.path: known for known in self._loaded(run.owners.values())},
-            series={known.series: known for known in self._loaded(run.heads.values())},
+            committed={known.path: known for known in self._loaded(run.newest_by_name.values())},
+            series={known.series: known for known in self._loaded(run.newest_by_series.values())},
             pointers=frozenset(ref.path for entry in wanted.values() for ref in entry.pointers),
         )
 
     def first_found_ns(self, scan: Scan) -> int:
         """Kept across restarts, or a name that was half rewritten before the first commit would pass for a copy."""
-        first = self._state.load("first-scan", _FirstScan) if self._ledger.found else None
+        first = self._state.load("first-scan", _FirstScan) if self._history.found else None
         if first is None:
             first = _FirstScan(newest_ns=max((node.mtime_ns for node in scan.nodes.values()), default=0))
             self._state.cache("first-scan", first)
@@ -126,24 +131,24 @@ class Catalog:
 
     def entry_of(self, save: Save, scan: Scan) -> Entry | None:
         """The commit that holds this very save."""
-        entry = self._ledger.found.owners.get(save.path) if self._ledger.found else None
+        entry = self._history.found.newest_by_name.get(save.path) if self._history.found else None
         entry = self._named_otherwise.get(save.path, entry)
         if entry is None or not self.is_unchanged(entry, scan):
             return None
         return entry
 
-    def sift(self, survey: Survey, scan: Scan, offered: Container[str]) -> tuple[Survey, tuple[Save, ...]]:
+    def sift(self, detected: Detected, scan: Scan, offered: Container[str]) -> tuple[Detected, tuple[Save, ...]]:
         """Takes out what retention has dropped."""
         self._scan = scan
-        survey, gone = pruned.sift(
-            self._ledger.found, survey, scan, self._stamps, offered if self._group.rank else None
+        detected, gone = pruned.sift(
+            self._history.found, detected, scan, self._stamps, offered if self._group.rank else None
         )
-        self.linked = pruned.linked_to(survey.saves, survey.pointers)
-        return survey, gone
+        self.linked = pruned.linked_to(detected.saves, detected.pointers)
+        return detected, gone
 
     def is_pruned(self, save: Save, scan: Scan, offered: Container[str]) -> bool:
         return save.path not in self.linked and pruned.is_pruned(
-            self._ledger.found, save, scan, self._stamps, offered if self._group.rank else None
+            self._history.found, save, scan, self._stamps, offered if self._group.rank else None
         )
 
     def is_sound(self, entry: Entry) -> bool:
@@ -156,10 +161,10 @@ class Catalog:
         known = self._known.get(entry.id)
         return known is not None and all(_is_same(scan.nodes.get(path), stamp) for path, stamp in known.files.items())
 
-    def remember(self, entry: Entry, manifest: Manifest, judged: Mapping[str, Node] | None = None) -> None:
-        """`judged` are the files as they were read, if this process stored them."""
+    def remember(self, entry: Entry, manifest: Manifest, checked: Mapping[str, Node] | None = None) -> None:
+        """`checked` are the files as they were read, if this process stored them."""
         own = self._group.own(manifest)
-        self._comparer.remember(entry.id, own, judged)
+        self._comparer.remember(entry.id, own, checked)
         stamps = {member.path: member.stamp for member in own if member.kind != "dir"}
         copied = dict(self._stamps(entry.id))
         named = manifest.local_name(self._group.rank) or entry
@@ -180,11 +185,11 @@ class Catalog:
 
     def newest(self) -> list[Known]:
         """The newest commit of each series."""
-        return self._loaded(self._ledger.run.heads.values())
+        return self._loaded(self._history.run.newest_by_series.values())
 
     def has_files_in(self, series: str) -> bool:
         """Whether this node has a part in the newest save of the series."""
-        head = self._ledger.run.heads.get(series)
+        head = self._history.run.newest_by_series.get(series)
         return head is not None and self._known.get(head.id) is not None
 
     def forget(self, entry: Entry) -> None:
@@ -204,9 +209,9 @@ class Catalog:
 
     async def _load(self, entry: Entry) -> None:
         try:
-            self.remember(entry, await self._ledger.manifest(entry))
+            self.remember(entry, await self._history.manifest(entry))
         except Damaged as error:
-            if await self._ledger.still_lists(entry):
+            if await self._history.still_lists(entry):
                 log.error("a stored checkpoint is damaged", checkpoint=entry.path, cause=str(error))
             self.forget(entry)
 

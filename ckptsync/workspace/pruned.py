@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import replace
 
 from ckptsync.base import paths
-from ckptsync.detect.model import Save, Survey, TrainerPointer
+from ckptsync.detect.model import Detected, Save, TrainerPointer
 from ckptsync.detect.names import is_essential
 from ckptsync.disk.scan import Scan, Stamp
 from ckptsync.format.run import Run
@@ -38,19 +38,19 @@ def linked_to(saves: Iterable[Save], pointers: Iterable[TrainerPointer]) -> set[
 
 
 def sift(
-    run: Run | None, survey: Survey, scan: Scan, copies: Copies, offered: Container[str] | None
-) -> tuple[Survey, tuple[Save, ...]]:
-    """The survey without them, and without the loose files in their directories; and the saves taken out."""
+    run: Run | None, detected: Detected, scan: Scan, copies: Copies, offered: Container[str] | None
+) -> tuple[Detected, tuple[Save, ...]]:
+    """What was detected, without them, and without the loose files in their directories; and the saves taken out."""
     if run is None or not run.pruned_names:
-        return survey, ()
-    gone = {save.path: save for save in survey.saves if is_pruned(run, save, scan, copies, offered)}
+        return detected, ()
+    gone = {save.path: save for save in detected.saves if is_pruned(run, save, scan, copies, offered)}
     # What a link has since come to name is stored again.
-    wanted = sorted(linked_to([save for save in survey.saves if save.path not in gone], survey.pointers))
+    wanted = sorted(linked_to([save for save in detected.saves if save.path not in gone], detected.pointers))
     for path in wanted:
         if path in gone and gone[path].state != "unfinished":
             wanted += gone.pop(path).links
     # As in the sweep, a directory that holds a listed checkpoint keeps its loose files.
-    swept = run.pruned_names.keys() - {parent for path in run.owners for parent in paths.parents(path)}
-    saves = tuple(save for save in survey.saves if save.path not in gone)
-    loose = tuple(path for path in survey.loose if swept.isdisjoint((path, *paths.parents(path))))
-    return replace(survey, saves=saves, loose=loose), tuple(gone.values())
+    swept = run.pruned_names.keys() - {parent for path in run.newest_by_name for parent in paths.parents(path)}
+    saves = tuple(save for save in detected.saves if save.path not in gone)
+    loose = tuple(path for path in detected.loose if swept.isdisjoint((path, *paths.parents(path))))
+    return replace(detected, saves=saves, loose=loose), tuple(gone.values())

@@ -22,7 +22,7 @@ from ckptsync.format.manifest import Member
 from ckptsync.transfer import jobs
 from ckptsync.transfer.jobs import Source, SourceChanged
 from ckptsync.transfer.mover import Mover
-from ckptsync.transfer.runtime import World
+from ckptsync.transfer.runtime import Runtime
 from ckptsync.workspace.state import State
 
 _SAMPLED_BYTES: Final = 32 << 20
@@ -71,13 +71,13 @@ class _Copy:
 
 
 class Comparer:
-    def __init__(self, world: World, root: str, state: State, mover: Mover, settle: float) -> None:
-        self._world = world
+    def __init__(self, runtime: Runtime, root: str, state: State, mover: Mover, settle: float) -> None:
+        self._runtime = runtime
         self._root = root
         self._state = state
         self._mover = mover
         self._settle = settle
-        self.own_links = OwnLinks(world.disk, root)
+        self.own_links = OwnLinks(runtime.disk, root)
         kept = state.load("copies", _Copies) or _Copies()
         self._copies = {
             save_id: _Copy({path: Stamp(*stamp) for path, stamp in stamps.items()}, dict(kept.ctimes.get(save_id, {})))
@@ -94,11 +94,11 @@ class Comparer:
     def stamps(self, save_id: str) -> Mapping[str, Stamp]:
         return self._copies[save_id].assumed if save_id in self._copies else {}
 
-    def remember(self, save_id: str, members: Iterable[Member], judged: Mapping[str, Node] | None = None) -> None:
-        """`judged` are the files as they were read, if this process stored them."""
+    def remember(self, save_id: str, members: Iterable[Member], checked: Mapping[str, Node] | None = None) -> None:
+        """`checked` are the files as they were read, if this process stored them."""
         files = tuple(member for member in members if member.kind == "file")
-        if files and (judged or save_id not in self._copies):
-            ctimes = {member.path: judged[member.path].ctime_ns for member in files} if judged else {}
+        if files and (checked or save_id not in self._copies):
+            ctimes = {member.path: checked[member.path].ctime_ns for member in files} if checked else {}
             self._copies[save_id] = _Copy({member.path: member.stamp for member in files}, ctimes)
             self._unwritten[save_id] = files
 
@@ -198,7 +198,7 @@ class Comparer:
         """This node's files of a stored save that is on disk; none if they are not known."""
         if save_id in self._unwritten:
             return self._unwritten[save_id]
-        kept = await self._world.offload(partial(self._state.load, f"hashes/{save_id}", _Hashes))
+        kept = await self._runtime.offload(partial(self._state.load, f"hashes/{save_id}", _Hashes))
         return kept.files if kept else ()
 
     async def _members(self, save_id: str, members: Members, paths: Collection[str]) -> list[Member]:
@@ -222,11 +222,11 @@ class Comparer:
 
         def first_differing() -> str | None:
             for member, block in _sampled(members):
-                if _hash(self._world.disk, self._source(member, nodes), block) != member.sha256[block.number - 1]:
+                if _hash(self._runtime.disk, self._source(member, nodes), block) != member.sha256[block.number - 1]:
                     return member.path
             return None
 
-        return await self._world.offload(first_differing) if members else None
+        return await self._runtime.offload(first_differing) if members else None
 
     async def _answer(self, question: _Question) -> None:
         for member in question.members:

@@ -13,10 +13,10 @@ import pytest
 import ckptsync
 from ckptsync.base.progress import Progress
 from ckptsync.daemon import watcher
-from ckptsync.daemon.machine import RealWorld
+from ckptsync.daemon.machine import MachineRuntime
 from ckptsync.history.choose import Ask
 from ckptsync.settings.loading import checked
-from ckptsync.sync.writer import Life
+from ckptsync.sync.writer import Writer
 from ckptsync.transfer.pool import Pool
 from tests.support import layouts
 from tests.support.cli import tree
@@ -55,12 +55,12 @@ class Rig:
         async def main():
             given = checked(dest=self.bucket.url, **_QUICK | settings)
             async with watcher.attached(self.run, given, Progress(), for_ever=False) as parts:
-                return await task(Life(*parts))
+                return await task(Writer(*parts))
 
         return asyncio.run(main())
 
     def sync(self, **settings: object) -> Progress:
-        async def task(life: Life) -> Progress:
+        async def task(life: Writer) -> Progress:
             verdict = await life.sync()
             assert verdict.safe, verdict.lines
             return life.repo.progress
@@ -68,7 +68,7 @@ class Rig:
         return self._live(task, settings)
 
     def resume(self, **ask: object) -> str | None:
-        async def task(life: Life) -> str | None:
+        async def task(life: Writer) -> str | None:
             point = await life.resume(Ask.of(**ask))
             await life.hand_over()
             return point and point.path
@@ -79,7 +79,7 @@ class Rig:
     def watching(self, **settings: object) -> Iterator[Progress]:
         started, stop, outcome, lives = threading.Event(), threading.Event(), [], []
 
-        async def task(life: Life):
+        async def task(life: Writer):
             watching = asyncio.ensure_future(watcher.watch(life))
             lives.append(life)
             while not stop.is_set() and not watching.done():
@@ -130,10 +130,10 @@ def weights(step: int) -> bytes:
 
 @pytest.fixture
 def threads_for_workers(monkeypatch: pytest.MonkeyPatch) -> None:
-    async def work(world: RealWorld, job):
+    async def work(world: MachineRuntime, job):
         return await world.request(lambda store: job(store, world.disk))
 
-    monkeypatch.setattr(RealWorld, "work", work)
+    monkeypatch.setattr(MachineRuntime, "work", work)
     monkeypatch.setattr(Pool, "warm", lambda pool, spec: None)
 
 

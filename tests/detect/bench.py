@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ckptsync.detect import Detector
-from ckptsync.detect.model import Context, Known, Rules, Save, Survey
+from ckptsync.detect.model import Context, Detected, Known, Rules, Save
 from ckptsync.disk.excludes import compile_excludes
 from ckptsync.disk.scan import Node, Scan
 from tests.support.layouts import Operations, write
@@ -36,7 +36,7 @@ class Bench:
         for _ in operations:
             self.tick()
             if watching:
-                self.survey()
+                self.detect()
 
     def put(self, path: str, data: bytes | str = "x") -> None:
         self.do(write(self.root / path, data))
@@ -60,28 +60,28 @@ class Bench:
     def scan(self, after: float = 0) -> Scan:
         return Scan(str(self.root), self.now + after, self._scan.nodes, self._scan.excluded)
 
-    def survey(self, after: float = 0, **context: object) -> Survey:
+    def survey(self, after: float = 0, **context: object) -> Detected:
         self.now += after
-        return self.detector.survey(
+        return self.detector.detect(
             self.scan(), Context(self.committed, self.series, pointers=self.pointers, **context)
         )
 
-    def cold_survey(self, after: float = 0, **context: object) -> Survey:
+    def cold_survey(self, after: float = 0, **context: object) -> Detected:
         """By a new detector, which leaves this one and the clock as they are."""
         detector = Detector(self.rules, self._open)
-        return detector.survey(
+        return detector.detect(
             self.scan(after), Context(self.committed, self.series, pointers=self.pointers, **context)
         )
 
     def states(self, after: float = 0, **context: object) -> dict[str, str]:
-        return {save.path: save.state for save in self.survey(after, **context).saves}
+        return {save.path: save.state for save in self.detect(after, **context).saves}
 
     def save(self, path: str, after: float = 0, **context: object) -> Save:
-        return {save.path: save for save in self.survey(after, **context).saves}[path]
+        return {save.path: save for save in self.detect(after, **context).saves}[path]
 
     def commit(self, after: float = 6 * SETTLE, **context: object) -> None:
         """Waits, then commits whatever is finished."""
-        for save in self.survey(after, **context).saves:
+        for save in self.detect(after, **context).saves:
             if save.state == "finished":
                 self.committed[save.path] = self.series[save.series] = self.known(save)
                 self.pointers |= {pointer.path for pointer in save.pointers}

@@ -75,13 +75,13 @@ def test_every_file_is_in_a_save_or_a_pointer_or_loose(seeds):
 def check(seed):
     chance, everything, contents, committed, series = random.Random(seed), {}, {}, {}, {}
     rules = chance.choice([Rules(), Rules(), Rules(markers=("DONE",)), Rules(checkpoint_globs=("step-*", "*.pt"))])
-    share = chance.choice(["whole", "whole", "lead", "follower"])
+    share = chance.choice(["whole", "whole", "node_0", "follower"])
     detector = Detector(rules, lambda path: io.BytesIO(contents[path]))
     for at in (100, 200, 300):
         jumble(chance, at, everything, contents)
         excluded = {path: node for path, node in everything.items() if node.kind != "dir" and IS_EXCLUDED(path)}
         nodes = {path: node for path, node in everything.items() if path not in excluded}
-        survey = detector.survey(Scan("/run", at + 50, nodes, excluded), Context(committed, series, share=share))
+        survey = detector.detect(Scan("/run", at + 50, nodes, excluded), Context(committed, series, share=share))
 
         stored = [path for save in (*survey.saves, *survey.remains) for path in save.files]
         stored += [*survey.loose, *(pointer.path for pointer in survey.pointers)]

@@ -70,7 +70,7 @@ class Directory:
 
     def calls_in_a_survey(self):
         profile = cProfile.Profile()
-        self.survey = profile.runcall(self.detector.survey, self.scan, Context())
+        self.detected = profile.runcall(self.detector.detected, self.scan, Context())
         return pstats.Stats(profile).total_calls
 
 
@@ -79,7 +79,7 @@ class Directory:
 def test_four_times_the_files_take_four_times_the_work(contents, count):
     small, large = Directory(contents(count // 4)), Directory(contents(count))
     assert large.calls_in_a_survey() < 5 * small.calls_in_a_survey()
-    assert {save.state for save in large.survey.saves} == {"finished"}
+    assert {save.state for save in large.detected.saves} == {"finished"}
 
 
 @pytest.mark.quick
@@ -99,4 +99,4 @@ def test_a_directory_in_which_only_a_log_grows_is_neither_read_nor_judged_again(
     rewritten = replace(nodes["checkpoint-3/optimizer.pt"], mtime_ns=2 * 10**18, changed_at=1002.0)
     directory.scan = Scan("/run", 1002.0, nodes | {"checkpoint-3/optimizer.pt": rewritten})
     directory.calls_in_a_survey()
-    assert [save.path for save in directory.survey.saves if save.state != "finished"] == ["checkpoint-3"]
+    assert [save.path for save in directory.detected.saves if save.state != "finished"] == ["checkpoint-3"]

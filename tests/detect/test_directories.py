@@ -201,7 +201,7 @@ def content(path, kind):
 def test_what_is_taken_for_what(written, checkpoints, exports, tmp_path):
     bench = Bench(tmp_path)
     fill(bench, written)
-    survey = bench.survey(after=SETTLE)
+    survey = bench.detect(after=SETTLE)
 
     expected = dict.fromkeys(expand(checkpoints), "resume") | dict.fromkeys(expand(exports), "export")
     assert {save.path: save.role for save in survey.saves} == expected

@@ -19,7 +19,7 @@ def bench(tmp_path):
 
 def named_by(bench, path):
     """None if it is loose."""
-    survey = bench.survey(after=SETTLE)
+    survey = bench.detect(after=SETTLE)
     names = {pointer.path: pointer.names for pointer in survey.pointers}.get(path)
     assert (path in survey.loose) == (names is None)
     assert [pointer.path for pointer in survey.saves[0].pointers] == ([path] if names else [])

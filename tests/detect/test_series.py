@@ -66,6 +66,6 @@ def test_two_folds_at_one_epoch_each_keep_their_own_files(tmp_path: Path) -> Non
     for fold in (0, 1):
         for name in names:
             bench.put(name.format(fold), "{}")
-    assert {save.series: (save.state, save.files) for save in bench.survey(2 * SETTLE).saves} == {
+    assert {save.series: (save.state, save.files) for save in bench.detect(2 * SETTLE).saves} == {
         f"model_fold{fold}_epoch*.pt": ("finished", tuple(name.format(fold) for name in names)) for fold in (0, 1)
     }

@@ -11,7 +11,7 @@ from tests.support import files, layouts
 
 pytestmark = pytest.mark.quick
 
-LEAD, FOLLOWER = {"share": "lead"}, {"share": "follower"}
+NODE_0, FOLLOWER = {"share": "node_0"}, {"share": "follower"}
 TWO_SHARDS = {"__0_0.distcp": 900, "__1_0.distcp": 901}
 
 # The writer, the save, what node 1 writes of it, the list that node 0 gives, and whether its marker speaks for all.
@@ -61,7 +61,7 @@ def test_each_node_finishes_its_own_part(nodes, writer, path, theirs, expects, v
     lead, follower = nodes
     deal(nodes, writer(lead.root, 200), f"{path}/{theirs}")
 
-    save = lead.save(path, after=SETTLE, **LEAD)
+    save = lead.save(path, after=SETTLE, **NODE_0)
     assert (save.state, save.vouches) == ("finished", vouches)
     assert save.expects == (expects and {f"{path}/{name}": size for name, size in expects.items()})
     if expects:
@@ -69,14 +69,14 @@ def test_each_node_finishes_its_own_part(nodes, writer, path, theirs, expects, v
 
     assert follower.states(**FOLLOWER) == {path: "settling"}
     assert follower.states(offered={path: vouches}, **FOLLOWER) == {path: "finished" if vouches else "settling"}
-    survey = follower.survey(after=SETTLE, **FOLLOWER)
+    survey = follower.detect(after=SETTLE, **FOLLOWER)
     assert ([(save.state, save.pointers) for save in survey.saves], survey.loose) == ([("finished", ())], ())
 
 
 def test_torchsnapshots_list_names_objects_of_other_nodes(nodes):
     lead, follower = nodes
     deal(nodes, layouts.torchsnapshot(lead.root, 200), "200/batched/*")
-    save, theirs = lead.save("200", **LEAD), follower.save("200", offered={"200": True}, **FOLLOWER)
+    save, theirs = lead.save("200", **NODE_0), follower.save("200", offered={"200": True}, **FOLLOWER)
     assert (save.state, theirs.state, save.vouches) == ("finished", "finished", True)
     assert [path for path in save.expects if path not in save.files] == [theirs.files[-1]]
 
@@ -85,18 +85,18 @@ def test_node_0_still_needs_its_marker_and_its_own_shard_whole(nodes):
     lead, _ = nodes
     saving = layouts.dcp(lead.root, 200)
     lead.do(islice(saving, 4))
-    assert lead.save("step-200", after=SETTLE, **LEAD).reason == ".metadata is missing"
+    assert lead.save("step-200", after=SETTLE, **NODE_0).reason == ".metadata is missing"
     lead.do(saving)
     lead.put("step-200/__0_0.distcp", "cut")
-    assert lead.save("step-200", after=SETTLE, **LEAD).reason == "__0_0.distcp has 3 of 900 bytes"
+    assert lead.save("step-200", after=SETTLE, **NODE_0).reason == "__0_0.distcp has 3 of 900 bytes"
 
 
 def test_node_0_waits_for_its_own_late_ranks(nodes):
     lead, _ = nodes
     deal(nodes, layouts.huggingface(lead.root, 100, ranks=4), "*/rng_state_[23].pth")
-    lead.commit(**LEAD)
+    lead.commit(**NODE_0)
     deal(nodes, layouts.huggingface(lead.root, 200, ranks=4), "checkpoint-200/rng_state_[123].pth")
-    assert "lacks rng_state_1.pth" in lead.save("checkpoint-200", after=SETTLE, **LEAD).reason
+    assert "lacks rng_state_1.pth" in lead.save("checkpoint-200", after=SETTLE, **NODE_0).reason
 
 
 @pytest.mark.parametrize("second", [None, files.torch_zip(1)[:500]], ids=["absent", "torn"])
@@ -131,7 +131,7 @@ def test_files_side_by_side_are_matched_across_nodes(nodes):
     lead, follower = nodes
     for step in (100, 200):
         deal(nodes, layouts.composer(lead.root, step), "ep*-rank1.pt")
-    saves = follower.survey(after=SETTLE, **FOLLOWER).saves
+    saves = follower.detect(after=SETTLE, **FOLLOWER).saves
     assert counterpart("ep0-ba200-rank0.pt", saves).path == "ep0-ba200-rank1.pt"
     assert counterpart("ep0-ba100-rank1.pt", saves).state == "finished"
     assert counterpart("ep0-ba300-rank0.pt", saves) is None

@@ -42,7 +42,7 @@ def test_with_no_marker_the_name_decides(tmp_path: Path) -> None:
     for name in (*TABLES, "optimizer_stats.csv"):
         bench.put(f"step_1/{name}")
     bench.do(layouts.plain_directory(tmp_path, 1))
-    assert bench.survey(2 * SETTLE).loose == ("step_1/optimizer_stats.csv", "step_1/order.csv")
+    assert bench.detect(2 * SETTLE).loose == ("step_1/optimizer_stats.csv", "step_1/order.csv")
 
 
 @pytest.mark.parametrize("text", ["2\n", "2000\n"])
@@ -62,9 +62,9 @@ def test_a_table_that_keeps_growing_is_a_log_from_then_on(tmp_path: Path) -> Non
     bench.commit()
     assert bench.committed["last"].files.keys() == {"last/DONE", "last/model.pt", "last/timing.csv"}
     bench.put("last/timing.csv", "1\n2\n")
-    bench.survey()
+    bench.detect()
     bench.commit(SETTLE)
     save(bench, 2, ("timing.csv",))
-    survey = bench.survey()
+    survey = bench.detect()
     assert [(each.state, each.files) for each in survey.saves] == [("finished", ("last", "last/DONE", "last/model.pt"))]
     assert survey.loose == ("last/metrics.csv", "last/timing.csv", "last/train.log")

@@ -1,4 +1,4 @@
-"""What the fault tests share: saves to sync, views of a bucket, and a `Remote` in this very process."""
+"""What the fault tests share: saves to sync, views of a bucket, and a `StoreClient` in this very process."""
 
 import asyncio
 import json
@@ -12,14 +12,14 @@ from urllib.parse import urlsplit
 import pytest
 
 from ckptsync.base.progress import Progress
-from ckptsync.daemon.machine import RealWorld
+from ckptsync.daemon.machine import MachineRuntime
 from ckptsync.daemon.reader import Reader
 from ckptsync.disk.files import Disk
 from ckptsync.format import keys
 from ckptsync.history.choose import Ask
 from ckptsync.settings.loading import checked
 from ckptsync.stores.base import MIN_PART_SIZE, NotFound
-from ckptsync.transfer.client import Remote
+from ckptsync.transfer.client import StoreClient
 from tests.support.cli import tree
 from tests.support.objects import read
 from tests.support.proxy import Fault, Request, Rule
@@ -97,7 +97,7 @@ def unfinished_uploads(request: pytest.FixtureRequest, bucket: Bucket) -> list[s
     return sorted(path.name for path in Path(bucket.url).glob(".ckptsync/store/uploads/*"))
 
 
-class _WithoutWorkers(RealWorld):
+class _WithoutWorkers(MachineRuntime):
     """Jobs run on threads, which spares a test the second of CPU that a worker's start takes."""
 
     async def work(self, job):
@@ -108,8 +108,8 @@ class _WithoutWorkers(RealWorld):
 def in_process(bucket: Bucket, connections: int = 4, patience: float = 60) -> Iterator[Reader]:
     spec = bucket.spec()
     with closing(_WithoutWorkers(spec, 1, Disk())) as world:
-        remote = Remote(world, spec.location, Progress(), patience)
-        yield Reader(remote, checked(dest=bucket.url, connections=connections))
+        client = StoreClient(world, spec.location, Progress(), patience)
+        yield Reader(client, checked(dest=bucket.url, connections=connections))
 
 
 def restored(bucket: Bucket, directory: Path, checkpoint: str | None = None, everything: bool = False) -> dict:

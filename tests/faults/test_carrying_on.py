@@ -126,7 +126,7 @@ class Meddling(Journal):
 def send(bucket, upload, journal):
     """Gives the hashes, and how many bytes went up."""
     with in_process(bucket, connections=1) as source:
-        return asyncio.run(source.mover.send(upload, journal)), source.ledger.remote.progress.uploaded_bytes
+        return asyncio.run(source.mover.send(upload, journal)), source.history.client.progress.uploaded_bytes
 
 
 @pytest.fixture

@@ -48,8 +48,8 @@ def test_every_kind_of_damage_is_found(request, cli, kind, tmp_path):
     rewrite(store, "step-2/weights", lambda data: data[:-1])
 
     async def flaws(source):
-        run = await source.ledger.refresh()
-        return {entry.step: await flaws_of(source.ledger, source.mover, entry) for entry in run.entries}
+        run = await source.history.refresh()
+        return {entry.step: await flaws_of(source.history, source.mover, entry) for entry in run.entries}
 
     with in_process(bucket) as source:
         assert asyncio.run(flaws(source)) == {
@@ -110,9 +110,9 @@ def test_a_checkpoint_that_is_pruned_while_it_is_read_is_not_damaged(ckptsync, l
     three_saves(ckptsync, tmp_path / "run")
 
     async def flaws(source):
-        oldest = (await source.ledger.refresh()).oldest_first[0]
+        oldest = (await source.history.refresh()).oldest_first[0]
         ckptsync.run("prune", local_bucket.url, "--keep-last", 1)
-        return await flaws_of(source.ledger, source.mover, oldest)
+        return await flaws_of(source.history, source.mover, oldest)
 
     with in_process(local_bucket) as source:
         assert asyncio.run(flaws(source)) is None

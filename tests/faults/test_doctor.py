@@ -16,7 +16,7 @@ from tests.support.proxy import FlipReplyByte, Refuse, Reset, RewriteHeaders, fi
 def examined(bucket, *, read_only=False, patience=60, **settings):
     findings = []
     with in_process(bucket, patience=patience) as source:
-        doctor = Doctor(source.ledger.remote, bucket.spec(**settings), findings.append)
+        doctor = Doctor(source.history.client, bucket.spec(**settings), findings.append)
         asyncio.run(doctor.examine(1, read_only=read_only))
     return findings
 

@@ -16,7 +16,7 @@ def without_its_bucket(bucket):
 
 def read_pointer(bucket, patience):
     with in_process(bucket, patience=patience) as source:
-        return asyncio.run(source.ledger.refresh())
+        return asyncio.run(source.history.refresh())
 
 
 def test_what_resending_cannot_mend_is_not_sent_again_and_again(cloud_bucket):

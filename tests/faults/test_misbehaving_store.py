@@ -51,7 +51,7 @@ class Job:
         self.watcher = self.ckptsync.watch(run, "--metrics", "127.0.0.1:0", "--request-timeout", 3, "--heartbeat", 2)
 
     def save(self, size=TWO_PARTS, name=None):
-        """Under a name that is used again, the files go home and are then copied to their plain names."""
+        """Under a name that is used again, the files get versioned keys, and are then copied to the mirrored keys."""
         step = len(self.saves) + 1
         with (self.run / "train.log").open("a") as log:
             print("step", step, file=log)
@@ -77,7 +77,9 @@ class Job:
 
     def wait_until_tidy(self):
         store = self.proxy.upstream.open()
-        self.watcher.wait_until(lambda: time.sleep(0.1) or not store.list(keys.NOTES), "the last steps of a commit")
+        self.watcher.wait_until(
+            lambda: time.sleep(0.1) or not store.list(keys.PENDING_WORK), "the last steps of a commit"
+        )
 
     def check(self, request, tmp_path):
         self.watcher.stop()

@@ -1,6 +1,6 @@
 """Retention in a group, where each node's disk still holds its part of what was pruned."""
 
-from tests.group.conftest import Nodes
+from tests.nodes.conftest import Nodes
 
 
 def test_every_nodes_objects_go_and_no_node_sends_its_part_again(rig, cli):

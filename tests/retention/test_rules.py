@@ -155,5 +155,5 @@ def test_pruning_as_it_goes_never_loses_the_best_nor_lets_a_name_fall_back(saves
     for name, step, loss in saves:
         before = commit(run, step, name=name, metrics={"loss": loss})
         run = before.without(expired(before, reasons_to_keep(before, policy)))
-        assert all(before.owners[path].id == entry.id for path, entry in run.owners.items())
+        assert all(before.newest_by_name[path].id == entry.id for path, entry in run.newest_by_name.items())
     assert min(entry.metrics["loss"] for entry in run.entries) == min(loss for _, _, loss in saves)

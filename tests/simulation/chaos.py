@@ -94,8 +94,10 @@ class Chaos:
         self._kinds = rng.sample(everything, rng.randint(2, 6))
 
     def run(self):
-        self.sim.note("seed", self.sim.seed, f"nodes={self.nodes}", self.sim.style, self.sim.settings, self.sim.volumes)
-        self.sim.note("shared" if self.sim.is_shared else "separate", "disks")
+        self.sim.pending(
+            "seed", self.sim.seed, f"nodes={self.nodes}", self.sim.style, self.sim.settings, self.sim.volumes
+        )
+        self.sim.pending("shared" if self.sim.is_shared else "separate", "disks")
         self.sim.run(self._play)
 
     def _draw_style(self, is_shared):
@@ -151,7 +153,7 @@ class Chaos:
         await asyncio.sleep(self.rng.choice((0, 0, 0.02, 0.1)) * self.rng.random())
         name = fault.__name__.strip("_").replace("_", " ")
         self.faults[name] += 1
-        self.sim.note("FAULT", name)
+        self.sim.pending("FAULT", name)
         await fault()
 
     def _submit(self, machines, is_first=False, copied=None, **options):
@@ -207,7 +209,7 @@ class Chaos:
 
     async def _kill_workers(self):
         if process := self._some_process():
-            process.world.kill_workers()
+            process.runtime.kill_workers()
 
     async def _stop_sidecar(self):
         if process := self._some_process():
@@ -280,7 +282,7 @@ class Chaos:
 
     async def _step_clock(self):
         step = self.rng.choice((-1, 1)) * self.rng.choice((3, 30, 3600)) * self.rng.uniform(0.5, 1.5)
-        self.sim.note("the clocks step by", step)
+        self.sim.pending("the clocks step by", step)
         for machine in self._job.machines:
             machine.step_clock(step)
 
@@ -364,7 +366,7 @@ class Chaos:
 
     async def _come_right(self):
         sim, oracle = self.sim, self.sim.oracle
-        sim.note("CALM")
+        sim.pending("CALM")
         self._is_calm = True
         sim.network.calm()
         sim.slowness = 1
@@ -438,7 +440,7 @@ class Chaos:
             is_shown = save.path in sim.oracle.disturbed or save.is_shown_by(sim.bucket.data)
             return is_shown and sim.bucket.data(LOG) == job.pods[0].machine.volume.files().get(LOG)
 
-        await sim.until(is_mirrored, f"the plain names to show {save} and the log")
+        await sim.until(is_mirrored, f"the mirrored keys to show {save} and the log")
         # A `sync` that ends by itself leaves what was saved meanwhile to the next one.
         if not any(await self._drain(job)) and job.pods[0].process.has_drained:
             self._check_leftovers()

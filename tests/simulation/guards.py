@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from ckptsync.detect import rewrite
-from ckptsync.detect.completeness import Judge
+from ckptsync.detect.completeness import CompletenessCheck
 from ckptsync.detect.draft import Draft
 from ckptsync.errors import NotOurs
 from ckptsync.format import keys
@@ -16,11 +16,11 @@ from ckptsync.format.pointer import Pointer
 from ckptsync.format.run import Run
 from ckptsync.history import ordering
 from ckptsync.history.choose import before
-from ckptsync.history.pointer_store import Ledger
+from ckptsync.history.pointer_store import History
 from ckptsync.history.publish import Publisher
 from ckptsync.nodes import node_0, window
 from ckptsync.nodes.follower import Follower
-from ckptsync.nodes.node_0 import Lead
+from ckptsync.nodes.node_0 import Node0
 from ckptsync.resume import takeover
 from ckptsync.retention import policy, pruning
 from ckptsync.retention.sweep import Sweeper
@@ -28,14 +28,14 @@ from ckptsync.stores.base import Body, Expect, Transient
 from ckptsync.sync import writer
 from ckptsync.sync.mender import Mender
 from ckptsync.transfer import jobs, mover
-from ckptsync.transfer.client import DIGEST, Remote
+from ckptsync.transfer.client import DIGEST, StoreClient
 from ckptsync.upload import attempt, placing, reuse
-from ckptsync.upload.admission import Intake
+from ckptsync.upload.admission import Admission
 from ckptsync.upload.attempt import Attempt, StartOver
 from ckptsync.upload.early.stream import Stream
 from ckptsync.upload.footprint import Footprint
 from ckptsync.upload.loose_store import LooseStore
-from ckptsync.workspace.index import Catalog
+from ckptsync.workspace.index import LocalIndex
 from ckptsync.workspace.same_bytes import Comparer
 from ckptsync.workspace.state import State
 from ckptsync.workspace.workspace import Workspace
@@ -77,26 +77,26 @@ def retired_names_go_home():
 
 @guard
 def each_save_has_its_own_home():
-    """A file is not stored again while its plain name holds the same bytes."""
+    """A file is not stored again while its mirrored key holds the same bytes."""
 
     async def store_file(real, attempt, path, source):
-        hashes, seen = await attempt._repo.mover.hashes(source), await attempt._remote.stat(keys.plain(path))
+        hashes, seen = await attempt._repo.mover.hashes(source), await attempt._client.stat(keys.mirrored(path))
         if seen and seen.metadata.get(DIGEST) == digest_of(hashes):
-            return keys.plain(path), hashes
+            return keys.mirrored(path), hashes
         return await real(attempt, path, source)
 
     async def shows(real, publisher, seen, member, entry):
-        is_shared = seen and member.took_plain_name and seen.metadata.get(DIGEST) == digest_of(member.sha256)
+        is_shared = seen and member.took_mirrored_key and seen.metadata.get(DIGEST) == digest_of(member.sha256)
         return is_shared or await real(publisher, seen, member, entry)
 
     async def sweep_plain_names(sweeper, gone, manifest):
         for member in manifest.files:
-            seen = await sweeper._remote.stat(member.plain_key)
+            seen = await sweeper._client.stat(member.mirrored_key)
             if seen and Label.of(seen.metadata).save == gone.id:
-                await sweeper._remote.delete(member.plain_key)
+                await sweeper._client.delete(member.mirrored_key)
 
     return [
-        _instead(Sweeper, "_sweep_plain_names", sweep_plain_names),
+        _instead(Sweeper, "_sweep_mirrored_keys", sweep_plain_names),
         _around(Attempt, "_store_file", store_file),
         _instead(Attempt, "_is_fresh", lambda *_: True),
         _around(Publisher, "_shows", shows),
@@ -105,10 +105,10 @@ def each_save_has_its_own_home():
 
 @guard
 def a_copy_is_conditional_on_its_source():
-    def copy(real, remote, source, seen, *rest):
-        return real(remote, source, replace(seen, version=None), *rest)
+    def copy(real, client, source, seen, *rest):
+        return real(client, source, replace(seen, version=None), *rest)
 
-    return [_around(Remote, "copy", copy)]
+    return [_around(StoreClient, "copy", copy)]
 
 
 @guard
@@ -140,18 +140,18 @@ def no_pointer_body_comes_twice():
 def a_swap_is_resent_until_answered():
     """After a time-out the writer reads the pointer, finds no commit, and clears up."""
 
-    async def write(real, remote, key, data, condition, *rest):
-        if key != keys.POINTER or not remote.progress.transfer:
-            return await real(remote, key, data, condition, *rest)
+    async def write(real, client, key, data, condition, *rest):
+        if key != keys.POINTER or not client.progress.transfer:
+            return await real(client, key, data, condition, *rest)
         try:
-            return await remote.world.request(lambda store: store.put(key, Body.of(data, "md5"), condition, {}))
+            return await client.runtime.request(lambda store: store.put(key, Body.of(data, "md5"), condition, {}))
         except Transient:
-            found = await remote.read(key, Pointer.size_limit)
+            found = await client.read(key, Pointer.size_limit)
             if found.data != data:
                 raise StartOver from None
             return found.stat.version
 
-    return [_around(Remote, "write", write), _instead(pruning, "retire", _nothing)]
+    return [_around(StoreClient, "write", write), _instead(pruning, "retire", _nothing)]
 
 
 @guard
@@ -166,7 +166,7 @@ def a_marker_vouches_only_for_older_files():
 @guard
 def a_fenced_watcher_exits():
     async def become_writer(real, repo, workspace, settings, take_over):
-        run = await repo.ledger.refresh()
+        run = await repo.history.refresh()
         return await real(repo, workspace, settings, run.pointer.epoch if run else None)
 
     return [_around(writer, "become_writer", become_writer)]
@@ -181,12 +181,12 @@ def the_epoch_is_recorded_last():
 def the_nonce_fences():
     """Only a new epoch does."""
 
-    def check_tenure(real, ledger):
-        ledger.own_epoch = getattr(ledger, "own_epoch", None) or (ledger.nonce and ledger.found.pointer.epoch)
-        if ledger.own_epoch and ledger.own_epoch != ledger.found.pointer.epoch:
-            real(ledger)
+    def check_tenure(real, history):
+        history.own_epoch = getattr(history, "own_epoch", None) or (history.nonce and history.found.pointer.epoch)
+        if history.own_epoch and history.own_epoch != history.found.pointer.epoch:
+            real(history)
 
-    return [_around(Ledger, "_check_tenure", check_tenure)]
+    return [_around(History, "_check_tenure", check_tenure)]
 
 
 @guard
@@ -203,12 +203,12 @@ def a_rollback_sets_the_checkpoint():
 
 @guard
 def trainer_pointers_are_recorded_with_their_save():
-    async def update(real, intake, look):
-        for waiting in intake.backlog:
+    async def update(real, admission, look):
+        for waiting in admission.backlog:
             waiting.pointers = {}
-        await real(intake, look)
+        await real(admission, look)
 
-    return [_around(Intake, "update", update)]
+    return [_around(Admission, "update", update)]
 
 
 @guard
@@ -221,11 +221,11 @@ def added_files_are_loose():
             return Draft(found.disk, candidate, candidate.files, "finished", "it has grown")
         return found
 
-    def entry_of(real, catalog, save, scan):
-        entry = real(catalog, save, scan)
+    def entry_of(real, index, save, scan):
+        entry = real(index, save, scan)
         return entry if entry and entry.finished_ns == save.finished_ns else None
 
-    return [_around(Judge, "draft", draft), _around(Catalog, "entry_of", entry_of)]
+    return [_around(CompletenessCheck, "draft", draft), _around(LocalIndex, "entry_of", entry_of)]
 
 
 @guard
@@ -234,15 +234,15 @@ def named_paths_are_never_loose():
 
     async def look(real, workspace, **options):
         found = await real(workspace, **options)
-        changed = [save for save in found.survey.saves if save.state != "finished"]
-        owners = workspace._repo.ledger.run.owners if workspace._repo.ledger.found else ()
-        named = [path for save in changed if save.path in owners for path in save.files]
+        changed = [save for save in found.detected.saves if save.state != "finished"]
+        newest_by_name = workspace._repo.history.run.newest_by_name if workspace._repo.history.found else ()
+        named = [path for save in changed if save.path in newest_by_name for path in save.files]
         files = [path for path in named if found.scan.nodes[path].kind == "file"]
-        return replace(found, survey=replace(found.survey, loose=(*found.survey.loose, *files)))
+        return replace(found, survey=replace(found.detected, loose=(*found.detected.loose, *files)))
 
     async def put(store, path, *_, **__):
-        data = store._workspace.world.disk.read(f"{store._workspace.root}/{path}")
-        await store._remote.write(path, data or b"", Expect.ANYTHING)
+        data = store._workspace.runtime.disk.read(f"{store._workspace.root}/{path}")
+        await store._client.write(path, data or b"", Expect.ANYTHING)
 
     return [_around(Workspace, "look", look), _instead(LooseStore, "put", put)]
 
@@ -316,7 +316,7 @@ def a_deleted_pointer_is_put_back():
     async def give_up(*_):
         raise NotOurs("the pointer was deleted")
 
-    return [_instead(Ledger, "_put_back", give_up)]
+    return [_instead(History, "_put_back", give_up)]
 
 
 @guard
@@ -326,7 +326,7 @@ def a_save_in_passing_leaves_the_pin_budget_alone():
 
 @guard
 def node_0_checks_parts_against_retired_names():
-    return [_instead(Attempt, "_may_keep_plain_names", lambda *_: True)]
+    return [_instead(Attempt, "_may_keep_mirrored_keys", lambda *_: True)]
 
 
 @guard
@@ -336,13 +336,13 @@ def an_offer_has_a_time_window():
 
 @guard
 def parts_were_on_disk_together():
-    return [_instead(Lead, "_pair", _nothing)]
+    return [_instead(Node0, "_pair", _nothing)]
 
 
 @guard
 def a_node_looks_again_after_the_call():
     def answer(real, follower, call):
-        follower._intake.fresh_look = _nothing
+        follower._admission.fresh_scan = _nothing
         return real(follower, call)
 
     return [_around(Follower, "_answer", answer)]
@@ -383,8 +383,8 @@ def no_node_falls_back_alone():
 @guard
 def a_draining_node_stays():
     def drain(real, follower):
-        for waiting in follower._intake.backlog:
-            follower._intake.done(waiting)
+        for waiting in follower._admission.backlog:
+            follower._admission.done(waiting)
         real(follower)
 
     return [_around(Follower, "drain", drain)]
@@ -395,6 +395,6 @@ def only_node_0_reads_parts():
     async def upload(real, follower, call, *rest):
         await real(follower, call, *rest)
         for rank in follower._workspace.group.others:
-            await follower._remote.read(f"{keys.answers(call.id)}{rank}.part", 1 << 20)
+            await follower._client.read(f"{keys.answers(call.id)}{rank}.part", 1 << 20)
 
     return [_around(Follower, "_upload", upload)]

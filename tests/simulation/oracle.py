@@ -3,7 +3,7 @@
 P1: what the pointer lists is one finished save, whole, and `latest` goes back only when somebody asks.
 P2: what the pointer lists is there to be read, and leaves the list only by the retention rules.
     The furthest progress that was ever committed, and not rolled back, is among it.
-P5: under the plain names, a marker or a trainer pointer stands only over a whole committed save.
+P5: under the mirrored keys, a marker or a trainer pointer stands only over a whole committed save.
 """
 
 import hashlib
@@ -48,7 +48,7 @@ class Oracle:
         self._names_deleted_from = set()
         self._deleted = {}
         """What listed checkpoints need and the scenario has deleted, until it is stored again."""
-        self._network, self._bucket, self._clock, self._note = network, network.bucket, clock, note
+        self._network, self._bucket, self._clock, self._pending = network, network.bucket, clock, note
         self._finished = defaultdict(list)
         self._committed = defaultdict(list)
         self._abandoned = set()
@@ -67,7 +67,7 @@ class Oracle:
         self._serial += 1
         save.serial = self._serial
         self._finished[save.path].append(save)
-        self._note("trainer", "finished", save)
+        self._pending("trainer", "finished", save)
 
     def set_back(self):
         self.setbacks += 1
@@ -85,14 +85,14 @@ class Oracle:
 
     def delete(self, key):
         """As a careless user or a lifecycle rule does."""
-        self._note("somebody deletes", key)
+        self._pending("somebody deletes", key)
         self._bucket.objects.pop(key, None)
         if key == POINTER:
             self.has_lost_pointer = self._is_pointer_gone = True
         else:
             self._names_deleted_from.add(self.latest.path)
         for need, (_, places, data) in self._relying.get(key, {}).items():
-            # A copy under a plain name, once the home is gone, lasts only until that name is published again.
+            # A copy under a mirrored key, once the versioned one is gone, lasts only until that name is published again.
             if key == places[-1] or data not in map(self._bucket.data, places):
                 self._deleted[need] = places, data
 
@@ -230,13 +230,13 @@ class Oracle:
             require(not is_stale, f"P1: {sender.name} was fenced, and has taken the run back without a resume")
             self.writer = sender
         else:
-            require(sender is self.writer or sender.life is None, f"P1: {sender.name} swaps though it is fenced")
+            require(sender is self.writer or sender.writer is None, f"P1: {sender.name} swaps though it is fenced")
 
     def _move_latest(self, save, rollbacks):
         before, self.latest = self.latest, save
         if save is before:
             return
-        self._note("oracle", "latest is", save)
+        self._pending("oracle", "latest is", save)
         require(save, f"P2: `latest` was {before} and is now nothing")
         if save.step in rollbacks or (before and before.is_export and not save.is_export):
             self._abandoned.discard(save)
@@ -270,7 +270,7 @@ class Oracle:
         self.commits += 1
         if not save.is_export and save not in self._abandoned:
             self.furthest = max(self.furthest, save.step)
-        self._note("oracle", "committed", save)
+        self._pending("oracle", "committed", save)
         return save
 
     def _origin(self, entry, file):

@@ -1,4 +1,4 @@
-"""One ckptsync process: the production `Life`, in a simulated `World`."""
+"""One ckptsync process: the production `Writer`, in a simulated `Runtime`."""
 
 import asyncio
 from functools import partial
@@ -14,9 +14,9 @@ from ckptsync.retention import pruning
 from ckptsync.retention.policy import Policy
 from ckptsync.stores.base import Transient
 from ckptsync.stores.spec import Location
-from ckptsync.sync.writer import Life
+from ckptsync.sync.writer import Writer
 from ckptsync.transfer import jobs
-from ckptsync.transfer.client import Remote
+from ckptsync.transfer.client import StoreClient
 from ckptsync.workspace.group import Group
 from ckptsync.workspace.state import State, node_root
 from ckptsync.workspace.workspace import Workspace
@@ -29,7 +29,7 @@ KILLED = -9
 _STATE = "/scratch/.run.ckptsync"
 
 
-class World:
+class Runtime:
     def __init__(self, process):
         self._sim, self._loop = process.sim, process.loop
         self._store = Connection(self._sim.network, process)
@@ -108,11 +108,11 @@ class Process:
         self.pod, self.sim, self.command = pod, pod.sim, command
         self.name = f"{pod.name}/{command}-{next(self.sim.numbers)}"
         self.loop = Loop(self.sim.clock, self.name)
-        self.world = World(self)
+        self.runtime = Runtime(self)
         self.progress = Progress()
         self.started_at, self._ended_at = self.sim.clock.now, None
         self.is_resuming = command in ("resume", "run")
-        self.exit_code = self.verdict = self.error = self.point = self.life = None
+        self.exit_code = self.verdict = self.error = self.point = self.writer = None
         self.exited = self.sim.loop.create_future()
         self.resumed = self.sim.loop.create_future()
         self.has_drained = False
@@ -121,7 +121,7 @@ class Process:
         self._settings, self._ask = settings, ask or Ask()
         self._is_stopping = self._is_prompted = False
         self.sim.processes[self.loop] = self
-        self.sim.note(self.name, "starts")
+        self.sim.pending(self.name, "starts")
         self.loop.create_task(self._main())
 
     @property
@@ -130,7 +130,7 @@ class Process:
 
     @property
     def is_writer(self):
-        return self.is_alive and self.life is not None and self.life.is_writer.is_set()
+        return self.is_alive and self.writer is not None and self.writer.is_writer.is_set()
 
     def was_alive(self, since):
         return self.is_alive or self._ended_at >= since
@@ -140,15 +140,15 @@ class Process:
 
     def stop(self):
         """SIGTERM."""
-        if self.life is None:
+        if self.writer is None:
             self.kill()
         elif self.is_alive:
-            self.sim.note(self.name, "is told to stop")
-            self.loop.call_soon(self.life.stop)
+            self.sim.pending(self.name, "is told to stop")
+            self.loop.call_soon(self.writer.stop)
 
     def prompt(self, delay):
         """A file event."""
-        if self.life and self.is_alive and not self._is_prompted:
+        if self.writer and self.is_alive and not self._is_prompted:
             self._is_prompted = True
             self.loop.call_later(delay, self._rescan)
 
@@ -162,13 +162,13 @@ class Process:
 
     def _rescan(self):
         self._is_prompted = False
-        self.life.rescan.set()
+        self.writer.rescan.set()
 
     def _exit(self, code):
         if self.is_alive:
             self.pod.machine.has_written |= self.is_writer
-            self.exit_code, self._ended_at, self.world.disk.is_cut = code, self.sim.clock.now, True
-            self.sim.note(self.name, "exits", code, self.error or self.verdict or "")
+            self.exit_code, self._ended_at, self.runtime.disk.is_cut = code, self.sim.clock.now, True
+            self.sim.pending(self.name, "exits", code, self.error or self.verdict or "")
             self.loop.kill()
             self.exited.set_result(code)
             if not self.resumed.done():
@@ -189,25 +189,25 @@ class Process:
 
     async def _obey(self):
         patience = None if self.command in ("watch", "run") else self._settings.retry_for
-        remote = Remote(self.world, LOCATION, self.progress, patience)
-        repo = Repository(remote, self._settings)
-        state = State.of(self.world.disk, node_root(_STATE, self.pod.rank), LOCATION)
+        client = StoreClient(self.runtime, LOCATION, self.progress, patience)
+        repo = Repository(client, self._settings)
+        state = State.of(self.runtime.disk, node_root(_STATE, self.pod.rank), LOCATION)
         if self.command == "repair":
-            await repair(repo.ledger)
+            await repair(repo.history)
             return
         if self.command == "restore":
-            self.world.disk.make_dirs(RUN)
+            self.runtime.disk.make_dirs(RUN)
             target = Target(RUN, state, "restore")
-            self.point = await download(repo.ledger, repo.mover, target, self._ask, everything=False, only=None)
+            self.point = await download(repo.history, repo.mover, target, self._ask, everything=False, only=None)
             return
         if self.command == "prune":
-            await pruning.prune(repo.ledger, Policy.of(self._settings))
+            await pruning.prune(repo.history, Policy.of(self._settings))
             return
         if self.command == "swap":
-            await repo.ledger.refresh()
-            await repo.ledger.swap(self._ask)
+            await repo.history.refresh()
+            await repo.history.update(self._ask)
             return
-        self.life = life = Life(
+        self.writer = life = Writer(
             repo, Workspace(repo, RUN, state, self._settings, Group.of(self._settings)), self._settings
         )
         if self.is_resuming:

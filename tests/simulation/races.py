@@ -258,7 +258,7 @@ async def after_a_rollback_the_plain_name_has_another_saves_blocks(sim):
 async def a_source_is_replaced_between_its_choice_and_the_copy(sim):
     def replace_source(request):
         source = request.args[-1].key
-        # As the publish of a later save does it: first home, and then over the plain name.
+        # As the publish of a later save does it: first to the versioned key, then over the mirrored key.
         data, stat = sim.bucket.objects[source]
         home = f".ckptsync/data/{sim.oracle.pointer['checkpoint']['id']}/0/{source}"
         sim.bucket.put(home, data, Expect.ABSENT, stat.metadata)

@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import replace
 
 from ckptsync.format.labels import Label
-from ckptsync.history.pending_work import Note, NotedSave
+from ckptsync.history.pending_work import PendingSave, PendingWork
 from ckptsync.stores.base import Expect
 from ckptsync.upload.footprint import Footprint
 from tests.simulation.cluster import Simulation
@@ -34,7 +34,7 @@ async def test_a_restarted_writer_withdraws_a_trainer_pointer_that_it_did_not_pu
     await job.trainer.save()
     await sim.caught(swap)
     sim.release(swap)
-    await sim.until(lambda: job.trainer.last.is_shown_by(sim.bucket.data), "the plain names")
+    await sim.until(lambda: job.trainer.last.is_shown_by(sim.bucket.data), "the mirrored keys")
     await sim.until(lambda: sim.bucket.data(f"{LINK}.symlink") == b"last", "the link")
 
 
@@ -92,7 +92,7 @@ async def test_a_file_that_was_taken_for_loose_is_not_sent_over_its_published_ch
     await sim.caught(resent)
     sim.event_delay = None
     save = await job.trainer.save()
-    await sim.until(lambda: save.is_shown_by(sim.bucket.data), "the plain names")
+    await sim.until(lambda: save.is_shown_by(sim.bucket.data), "the mirrored keys")
     sim.network.calm()
     await asyncio.sleep(20)
     assert save.is_shown_by(sim.bucket.data)
@@ -214,7 +214,7 @@ async def test_other_bytes_at_a_files_home_do_not_pass_for_its_copy(sim):
     label = replace(Label.of(sim.bucket.stat(path).metadata), mtime_ns=1)
     sim.bucket.put(f".ckptsync/data/{label.save}/1/{path}", b"a later save's", Expect.ABSENT, label.metadata())
     save = await job.trainer.save()
-    await sim.until(lambda: save.is_shown_by(sim.bucket.data), "the plain names")
+    await sim.until(lambda: save.is_shown_by(sim.bucket.data), "the mirrored keys")
 
 
 async def _saves_a_pruned_name_again_under_a_clock_that_is_behind(sim, nodes):
@@ -253,7 +253,7 @@ async def test_a_trainer_pointer_that_is_pruned_while_it_is_read_is_not_damaged(
     sim.oracle.rules["keep_last"] = 1
     await sim.aside("prune", keep_last=1).exited
     sim.network.calm()
-    await sim.until(lambda: job.trainer.last.is_shown_by(sim.bucket.data), "the plain names")
+    await sim.until(lambda: job.trainer.last.is_shown_by(sim.bucket.data), "the mirrored keys")
     assert watcher.is_alive
 
 
@@ -295,12 +295,12 @@ async def test_a_tracker_that_is_rewritten_while_it_is_read_is_not_mirrored(sim)
     job = await sim.started(saves=1)
     volume, path = job.machines[0].volume, f"{RUN}/{TRACKER}"
 
-    def open_too_late(name, real=job.pods[0].process.world.disk.open):
+    def open_too_late(name, real=job.pods[0].process.runtime.disk.open):
         if name == path and volume.get(path).data == b"2":
             volume.store(path, b"20")
         return real(name)
 
-    job.pods[0].process.world.disk.open = open_too_late
+    job.pods[0].process.runtime.disk.open = open_too_late
     volume.store(path, b"2")
     await job.drain()
     assert sim.bucket.data(TRACKER) == b"1"
@@ -346,7 +346,7 @@ async def test_a_replaced_jobs_save_of_a_pruned_step_does_not_become_the_latest(
 @simulated(Style("tracker"))
 async def test_a_tracker_that_is_emptied_between_its_opening_and_its_reading_is_not_mirrored(sim):
     job = await sim.started(saves=1)
-    volume, path, disk = job.machines[0].volume, f"{RUN}/{TRACKER}", job.pods[0].process.world.disk
+    volume, path, disk = job.machines[0].volume, f"{RUN}/{TRACKER}", job.pods[0].process.runtime.disk
 
     class Emptied(io.BytesIO):
         def read(self, size):
@@ -473,7 +473,7 @@ async def test_clearing_the_other_nodes_answers_leaves_node_0s_note_for_its_own_
     job = await sim.started(2, saves=1)
     own, answer = ".ckptsync/notes/1-0a", ".ckptsync/group/answers/1-0a/1.note"
     for key, shard in ((own, "step-9/__0_0.distcp"), (answer, "step-9/__1_0.distcp")):
-        note = Note(id="1-0a", save=NotedSave(path="step-9", series="other-*", step=9, plain_keys=(shard,)))
+        note = PendingWork(id="1-0a", save=PendingSave(path="step-9", series="other-*", step=9, plain_keys=(shard,)))
         sim.bucket.put(key, note.encode(), Expect.ANYTHING, {})
         sim.bucket.put(shard, b"w", Expect.ANYTHING, Label("checkpoint", save="1-0a").metadata())
     await job.trainer.save()

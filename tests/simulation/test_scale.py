@@ -54,12 +54,12 @@ def test_a_groups_requests_grow_in_line_with_its_nodes(nodes):
     assert large.idle_requests_a_second < 300
 
 
-def _commit_cost(history):
+def _commit_cost(length):
     def lengthened(run):
         first = run.latest
         older = (
             first.but(id=f"0-{number:016x}", path=f"step-{number}", step=number, order=(0, number))
-            for number in range(history - 1)
+            for number in range(length - 1)
         )
         return run.but([*older, first])
 
@@ -79,11 +79,11 @@ def _commit_cost(history):
             await job.trainer.save()
             await sim.until(lambda done=done: progress.commits == done, "the commit")
             await asyncio.sleep(0.5)
-        assert len(job.pods[0].process.life.repo.ledger.run.entries) == history + _COMMITS
+        assert len(job.pods[0].process.writer.repo.history.run.entries) == length + _COMMITS
         return (network.requests.total() - requests) / _COMMITS, (network.bytes - size) / _COMMITS
 
     requests, size = _simulate(scenario, Style())
-    print(f"\n{history} checkpoints: {requests} requests and {size:.0f} bytes a commit")
+    print(f"\n{length} checkpoints: {requests} requests and {size:.0f} bytes a commit")
     return requests, size
 
 

@@ -94,7 +94,7 @@ class Reader:
                 time.sleep(0.02)
             with self.lock:
                 reply = exchange.forward()
-                self.look(request.key)
+                self.scan(request.key)
             return reply
 
         return write_then_look if request.is_write and not request.key.startswith(".ckptsync/") else None

@@ -9,7 +9,7 @@ from ckptsync.errors import UsageError
 from ckptsync.settings import DetectionSettings, Settings, names_in
 
 if TYPE_CHECKING:
-    from ckptsync.detect.model import Save, Survey
+    from ckptsync.detect.model import Detected, Save
     from ckptsync.disk.scan import Scan
 
 _MOST_SERIES: Final = 20
@@ -37,16 +37,16 @@ def plan(settings: Settings, run_dir: RunDir, as_json: Json = False) -> None:
         Rules(settings.settle, settings.marker, settings.checkpoint_glob), lambda path: disk.open(f"{root}/{path}")
     )
     scan = Scanner(disk, str(root), compile_excludes(settings.exclude)).scan(time.time())
-    survey = detector.survey(scan, Context(first_sync=True))
-    latest = _latest(survey, settings.settle)
-    print(json.dumps(_document(scan, survey, latest)) if as_json else "\n".join(_lines(scan, survey, latest)))
+    detected = detector.detect(scan, Context(first_sync=True))
+    latest = _latest(detected, settings.settle)
+    print(json.dumps(_document(scan, detected, latest)) if as_json else "\n".join(_lines(scan, detected, latest)))
 
 
-def _latest(survey: "Survey", settle: float) -> str | None:
+def _latest(detected: "Detected", settle: float) -> str | None:
     """What is only settling counts, since a sync would wait for it."""
     from ckptsync.history.ordering import place_found
 
-    whole = [save for save in survey.saves if save.state in ("finished", "settling")]
+    whole = [save for save in detected.saves if save.state in ("finished", "settling")]
     orders = place_found({save.path: save for save in whole}, 0, None, settle)
     newest = max(whole, key=lambda save: (save.role == "resume", orders[save.path], save.step or 0), default=None)
     return newest.path if newest else None
@@ -64,25 +64,25 @@ def _excluded(scan: "Scan") -> list[str]:
     return sorted(path + "/" * (node.kind == "dir") for path, node in scan.excluded.items())
 
 
-def _document(scan: "Scan", survey: "Survey", latest: str | None) -> dict[str, object]:
+def _document(scan: "Scan", detected: "Detected", latest: str | None) -> dict[str, object]:
     fields = ("path", "series", "step", "layout", "role", "state", "reason", "markers", "needs", "metrics")
     return {
         "latest": latest,
         "checkpoints": [
             {field: getattr(save, field) for field in fields}
             | {"size": _size(scan, save.files), "files": _files(scan, save.files)}
-            for save in survey.saves
+            for save in detected.saves
         ],
-        "pointers": [{"path": each.path, "kind": each.kind, "names": each.names} for each in survey.pointers],
-        "loose": survey.loose,
+        "pointers": [{"path": each.path, "kind": each.kind, "names": each.names} for each in detected.pointers],
+        "loose": detected.loose,
         "excluded": _excluded(scan),
         "unreadable": scan.unreadable,
     }
 
 
-def _lines(scan: "Scan", survey: "Survey", latest: str | None) -> Iterator[str]:
+def _lines(scan: "Scan", detected: "Detected", latest: str | None) -> Iterator[str]:
     by_series: dict[str, list[Save]] = {}
-    for save in reversed(survey.saves):
+    for save in reversed(detected.saves):
         by_series.setdefault(save.series, []).append(save)
     for series, saves in reversed(list(by_series.items())[:_MOST_SERIES]):
         yield f"Series {shown(series)}"
@@ -91,15 +91,15 @@ def _lines(scan: "Scan", survey: "Survey", latest: str | None) -> Iterator[str]:
         yield f"... and {len(by_series) - _MOST_SERIES} older series; --json lists all"
     pointers = [
         f"{shown(each.path)} -> {shown(each.names[0]) if each.names else 'no checkpoint here, so it is held back'}"
-        for each in survey.pointers
+        for each in detected.pointers
     ]
     yield from _section("Trainer pointers, stored only after what they name", pointers)
-    yield from _section("Loose files, copied as they change", _loose(scan, survey.loose))
+    yield from _section("Loose files, copied as they change", _loose(scan, detected.loose))
     yield from _section("Excluded", list(map(shown, _excluded(scan))))
     yield from _section("UNREADABLE", [f"{shown(path)}: {cause}" for path, cause in scan.unreadable.items()])
     if latest:
         yield f"`latest` would be {shown(latest)}"
-    elif survey.saves:
+    elif detected.saves:
         yield "No checkpoint is finished."
     else:
         yield "No checkpoint found. If there is one, name it with --checkpoint-glob or --marker."

@@ -19,7 +19,7 @@ def status(settings: Settings, dest: Dest = None, as_json: Json = False) -> None
     from ckptsync.daemon.reader import reader
 
     with reader(settings) as source:
-        report = complete(Report.of(source.ledger))
+        report = complete(Report.of(source.history))
     print(json.dumps(report.as_json()) if as_json else "\n".join(report.lines()))
 
 
@@ -122,11 +122,11 @@ def verify(
     async def read_back(source: Reader) -> str:
         """Gives the way on, if there is damage."""
         while not read:
-            run = await source.ledger.refresh()
+            run = await source.history.refresh()
             chosen = find(run, ask, settings.location)
             assert run is not None
             for entry in run.oldest_first[::-1] if everything else [chosen]:
-                if (flaws := await flaws_of(source.ledger, source.mover, entry)) is None:
+                if (flaws := await flaws_of(source.history, source.mover, entry)) is None:
                     continue
                 read.append((entry, flaws))
                 if not as_json:
@@ -136,9 +136,9 @@ def verify(
                     for flaw in (*flaws[:_FLAWS_SHOWN], *more):
                         print(f"{'':8}{shown(flaw)}", flush=True)
         if not everything:
-            return await newest_good(source.ledger, source.mover, before(source.ledger.run, chosen)) if flaws else ""
+            return await newest_good(source.history, source.mover, before(source.history.run, chosen)) if flaws else ""
         whole = {entry.id for entry, flaws in read if not flaws}
-        good = next((entry for entry in (chosen, *before(source.ledger.run, chosen)) if entry.id in whole), None)
+        good = next((entry for entry in (chosen, *before(source.history.run, chosen)) if entry.id in whole), None)
         return f"the newest good one is {good.path!r} ({good.id})" if good else "none is left to resume from"
 
     with shown_progress(settings) as progress, reader(settings, progress) as source:

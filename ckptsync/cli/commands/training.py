@@ -81,14 +81,14 @@ def watch(settings: Settings, run_dir: RunDir, dest: OptionalDest = None) -> Non
     from ckptsync.cli.writer import live
     from ckptsync.daemon import watcher
     from ckptsync.format.verdict import Verdict
-    from ckptsync.sync.writer import Life
+    from ckptsync.sync.writer import Writer
 
-    async def task(life: Life) -> Verdict:
+    async def task(writer: Writer) -> Verdict:
         if settings.resume:
-            await life.resume_unless_running()
-        return await watcher.watch(life)
+            await writer.resume_unless_running()
+        return await watcher.watch(writer)
 
-    conclude(settings, live(run_dir, settings, lambda life: staying_if_fenced(life, task(life)), for_ever=True))
+    conclude(settings, live(run_dir, settings, lambda writer: staying_if_fenced(writer, task(writer)), for_ever=True))
 
 
 @command(*SYNCING, drains=True)
@@ -97,17 +97,17 @@ def sync(settings: Settings, run_dir: RunDir, dest: OptionalDest = None) -> None
     from ckptsync.cli.writer import live
     from ckptsync.format.verdict import Verdict
     from ckptsync.history.choose import Ask
-    from ckptsync.sync.writer import Life
+    from ckptsync.sync.writer import Writer
     from ckptsync.workspace.state import run_directory
 
     # To `watch` an absent directory is a trainer that has yet to start. Here it is a typo, which must not read as safe.
     if not settings.resume and not run_directory(run_dir).exists():
         raise UsageError(f"there is no directory {run_directory(run_dir)} to sync")
 
-    async def task(life: Life) -> Verdict:
+    async def task(writer: Writer) -> Verdict:
         if settings.resume:
-            await life.resume(Ask())
-        return await life.sync()
+            await writer.resume(Ask())
+        return await writer.sync()
 
     conclude(settings, live(run_dir, settings, task))
 
@@ -129,14 +129,14 @@ def resume(
 
     from ckptsync.cli.writer import live
     from ckptsync.history.choose import Ask
-    from ckptsync.sync.writer import Life
+    from ckptsync.sync.writer import Writer
 
     ask = Ask.of(step, checkpoint, best)
 
-    async def task(life: Life) -> Path | None:
-        point = await life.resume(ask)
-        await life.hand_over()
-        return Path(life.workspace.root, point.path) if point else None
+    async def task(writer: Writer) -> Path | None:
+        point = await writer.resume(ask)
+        await writer.hand_over()
+        return Path(writer.workspace.root, point.path) if point else None
 
     if path := live(run_dir, replace(settings, metrics=None), task):
         print_path(path)

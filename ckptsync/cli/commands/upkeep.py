@@ -113,8 +113,8 @@ def doctor(
             outcome = finding.outcome.upper() if finding.outcome == "failed" else finding.outcome
             print(f"{outcome:9}{finding.check:20}{shown(finding.detail)}", flush=True)
 
-    with connected(settings.location, settings, Progress(), Disk()) as remote:
-        complete(Doctor(remote, settings.store_spec(settings.location), tell).examine(amount, read_only=read_only))
+    with connected(settings.location, settings, Progress(), Disk()) as client:
+        complete(Doctor(client, settings.store_spec(settings.location), tell).examine(amount, read_only=read_only))
     if as_json:
         print(json.dumps([{"check": each.check, "outcome": each.outcome, "detail": each.detail} for each in findings]))
     if code := max(finding.exit_code for finding in findings):

@@ -32,7 +32,7 @@ _MAGICS: Final = (zip_archive.MAGIC, npy.MAGIC, hdf5.MAGIC, *pickle_file.MAGICS)
 
 
 def check(name: str, file: BinaryIO, size: int) -> Verdict:
-    """Judges the first `size` bytes of a seekable file by their own structure. Raises only the file's OSError."""
+    """Checks the first `size` bytes of a seekable file by their own structure. Raises only the file's OSError."""
     kind = "file"
     try:
         chosen = _choose(name.rpartition("/")[2].lower(), read_at(file, size, 0, min(size, _HEAD_BYTES)))

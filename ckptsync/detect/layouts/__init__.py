@@ -1,7 +1,7 @@
 """One module for each trainer's way of putting a checkpoint on disk.
 
 A layout is a function that looks at a directory, or at files side by side, and returns a `Claim` if they are its own.
-It must know its own from the first file that gives it away, or a save cut short would be judged as an unknown layout.
+It must know its own from the first file that gives it away, or a save cut short would be taken for an unknown layout.
 """
 
 from collections.abc import Callable, Sequence

@@ -21,7 +21,7 @@ def tracked(
         # It can be turned off, and some trainers remove or empty it for a moment at each save.
         return replace(claim, signal=None, unproven=f"{base(tracker)} does not name it")
     if _is_later(disk, named, save):
-        # It has moved on, perhaps past a save that was killed: judge this one as if there were no tracker.
+        # It has moved on, perhaps past a save that was killed: check this one as if there were no tracker.
         return replace(claim, signal=None)
     return replace(claim, lacks=f"{base(tracker)} does not name it")
 

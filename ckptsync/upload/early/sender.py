@@ -13,7 +13,7 @@ from ckptsync.history.repository import Repository
 from ckptsync.stores.base import MIN_PART_SIZE
 from ckptsync.transfer.jobs import Source
 from ckptsync.transfer.journal import Journal
-from ckptsync.upload.admission import Intake
+from ckptsync.upload.admission import Admission
 from ckptsync.upload.backlog import Waiting
 from ckptsync.upload.early.guess import Growing, growing
 from ckptsync.upload.early.stream import Stream
@@ -26,11 +26,13 @@ _MOST_REUSED_NAMES: Final = 4
 
 
 class EarlySender:
-    def __init__(self, repo: Repository, workspace: Workspace, bases: Bases, intake: Intake, changed: Pulse) -> None:
+    def __init__(
+        self, repo: Repository, workspace: Workspace, bases: Bases, admission: Admission, changed: Pulse
+    ) -> None:
         self._repo = repo
         self._workspace = workspace
         self._bases = bases
-        self._intake = intake
+        self._admission = admission
         self._changed = changed
         self._streams: dict[str, Stream] = {}
         """By the path that each file will have."""
@@ -98,9 +100,9 @@ class EarlySender:
             if self._is_link_needed() or not (files or reused):
                 await self._changed.wait()
                 continue
-            written = await self._repo.world.offload(partial(self._measure, files))
-            if not files and await self._repo.world.offload(partial(self._has_changed, reused)):
-                await self._intake.fresh_look()
+            written = await self._repo.runtime.offload(partial(self._measure, files))
+            if not files and await self._repo.runtime.offload(partial(self._has_changed, reused)):
+                await self._admission.fresh_scan()
             if not self._is_link_needed():
                 for file in files:
                     self._feed(file, written.get(file.path, 0))
@@ -114,30 +116,30 @@ class EarlySender:
         return self._growing() != files
 
     def _is_link_needed(self) -> bool:
-        return self._is_stopped or any(not waiting.trouble for waiting in self._intake.backlog)
+        return self._is_stopped or any(not waiting.trouble for waiting in self._admission.backlog)
 
     def _growing(self) -> list[Growing]:
-        scan = self._intake.scan
+        scan = self._admission.scan
         if scan is None or self._is_stopped:
             return []
         if self._guessed[0] is not scan:
-            files = growing(scan, self._intake.unfinished, self._workspace.catalog.newest(), self._workspace.settle)
+            files = growing(scan, self._admission.unfinished, self._workspace.index.newest(), self._workspace.settle)
             self._guessed = (scan, [file for file in files if not self._workspace.excludes(file.final)])
         return self._guessed[1]
 
     def _reused_files(self) -> list[str]:
         """A file that is written again in place sends no event until it is closed, so the largest few are polled."""
-        scan = self._intake.scan
-        reused = (known for known in self._workspace.catalog.newest() if self._intake.is_reused_name(known.path))
+        scan = self._admission.scan
+        reused = (known for known in self._workspace.index.newest() if self._admission.is_reused_name(known.path))
         sizes = {path: stamp.size for known in reused for path, stamp in known.files.items()}
         large = [path for path, size in sizes.items() if size > MIN_PART_SIZE and scan and path in scan.nodes]
         return sorted(large, key=sizes.__getitem__)[-_MOST_REUSED_NAMES:]
 
     def _has_changed(self, files: list[str]) -> bool:
-        scan = self._intake.scan
+        scan = self._admission.scan
         assert scan is not None
         with suppress(OSError):
-            found = ((self._repo.world.disk.node(f"{scan.root}/{path}"), scan.nodes.get(path)) for path in files)
+            found = ((self._repo.runtime.disk.node(f"{scan.root}/{path}"), scan.nodes.get(path)) for path in files)
             return any(now and before and now.stamp != before.stamp_on_disk for now, before in found)
         return False
 
@@ -145,19 +147,19 @@ class EarlySender:
         """Up to the first hole, since some writers give a file its full size before its bytes."""
         written = {}
         for file in files:
-            with suppress(OSError), self._repo.world.disk.open(f"{self._workspace.root}/{file.path}") as opened:
+            with suppress(OSError), self._repo.runtime.disk.open(f"{self._workspace.root}/{file.path}") as opened:
                 written[file.path] = opened.seek(0, os.SEEK_HOLE)
         return written
 
     def _feed(self, file: Growing, written: int) -> None:
-        run = self._repo.ledger.run
+        run = self._repo.history.run
         # Two blocks, as the first holds a header, and says little of whether the rest can be copied.
         if file.final not in self._streams and written >= 2 * MIN_PART_SIZE and not self._chores:
             if file.save not in self._ids:
-                self._ids[file.save] = f"{run.pointer.epoch}-{self._repo.world.token()}"
-            save_id, key = self._ids[file.save], keys.plain(file.final)
-            is_fresh = file.save not in run.owners and file.save not in run.pruned_names
-            key = key if is_fresh else keys.home(save_id, 0, key)
+                self._ids[file.save] = f"{run.pointer.epoch}-{self._repo.runtime.token()}"
+            save_id, key = self._ids[file.save], keys.mirrored(file.final)
+            is_fresh = file.save not in run.newest_by_name and file.save not in run.pruned_names
+            key = key if is_fresh else keys.versioned(save_id, 0, key)
             self._streams[file.final] = Stream(
                 self._repo, self._workspace.root, self._bases, save_id, key, file, written
             )
@@ -168,8 +170,8 @@ class EarlySender:
     def _drop_all_but(self, files: list[Growing]) -> None:
         if self._streams:
             wanted = {file.final for file in files}
-            wanted.update(path for save in self._intake.unfinished.values() for path in save.files if files)
-            wanted.update(path for waiting in self._intake.backlog if not waiting.trouble for path in waiting.nodes)
+            wanted.update(path for save in self._admission.unfinished.values() for path in save.files if files)
+            wanted.update(path for waiting in self._admission.backlog if not waiting.trouble for path in waiting.nodes)
             for path in sorted(self._streams.keys() - wanted):
                 self._drop(path)
         in_use = {stream.save_id for stream in self._streams.values()}

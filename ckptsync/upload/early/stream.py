@@ -10,7 +10,7 @@ from ckptsync.disk.scan import Stamp
 from ckptsync.format.blocks import Block, block_size_for, cut
 from ckptsync.format.labels import Label
 from ckptsync.history import pending_work
-from ckptsync.history.pending_work import Note
+from ckptsync.history.pending_work import PendingWork
 from ckptsync.history.repository import Repository
 from ckptsync.stores.base import MAX_PARTS, MIN_PART_SIZE, Expect, StoreError
 from ckptsync.transfer import jobs
@@ -27,10 +27,10 @@ class Stream:
     ) -> None:
         self._repo = repo
         self._root = root
-        self._remote = repo.remote
+        self._client = repo.client
         self.save_id = save_id
         self.key = key
-        self._note = Note(id=repo.world.token(), uploads=(key,))
+        self._pending = PendingWork(id=repo.runtime.token(), uploads=(key,))
         self._upload: str | None = None
         label = Label("checkpoint", save=save_id, node=0).metadata()
         self._plan = Upload(self._source(file.path, written), key, Expect.ABSENT, label)
@@ -49,7 +49,7 @@ class Stream:
             basis = await bases.find(file.series, file.save, file.final, self._plan.source)
             self._plan = replace(self._plan, basis=basis)
         with suppress(StoreError):  # The commit will meet the same refusal, and report it.
-            await pending_work.write(self._remote, self._note)
+            await pending_work.write(self._client, self._pending)
             self._upload = await self._repo.mover.begin(self._plan)
 
     def feed(self, path: str, written: int, room: int) -> None:
@@ -94,7 +94,7 @@ class Stream:
             if sending := self._sending.get(block.number):
                 await asyncio.wait([sending])
             sent = self.sent.get(block.number)
-            if sent and await self._remote.work(None, partial(jobs.hash_block, source, block)) == sent[0]:
+            if sent and await self._client.work(None, partial(jobs.hash_block, source, block)) == sent[0]:
                 journal.sent(self.key, upload, block.number, *sent)
 
         await each(cut(size), keep_if_unchanged, self._repo.link.slots)
@@ -108,10 +108,10 @@ class Stream:
         await asyncio.wait([self._opening])
         self.cancel()
         await asyncio.gather(*self._sending.values(), return_exceptions=True)
-        await self._repo.world.outwait_cancelled()
-        await self._remote.discard(self.key)
+        await self._repo.runtime.outwait_cancelled()
+        await self._client.discard(self.key)
         await self.close()
 
     async def close(self) -> None:
-        """Once its parts are gone, or a commit's own note covers them."""
-        await pending_work.close(self._remote, self._note)
+        """Once its parts are gone, or a commit's own record covers them."""
+        await pending_work.close(self._client, self._pending)

@@ -91,7 +91,7 @@ def test_a_name_that_is_saved_again_by_fewer_ranks_leaves_the_others_files_out(b
     committed(bench, writer, seed=1, ranks=ranks)
     assert len(bench.committed[path].files) == len(old) - 3 + ranks
     assert not bench.committed[path].files.items() & old.items()
-    assert bench.survey().loose == ()
+    assert bench.detect().loose == ()
 
 
 @pytest.mark.parametrize("first_size", [500, 1000], ids=["grown", "filled in"])
@@ -140,7 +140,7 @@ def test_saves_with_no_tracker_prove_each_other_and_bring_one(bench, writer, new
         bench.do(writer(bench.root, step))
         bench.do(layouts.remove(bench.root / tracker))
         if step == 100:
-            assert [save.reason for save in bench.survey(after=LONG).saves] == [f"{tracker} does not name it"]
+            assert [save.reason for save in bench.detect(after=LONG).saves] == [f"{tracker} does not name it"]
     assert list(bench.states(after=SETTLE).values()) == ["finished"] * 3
     assert [(pointer.path, pointer.text) for pointer in bench.save(newest).pointers] == [(tracker, text)]
 
@@ -252,9 +252,9 @@ def test_a_trainer_that_is_never_quiet_still_gets_whole_saves_judged(bench, writ
     for step in range(1, 7):
         for _ in writer(bench.root, step):
             bench.tick()
-            judged += [bench.known(save).files for save in bench.survey().saves if save.state == "finished"]
-        judged += [bench.known(save).files for save in bench.survey(after=1).saves if save.state == "finished"]
-        whole += [bench.known(save).files for save in bench.survey().saves]
+            judged += [bench.known(save).files for save in bench.detect().saves if save.state == "finished"]
+        judged += [bench.known(save).files for save in bench.detect(after=1).saves if save.state == "finished"]
+        whole += [bench.known(save).files for save in bench.detect().saves]
     assert whole[-1] in judged
     assert all(stamps in whole for stamps in judged)
 
@@ -283,7 +283,7 @@ def test_what_is_added_to_a_committed_save_is_loose(bench):
     added = ["checkpoint-100/eval/results.json", "checkpoint-100/model.onnx", "checkpoint-100/notes.txt"]
     for path in added:
         bench.put(path)
-    for survey in (bench.survey(after=LONG), bench.cold_survey()):
+    for survey in (bench.detect(after=LONG), bench.cold_survey()):
         assert (survey.saves, list(survey.loose)) == ((before,), added)
 
 
@@ -383,13 +383,13 @@ def test_the_run_directory_may_itself_be_the_checkpoint(bench):
 def test_a_rolled_back_runs_new_save_is_the_newest(bench):
     committed(bench, layouts.dcp, step=700)
     bench.do(layouts.dcp(bench.root, 200))
-    assert [save.step for save in bench.survey().saves] == [700, 200]
+    assert [save.step for save in bench.detect().saves] == [700, 200]
 
 
 def test_rays_pointer_needs_every_checkpoint_that_it_lists(bench):
     for step in (100, 200):
         bench.do(layouts.ray(bench.root, step))
-    older, newer = bench.survey().saves
+    older, newer = bench.detect().saves
     assert newer.pointers[0].names == (newer.path, older.path)
     alone = json.loads(older.pointers[0].text)
     assert [result["checkpoint_dir_name"] for result in alone["checkpoint_results"]] == [older.path]
