@@ -92,7 +92,7 @@ class Oracle:
         else:
             self._names_deleted_from.add(self.latest.path)
         for need, (_, places, data) in self._relying.get(key, {}).items():
-            # A copy under a mirrored key, once the versioned one is gone, lasts only until that name is published again.
+            # A copy under a mirrored key, with no versioned one, lasts only until that name is published again.
             if key == places[-1] or data not in map(self._bucket.data, places):
                 self._deleted[need] = places, data
 
