@@ -72,7 +72,7 @@ async def a_call_stays_open_while_the_name_is_saved_again(sim):
     await sim.check_restore(job.trainer.last)
 
 
-@race(guards.a_node_looks_again_after_the_call, "P1: step-2 is committed", Style(replaces="by rename"), poll=60)
+@race(guards.a_node_scans_again_after_the_call, "P1: step-2 is committed", Style(replaces="by rename"), poll=60)
 async def the_trainer_restarts_in_its_pods_and_writes_a_checkpoint_again(sim):
     job = await sim.started(2, saves=1)
     job.trainer.stalled.add(0)

@@ -71,12 +71,12 @@ async def _nothing(*args, **options):
 
 
 @guard
-def retired_names_go_home():
+def retired_names_get_versioned_keys():
     return [_instead(Run, "is_retired", lambda *_: False)]
 
 
 @guard
-def each_save_has_its_own_home():
+def each_save_has_its_own_versioned_keys():
     """A file is not stored again while its mirrored key holds the same bytes."""
 
     async def store_file(real, attempt, path, source):
@@ -112,7 +112,7 @@ def a_copy_is_conditional_on_its_source():
 
 
 @guard
-def markers_are_published_after_the_swap():
+def markers_are_published_after_the_commit():
     def store_file(real, attempt, path, source):
         attempt._save = replace(attempt._save, markers=())
         return real(attempt, path, source)
@@ -137,7 +137,7 @@ def no_pointer_body_comes_twice():
 
 
 @guard
-def a_swap_is_resent_until_answered():
+def an_update_is_resent_until_answered():
     """After a time-out the writer reads the pointer, finds no commit, and clears up."""
 
     async def write(real, client, key, data, condition, *rest):
@@ -248,7 +248,7 @@ def named_paths_are_never_loose():
 
 
 @guard
-def a_plain_object_goes_home_before_it_is_replaced():
+def a_mirrored_object_is_copied_before_it_is_replaced():
     return [_instead(Publisher, "_preserve", _nothing)]
 
 
@@ -340,7 +340,7 @@ def parts_were_on_disk_together():
 
 
 @guard
-def a_node_looks_again_after_the_call():
+def a_node_scans_again_after_the_call():
     def answer(real, follower, call):
         follower._admission.fresh_scan = _nothing
         return real(follower, call)

@@ -41,7 +41,7 @@ async def _files_are_up(sim, job):
     await sim.caught(manifest)
 
 
-@race(guards.retired_names_go_home, "P2: step-1/.* lost", Style(repeats_itself=True), keep_last=1)
+@race(guards.retired_names_get_versioned_keys, "P2: step-1/.* lost", Style(repeats_itself=True), keep_last=1)
 async def an_old_epochs_delete_lands_on_the_same_bytes(sim):
     old = await sim.started(saves=1)
     delete = sim.hold("delete", "step-1/*.distcp", then=old.freeze)
@@ -56,7 +56,7 @@ async def an_old_epochs_delete_lands_on_the_same_bytes(sim):
     await sim.check_restore(new.trainer.last)
 
 
-@race(guards.retired_names_go_home, "P2: step-1/.* lost", Style(repeats_itself=True))
+@race(guards.retired_names_get_versioned_keys, "P2: step-1/.* lost", Style(repeats_itself=True))
 async def a_delete_that_timed_out_lands_after_the_name_is_saved_again(sim):
     await _files_are_up(sim, await sim.started())
     delete = sim.hold("delete", "step-1/*.distcp")
@@ -67,7 +67,7 @@ async def a_delete_that_timed_out_lands_after_the_name_is_saved_again(sim):
     await sim.check_restore(job.trainer.last)
 
 
-@race(guards.each_save_has_its_own_home, "P2: last/config.json .* lost", Style("marker", slots=1))
+@race(guards.each_save_has_its_own_versioned_keys, "P2: last/config.json .* lost", Style("marker", slots=1))
 async def retention_takes_the_oldest_save_of_a_file_that_never_changes(sim):
     job = await sim.started(saves=5)
     require(len(sim.oracle.listed) < 5, "nothing was removed")
@@ -86,7 +86,7 @@ async def a_copy_aside_lands_after_its_source_was_replaced(sim):
     require(sim.bucket.data(f"_epochs/1/{LOG}") == log, "P2: the first job's log is lost")
 
 
-@race(guards.markers_are_published_after_the_swap, "P5: step-1/.metadata")
+@race(guards.markers_are_published_after_the_commit, "P5: step-1/.metadata")
 async def a_fenced_writers_marker_lands_over_its_successors_files(sim):
     old = await sim.started()
     marker = sim.hold("put", "*step-1/.metadata", then=old.freeze)
@@ -116,7 +116,7 @@ async def the_pointer_returns_to_an_earlier_body_before_a_late_swap(sim):
     require(sim.oracle.pointer["checkpoint"]["acks"] == {"evaluator": "failed"}, "a swap has landed twice")
 
 
-@race(guards.a_swap_is_resent_until_answered, "P2: .*manifests")
+@race(guards.an_update_is_resent_until_answered, "P2: .*manifests")
 async def a_swap_lands_after_it_was_read_back(sim):
     job = await sim.started()
     swaps = sim.hold("put", POINTER, times=1000)
@@ -216,7 +216,7 @@ async def a_committed_file_is_changed(sim):
     await sim.check_restore(job.trainer.last)
 
 
-@race(guards.a_plain_object_goes_home_before_it_is_replaced, "P2: last/.* lost", Style(slots=1))
+@race(guards.a_mirrored_object_is_copied_before_it_is_replaced, "P2: last/.* lost", Style(slots=1))
 async def a_name_is_published_over_a_save_that_is_still_listed(sim):
     job = await sim.started(saves=2)
     await sim.check_restore(job.trainer.last)

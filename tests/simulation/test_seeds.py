@@ -40,7 +40,7 @@ def test_seeds(first):
     assert _run(range(first, first + 100)).keys() == {"reused", "sent during the write", "sent after the write"}
 
 
-@pytest.mark.parametrize("guard", ["a-fenced-watcher-exits", "a-plain-object-goes-home-before-it-is-replaced"])
+@pytest.mark.parametrize("guard", ["a-fenced-watcher-exits", "a-mirrored-object-is-copied-before-it-is-replaced"])
 def test_the_seeds_have_teeth(guard):
     with without(GUARDS[guard]), pytest.raises(Violation, match=r"^P[12]"):
         _run(range(250))
