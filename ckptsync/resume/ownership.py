@@ -19,8 +19,8 @@ from ckptsync.workspace.index import signature
 from ckptsync.workspace.state import EpochRecord
 from ckptsync.workspace.workspace import ScanResult, Workspace
 
-_LOOKS_FOR_A_REWRITE: Final = 8
-_PAUSE_BETWEEN_LOOKS: Final = 0.25
+_SCANS_FOR_A_REWRITE: Final = 8
+_PAUSE_BETWEEN_SCANS: Final = 0.25
 
 
 def is_current(record: EpochRecord | None, run: Run) -> bool:
@@ -179,15 +179,15 @@ async def _stays_wiped(workspace: Workspace, run: Run, scanned: ScanResult) -> b
         names = {path: final_name(paths.name(path)) for path in scanned.scan.excluded}
         return {path: scanned.scan.excluded[path].stamp for path, name in names.items() if name in {"", *reused}}
 
-    # Looks are counted, not seconds: a job that is suspended meanwhile has had no time to write.
-    looks_left = _LOOKS_FOR_A_REWRITE if reused else 0
+    # Scans are counted, not seconds: a job that is suspended meanwhile has had no time to write.
+    scans_left = _SCANS_FOR_A_REWRITE if reused else 0
     while was_wiped(workspace, run, scanned):
-        if not looks_left:
+        if not scans_left:
             return True
         before = temporaries()
-        await asyncio.sleep(_PAUSE_BETWEEN_LOOKS)
+        await asyncio.sleep(_PAUSE_BETWEEN_SCANS)
         scanned = await workspace.scan(recognise=True)
-        looks_left = looks_left - 1 if temporaries() == before else _LOOKS_FOR_A_REWRITE
+        scans_left = scans_left - 1 if temporaries() == before else _SCANS_FOR_A_REWRITE
     return False
 
 

@@ -33,7 +33,9 @@ class Placer:
         """`new` are the finished saves that are not committed, by their signatures."""
         run = self._history.run
         if self._found is None:
-            self._found = place_found(new, run.pointer.epoch, run, self._workspace.settle)
+            # After `--take-over` the run goes on from this directory as it is, however far the stored one had got.
+            is_taken_over = run.latest and run.latest.order[0] < run.pointer.epoch and run.latest.path not in scan.nodes
+            self._found = place_found(new, run.pointer.epoch, None if is_taken_over else run, self._workspace.settle)
         here = (*unfinished, *(save.path for save in new.values()))
         self._began = {path: self._began.get(path, scan.at) for path in here}
         self._uncommitted = {

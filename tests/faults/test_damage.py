@@ -70,12 +70,16 @@ def test_what_each_command_makes_of_damage(ckptsync, local_bucket, tmp_path):
     ckptsync.run("verify", dest, code=3)
     saves = three_saves(ckptsync, tmp_path / "run")
     known = ids(local_bucket)
-    assert ckptsync.run("verify", dest).stdout.split() == ["ok", "step-3", known[3]]
+    header, row = ckptsync.run("verify", dest).stdout.splitlines()
+    assert header.startswith("RESULT") and row.split() == ["ok", "step-3", known[3]]
     rewrite(local_bucket.open(), "step-3/weights", flip_last)
     Path(dest, keys.manifest(known[2])).unlink()
 
     newest = ckptsync.run("verify", dest, code=6)
-    assert newest.stdout.startswith("DAMAGED step-3") and "step-3/weights: block 2" in newest.stdout
+    assert (
+        newest.stdout.splitlines()[1].split()[:2] == ["DAMAGED", "step-3"]
+        and "step-3/weights: block 2" in newest.stdout
+    )
     assert f"--checkpoint {known[1]}" in newest.stderr
     everything = ckptsync.run("verify", dest, "--all", "--json", code=6)
     assert [(each["step"], len(each["damage"])) for each in json.loads(everything.stdout)] == [(3, 1), (2, 1), (1, 0)]

@@ -164,7 +164,7 @@ def test_values_that_cannot_work_are_refused(values, cause):
 
 def test_every_option_and_variable_is_a_setting():
     """ckptsync ignores a variable that it does not know, so nothing else would notice a renamed one."""
-    from ckptsync.settings import Settings
+    from ckptsync.settings import Settings, names_in
 
     options = json.loads((CHART / "values.schema.json").read_text())["properties"]["options"]["propertyNames"]["enum"]
     group = RUN | {"nodes": 2, "runDir": "/data", "options": dict.fromkeys(options, "1")}
@@ -174,4 +174,4 @@ def test_every_option_and_variable_is_a_setting():
     containers = [each for pod in pods for each in pod["spec"].get("initContainers", pod["spec"]["containers"])]
     names = {name.removeprefix("CKPTSYNC_").lower() for each in containers for name in env_of(each)}
     assert names > {"dest", "node_rank", "settle"}
-    assert names - {*Settings.model_fields, "config"} == set()
+    assert names - {*names_in(Settings), "config"} == set()

@@ -219,7 +219,7 @@ def test_prune_beside_a_busy_watcher(rig, name):
 def test_a_prune_cut_short_at_any_delete_is_finished_by_the_next_writer(rig, monkeypatch):
     real = LocalStore.delete
     for nth in itertools.count():
-        rig.train(layouts.dcp, nth + 1, *([] if nth else [100]))
+        rig.train(layouts.dcp, *([] if nth else [1]), nth + 2)
         rig.sync()
         doomed, deletes = rig.dest.checkpoints()[0].path, itertools.count()
 
@@ -286,7 +286,7 @@ def test_the_command(rig, cli):
     assert planned["leftovers"] == {"_epochs/1/step-3/model.pt": 100}
     assert "they have loss" in ckptsync.run("prune", ckptsync.dest, "--keep-best", "los:min", code=2).stderr
     assert rig.objects() == before
-    assert ckptsync.run("prune", ckptsync.dest, "--keep-last", 1).stdout.startswith("step-1 ")
+    assert ckptsync.run("prune", ckptsync.dest, "--keep-last", 1).stdout.splitlines()[1].startswith("step-1 ")
     rig.assert_tidy("_epochs/1/step-3/model.pt")
     rig.dest.clear_leftovers()
     rig.assert_tidy()
