@@ -60,33 +60,33 @@ class Rig:
         return asyncio.run(main())
 
     def sync(self, **settings: object) -> Progress:
-        async def task(life: Writer) -> Progress:
-            verdict = await life.sync()
+        async def task(writer: Writer) -> Progress:
+            verdict = await writer.sync()
             assert verdict.safe, verdict.lines
-            return life.repo.progress
+            return writer.repo.progress
 
         return self._live(task, settings)
 
     def resume(self, **ask: object) -> str | None:
-        async def task(life: Writer) -> str | None:
-            point = await life.resume(Ask.of(**ask))
-            await life.hand_over()
+        async def task(writer: Writer) -> str | None:
+            point = await writer.resume(Ask.of(**ask))
+            await writer.hand_over()
             return point and point.path
 
         return self._live(task, {})
 
     @contextmanager
     def watching(self, **settings: object) -> Iterator[Progress]:
-        started, stop, outcome, lives = threading.Event(), threading.Event(), [], []
+        started, stop, outcome, writers = threading.Event(), threading.Event(), [], []
 
-        async def task(life: Writer):
-            watching = asyncio.ensure_future(watcher.watch(life))
-            lives.append(life)
+        async def task(writer: Writer):
+            watching = asyncio.ensure_future(watcher.watch(writer))
+            writers.append(writer)
             while not stop.is_set() and not watching.done():
-                if life.repo.progress.ready:
+                if writer.repo.progress.ready:
                     started.set()
                 await asyncio.sleep(0.02)
-            life.stop()
+            writer.stop()
             return await watching
 
         def serve() -> None:
@@ -98,8 +98,8 @@ class Rig:
         thread = threading.Thread(target=serve, daemon=True)
         thread.start()
         try:
-            assert started.wait(120) and lives
-            yield lives[0].repo.progress
+            assert started.wait(120) and writers
+            yield writers[0].repo.progress
         finally:
             stop.set()
             thread.join(120)
@@ -130,8 +130,8 @@ def weights(step: int) -> bytes:
 
 @pytest.fixture
 def threads_for_workers(monkeypatch: pytest.MonkeyPatch) -> None:
-    async def work(world: MachineRuntime, job):
-        return await world.request(lambda store: job(store, world.disk))
+    async def work(runtime: MachineRuntime, job):
+        return await runtime.request(lambda store: job(store, runtime.disk))
 
     monkeypatch.setattr(MachineRuntime, "work", work)
     monkeypatch.setattr(Pool, "warm", lambda pool, spec: None)

@@ -60,13 +60,13 @@ class Bench:
     def scan(self, after: float = 0) -> Scan:
         return Scan(str(self.root), self.now + after, self._scan.nodes, self._scan.excluded)
 
-    def survey(self, after: float = 0, **context: object) -> Detected:
+    def detect(self, after: float = 0, **context: object) -> Detected:
         self.now += after
         return self.detector.detect(
             self.scan(), Context(self.committed, self.series, pointers=self.pointers, **context)
         )
 
-    def cold_survey(self, after: float = 0, **context: object) -> Detected:
+    def cold_detect(self, after: float = 0, **context: object) -> Detected:
         """By a new detector, which leaves this one and the clock as they are."""
         detector = Detector(self.rules, self._open)
         return detector.detect(

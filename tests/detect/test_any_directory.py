@@ -81,19 +81,19 @@ def check(seed):
         jumble(chance, at, everything, contents)
         excluded = {path: node for path, node in everything.items() if node.kind != "dir" and IS_EXCLUDED(path)}
         nodes = {path: node for path, node in everything.items() if path not in excluded}
-        survey = detector.detect(Scan("/run", at + 50, nodes, excluded), Context(committed, series, share=share))
+        detected = detector.detect(Scan("/run", at + 50, nodes, excluded), Context(committed, series, share=share))
 
-        stored = [path for save in (*survey.saves, *survey.remains) for path in save.files]
-        stored += [*survey.loose, *(pointer.path for pointer in survey.pointers)]
+        stored = [path for save in (*detected.saves, *detected.remains) for path in save.files]
+        stored += [*detected.loose, *(pointer.path for pointer in detected.pointers)]
         named = {item for known in committed.values() for item in known.files.items()}
         owed = {path for path, node in nodes.items() if node.kind != "dir" and (path, node.stamp) not in named}
         # What a new save of its name has left out turns loose once that commits.
-        renewed = [committed[s.path] for s in survey.saves if s.state == "finished" and s.path in committed]
+        renewed = [committed[s.path] for s in detected.saves if s.state == "finished" and s.path in committed]
         assert owed <= {*stored, *(path for known in renewed for path in known.files)}, f"seed {seed}"
         # A file that a manifest names may have gone on to a save of another name, and then is in both.
         new = [path for path in stored if path in owed and path not in dict(named)]
         assert len(new) == len(set(new)), f"seed {seed}"
-        for save in survey.saves:
+        for save in detected.saves:
             if save.state == "finished":
                 assert {save.path, *save.markers} - {"."} <= set(save.files), f"seed {seed}"
                 stamps = {path: nodes[path].stamp for path in save.files if nodes[path].kind != "dir"}

@@ -29,7 +29,7 @@ def committed(bench, writer, step=100, **options):
 def held_back(bench, path, **context):
     """Why it is unfinished, long after: the watcher that saw it all and a new one must agree."""
     warm = bench.save(path, after=LONG, **context)
-    cold = {save.path: save for save in bench.cold_survey(**context).saves}[path]
+    cold = {save.path: save for save in bench.cold_detect(**context).saves}[path]
     assert (warm.state, cold.state) == ("unfinished", "unfinished")
     return warm.reason
 
@@ -283,8 +283,8 @@ def test_what_is_added_to_a_committed_save_is_loose(bench):
     added = ["checkpoint-100/eval/results.json", "checkpoint-100/model.onnx", "checkpoint-100/notes.txt"]
     for path in added:
         bench.put(path)
-    for survey in (bench.detect(after=LONG), bench.cold_survey()):
-        assert (survey.saves, list(survey.loose)) == ((before,), added)
+    for detected in (bench.detect(after=LONG), bench.cold_detect()):
+        assert (detected.saves, list(detected.loose)) == ((before,), added)
 
 
 def test_a_loader_state_under_the_name_of_a_data_set_is_part_of_the_save(bench):
@@ -298,7 +298,7 @@ def test_a_copied_directory_is_believed_at_the_first_sync_only(bench):
     os.utime(bench.root / "checkpoint-100/optimizer.pt")
     bench.tick()
     assert held_back(bench, "checkpoint-100") == "trainer_state.json is older than optimizer.pt"
-    assert [save.state for save in bench.cold_survey(first_sync=True).saves] == ["finished"]
+    assert [save.state for save in bench.cold_detect(first_sync=True).saves] == ["finished"]
 
 
 def test_weights_that_cannot_be_read_are_never_passed_over(bench):

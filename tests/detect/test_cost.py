@@ -1,4 +1,4 @@
-"""A survey's work, counted in calls and reads, grows no faster than the directory, and is spared when nothing moves."""
+"""detection's work, counted in calls and reads, grows no faster than the directory, and is spared when nothing moves."""
 
 import cProfile
 import io
@@ -68,9 +68,9 @@ class Directory:
         self.reads += 1
         return io.BytesIO(self.contents[path])
 
-    def calls_in_a_survey(self):
+    def calls_in_a_detection(self):
         profile = cProfile.Profile()
-        self.detected = profile.runcall(self.detector.detected, self.scan, Context())
+        self.detected = profile.runcall(self.detector.detect, self.scan, Context())
         return pstats.Stats(profile).total_calls
 
 
@@ -78,7 +78,7 @@ class Directory:
 @pytest.mark.parametrize("count", [200, pytest.param(8000, marks=pytest.mark.slow)])
 def test_four_times_the_files_take_four_times_the_work(contents, count):
     small, large = Directory(contents(count // 4)), Directory(contents(count))
-    assert large.calls_in_a_survey() < 5 * small.calls_in_a_survey()
+    assert large.calls_in_a_detection() < 5 * small.calls_in_a_detection()
     assert {save.state for save in large.detected.saves} == {"finished"}
 
 
@@ -86,17 +86,17 @@ def test_four_times_the_files_take_four_times_the_work(contents, count):
 def test_a_directory_in_which_only_a_log_grows_is_neither_read_nor_judged_again():
     directory = Directory(DIRECTORIES["trainer checkpoints"](20) | {"train.log": b"step 1\n"})
     nodes = directory.scan.nodes
-    directory.calls_in_a_survey()
+    directory.calls_in_a_detection()
     reads = directory.reads
-    judging = directory.calls_in_a_survey()
-    directory.calls_in_a_survey()
+    judging = directory.calls_in_a_detection()
+    directory.calls_in_a_detection()
 
     grown = replace(nodes["train.log"], size=14, changed_at=1001.0)
     directory.scan = Scan("/run", 1001.0, nodes | {"train.log": grown})
-    assert directory.calls_in_a_survey() < judging / 20
+    assert directory.calls_in_a_detection() < judging / 20
     assert directory.reads == reads
 
     rewritten = replace(nodes["checkpoint-3/optimizer.pt"], mtime_ns=2 * 10**18, changed_at=1002.0)
     directory.scan = Scan("/run", 1002.0, nodes | {"checkpoint-3/optimizer.pt": rewritten})
-    directory.calls_in_a_survey()
+    directory.calls_in_a_detection()
     assert [save.path for save in directory.detected.saves if save.state != "finished"] == ["checkpoint-3"]

@@ -201,18 +201,22 @@ def content(path, kind):
 def test_what_is_taken_for_what(written, checkpoints, exports, tmp_path):
     bench = Bench(tmp_path)
     fill(bench, written)
-    survey = bench.detect(after=SETTLE)
+    detected = bench.detect(after=SETTLE)
 
     expected = dict.fromkeys(expand(checkpoints), "resume") | dict.fromkeys(expand(exports), "export")
-    assert {save.path: save.role for save in survey.saves} == expected
-    assert {save.path: save.reason for save in survey.saves if save.state != "finished"} == {}
+    assert {save.path: save.role for save in detected.saves} == expected
+    assert {save.path: save.reason for save in detected.saves if save.state != "finished"} == {}
     # Whatever the guess, every file is stored one way, and one way only.
-    stored = [*survey.loose, *(p.path for p in survey.pointers), *(path for s in survey.saves for path in s.files)]
+    stored = [
+        *detected.loose,
+        *(p.path for p in detected.pointers),
+        *(path for s in detected.saves for path in s.files),
+    ]
     on_disk = [path for path, node in bench.scan().nodes.items() if node.kind != "dir"]
     assert sorted(path for path in stored if not (tmp_path / path).is_dir()) == sorted(on_disk)
 
     bench.commit()
-    assert {save.path: save.role for save in bench.cold_survey().saves} == expected
+    assert {save.path: save.role for save in bench.cold_detect().saves} == expected
 
 
 @pytest.mark.parametrize(

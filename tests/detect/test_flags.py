@@ -38,8 +38,8 @@ def test_a_committed_save_stays_one_under_other_flags(tmp_path):
     bench.do(layouts.plain_directory(tmp_path, 100))
     bench.commit()
     bench.rules = Bench(tmp_path, checkpoint_globs=("*.ckpt",)).rules
-    survey = bench.cold_survey()
-    assert ([save.path for save in survey.saves], survey.loose) == (["step_100"], ())
+    detected = bench.cold_detect()
+    assert ([save.path for save in detected.saves], detected.loose) == (["step_100"], ())
 
 
 def test_a_marker_is_needed_even_where_the_layout_has_its_own(tmp_path):
@@ -49,7 +49,7 @@ def test_a_marker_is_needed_even_where_the_layout_has_its_own(tmp_path):
     bench.put("step-100/DONE", "")
     assert bench.save("step-100").markers == ("step-100/.metadata", "step-100/DONE")
     bench.do(layouts.remove(tmp_path / "step-100/__1_0.distcp"))
-    assert [save.state for save in bench.cold_survey(after=SETTLE).saves] == ["unfinished"]
+    assert [save.state for save in bench.cold_detect(after=SETTLE).saves] == ["unfinished"]
 
 
 def test_parts_may_have_markers_of_their_own(tmp_path):

@@ -155,7 +155,7 @@ def test_a_whole_save_is_finished_and_described(case: Case, tmp_path: Path) -> N
     assert list(save.files) == sorted(nodes.keys() - above - {*case.pointers, *case.others})
     assert save.finished_ns == max(nodes[path].mtime_ns for path in save.files if nodes[path].kind == "file")
     assert belongs_to_series(case.path, {save.series})
-    assert bench.cold_survey().saves == bench.detect().saves or not case.is_prompt or case.others
+    assert bench.cold_detect().saves == bench.detect().saves or not case.is_prompt or case.others
 
 
 @every_case
@@ -168,16 +168,16 @@ def test_a_save_cut_short_is_never_finished(case: Case, history: str, tmp_path: 
     earlier = list(bench.committed.values())
     judged = []
 
-    def note(survey: Detected) -> None:
-        judged.extend(bench.known(save) for save in survey.saves if save.state == "finished")
+    def note(detected: Detected) -> None:
+        judged.extend(bench.known(save) for save in detected.saves if save.state == "finished")
 
     for _ in case.write(tmp_path, 200):
         bench.tick()
         if history == "first save" and case.is_guessed:
             note(bench.detect())
         else:
-            note(bench.cold_survey(after=FOR_EVER))
-            note(bench.cold_survey(trainer="stopped"))
+            note(bench.cold_detect(after=FOR_EVER))
+            note(bench.cold_detect(trainer="stopped"))
             note(bench.detect(after=0 if history == "first save" else 2 * SETTLE))
     bench.commit()
 
@@ -194,7 +194,7 @@ def test_no_file_of_a_later_save_is_ever_loose(case: Case, tmp_path: Path) -> No
     for _ in case.write(tmp_path, 200):
         bench.tick()
         assert set(bench.detect().loose) <= set(case.others)
-        assert set(bench.cold_survey().loose) <= set(case.others)
+        assert set(bench.cold_detect().loose) <= set(case.others)
 
 
 @every_case
@@ -205,8 +205,8 @@ def test_rotation_leaves_remains_and_nothing_else(case: Case, tmp_path: Path) ->
     files = bench.save(case.path).files
     for path in reversed(files) if len(files) % 2 else sorted(files, key=lambda p: (-p.count("/"), p)):
         bench.do(layouts.remove(tmp_path / path))
-        for survey in (bench.detect(), bench.cold_survey(after=FOR_EVER)):
+        for detected in (bench.detect(), bench.cold_detect(after=FOR_EVER)):
             left = {path for path in files if (tmp_path / path).is_file()}
-            assert {save.path for save in survey.saves} <= set(case.others)
-            assert left <= {path for save in survey.remains for path in save.files}
-            assert not set(survey.loose) & set(files)
+            assert {save.path for save in detected.saves} <= set(case.others)
+            assert left <= {path for save in detected.remains for path in save.files}
+            assert not set(detected.loose) & set(files)

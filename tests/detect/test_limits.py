@@ -50,10 +50,10 @@ def test_a_trainer_state_past_the_limit_commits_unless_it_is_cut_short(tmp_path:
 def test_no_marker_is_too_large(tmp_path: Path, monkeypatch: pytest.MonkeyPatch, trainer: Callable) -> None:
     bench = Bench(tmp_path)
     bench.do(trainer(tmp_path, 100))
-    (usual,) = bench.cold_survey(2 * SETTLE).saves
+    (usual,) = bench.cold_detect(2 * SETTLE).saves
     monkeypatch.setattr(json_file, "MAX_BYTES", 1)
     monkeypatch.setattr(opcodes, "MAX_OPCODES", 1)
-    (save,) = bench.cold_survey(2 * SETTLE).saves
+    (save,) = bench.cold_detect(2 * SETTLE).saves
     assert (save.state, save.layout, save.files) == ("finished", usual.layout, usual.files)
 
 

@@ -19,10 +19,10 @@ def bench(tmp_path):
 
 def named_by(bench, path):
     """None if it is loose."""
-    survey = bench.detect(after=SETTLE)
-    names = {pointer.path: pointer.names for pointer in survey.pointers}.get(path)
-    assert (path in survey.loose) == (names is None)
-    assert [pointer.path for pointer in survey.saves[0].pointers] == ([path] if names else [])
+    detected = bench.detect(after=SETTLE)
+    names = {pointer.path: pointer.names for pointer in detected.pointers}.get(path)
+    assert (path in detected.loose) == (names is None)
+    assert [pointer.path for pointer in detected.saves[0].pointers] == ([path] if names else [])
     return names
 
 

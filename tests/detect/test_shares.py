@@ -65,12 +65,12 @@ def test_each_node_finishes_its_own_part(nodes, writer, path, theirs, expects, v
     assert (save.state, save.vouches) == ("finished", vouches)
     assert save.expects == (expects and {f"{path}/{name}": size for name, size in expects.items()})
     if expects:
-        assert [save.state for save in lead.cold_survey().saves] == ["unfinished"]
+        assert [save.state for save in lead.cold_detect().saves] == ["unfinished"]
 
     assert follower.states(**FOLLOWER) == {path: "settling"}
     assert follower.states(offered={path: vouches}, **FOLLOWER) == {path: "finished" if vouches else "settling"}
-    survey = follower.detect(after=SETTLE, **FOLLOWER)
-    assert ([(save.state, save.pointers) for save in survey.saves], survey.loose) == ([("finished", ())], ())
+    detected = follower.detect(after=SETTLE, **FOLLOWER)
+    assert ([(save.state, save.pointers) for save in detected.saves], detected.loose) == ([("finished", ())], ())
 
 
 def test_torchsnapshots_list_names_objects_of_other_nodes(nodes):

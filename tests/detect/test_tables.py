@@ -65,6 +65,8 @@ def test_a_table_that_keeps_growing_is_a_log_from_then_on(tmp_path: Path) -> Non
     bench.detect()
     bench.commit(SETTLE)
     save(bench, 2, ("timing.csv",))
-    survey = bench.detect()
-    assert [(each.state, each.files) for each in survey.saves] == [("finished", ("last", "last/DONE", "last/model.pt"))]
-    assert survey.loose == ("last/metrics.csv", "last/timing.csv", "last/train.log")
+    detected = bench.detect()
+    assert [(each.state, each.files) for each in detected.saves] == [
+        ("finished", ("last", "last/DONE", "last/model.pt"))
+    ]
+    assert detected.loose == ("last/metrics.csv", "last/timing.csv", "last/train.log")

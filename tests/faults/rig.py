@@ -107,8 +107,8 @@ class _WithoutWorkers(MachineRuntime):
 @contextmanager
 def in_process(bucket: Bucket, connections: int = 4, patience: float = 60) -> Iterator[Reader]:
     spec = bucket.spec()
-    with closing(_WithoutWorkers(spec, 1, Disk())) as world:
-        client = StoreClient(world, spec.location, Progress(), patience)
+    with closing(_WithoutWorkers(spec, 1, Disk())) as runtime:
+        client = StoreClient(runtime, spec.location, Progress(), patience)
         yield Reader(client, checked(dest=bucket.url, connections=connections))
 
 

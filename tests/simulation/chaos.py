@@ -94,10 +94,10 @@ class Chaos:
         self._kinds = rng.sample(everything, rng.randint(2, 6))
 
     def run(self):
-        self.sim.pending(
+        self.sim.trace(
             "seed", self.sim.seed, f"nodes={self.nodes}", self.sim.style, self.sim.settings, self.sim.volumes
         )
-        self.sim.pending("shared" if self.sim.is_shared else "separate", "disks")
+        self.sim.trace("shared" if self.sim.is_shared else "separate", "disks")
         self.sim.run(self._play)
 
     def _draw_style(self, is_shared):
@@ -153,7 +153,7 @@ class Chaos:
         await asyncio.sleep(self.rng.choice((0, 0, 0.02, 0.1)) * self.rng.random())
         name = fault.__name__.strip("_").replace("_", " ")
         self.faults[name] += 1
-        self.sim.pending("FAULT", name)
+        self.sim.trace("FAULT", name)
         await fault()
 
     def _submit(self, machines, is_first=False, copied=None, **options):
@@ -282,7 +282,7 @@ class Chaos:
 
     async def _step_clock(self):
         step = self.rng.choice((-1, 1)) * self.rng.choice((3, 30, 3600)) * self.rng.uniform(0.5, 1.5)
-        self.sim.pending("the clocks step by", step)
+        self.sim.trace("the clocks step by", step)
         for machine in self._job.machines:
             machine.step_clock(step)
 
@@ -366,7 +366,7 @@ class Chaos:
 
     async def _come_right(self):
         sim, oracle = self.sim, self.sim.oracle
-        sim.pending("CALM")
+        sim.trace("CALM")
         self._is_calm = True
         sim.network.calm()
         sim.slowness = 1

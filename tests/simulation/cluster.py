@@ -30,8 +30,8 @@ class Simulation:
         self.clock = Clock()
         self.loop = Loop(self.clock, "the scenario")
         self.bucket = Bucket()
-        self.network = Network(self.bucket, self.loop, self.rng, self.pending)
-        self.oracle = Oracle(self.network, self.clock, self.pending)
+        self.network = Network(self.bucket, self.loop, self.rng, self.trace)
+        self.oracle = Oracle(self.network, self.clock, self.trace)
         self.oracle.rules = dict(settings)
         self.numbers = itertools.count(1)
         self.processes = {}
@@ -49,7 +49,7 @@ class Simulation:
         self.is_shrunk = True
         self._echo = echo
 
-    def note(self, *words):
+    def trace(self, *words):
         if self._echo:
             self._echo(f"{self.clock.now:9.4f} {' '.join(map(str, words))}")
 
@@ -179,7 +179,7 @@ class Simulation:
     def _logged(self, level, event, fields):
         process = self.processes.get(asyncio._get_running_loop())
         if process and process.is_alive:
-            self.pending(process.name, f"[{level}]", event, fields)
+            self.trace(process.name, f"[{level}]", event, fields)
             process.has_drained |= event == "draining"
             if "damaged" in event.lower() and not self.expects_damage and self.oracle.writer is process:
                 self.clock.fail(Violation(f"P2: {process.name} says that {event}: {fields}"))
@@ -242,14 +242,14 @@ class Pod:
         return self.process
 
     def freeze(self):
-        self.sim.pending(self.name, "freezes")
+        self.sim.trace(self.name, "freezes")
         self.is_frozen = True
         if self.process:
             self.process.loop.freeze()
 
     def thaw(self):
         if self.is_frozen:
-            self.sim.pending(self.name, "thaws")
+            self.sim.trace(self.name, "thaws")
             self.is_frozen = False
             if self.process:
                 self.process.loop.thaw()
@@ -429,5 +429,5 @@ class Job:
         if len({save and save.step for save in saves}) > 1 and not oracle.is_fenced(self.pods[0].process):
             raise Violation(f"P1: the nodes resume from different saves: {', '.join(map(str, saves))}")
         oracle.resumed(self, saves[0])
-        self.sim.pending(self.name, "resumes from", saves[0])
+        self.sim.trace(self.name, "resumes from", saves[0])
         return saves[0]

@@ -232,19 +232,19 @@ def added_files_are_loose():
 def named_paths_are_never_loose():
     """A committed file that has changed is mirrored like a log."""
 
-    async def look(real, workspace, **options):
+    async def scan(real, workspace, **options):
         found = await real(workspace, **options)
         changed = [save for save in found.detected.saves if save.state != "finished"]
         newest_by_name = workspace._repo.history.run.newest_by_name if workspace._repo.history.found else ()
         named = [path for save in changed if save.path in newest_by_name for path in save.files]
         files = [path for path in named if found.scan.nodes[path].kind == "file"]
-        return replace(found, survey=replace(found.detected, loose=(*found.detected.loose, *files)))
+        return replace(found, detected=replace(found.detected, loose=(*found.detected.loose, *files)))
 
     async def put(store, path, *_, **__):
         data = store._workspace.runtime.disk.read(f"{store._workspace.root}/{path}")
         await store._client.write(path, data or b"", Expect.ANYTHING)
 
-    return [_around(Workspace, "look", look), _instead(LooseStore, "put", put)]
+    return [_around(Workspace, "scan", scan), _instead(LooseStore, "put", put)]
 
 
 @guard

@@ -48,7 +48,7 @@ class Oracle:
         self._names_deleted_from = set()
         self._deleted = {}
         """What listed checkpoints need and the scenario has deleted, until it is stored again."""
-        self._network, self._bucket, self._clock, self._pending = network, network.bucket, clock, note
+        self._network, self._bucket, self._clock, self._trace = network, network.bucket, clock, note
         self._finished = defaultdict(list)
         self._committed = defaultdict(list)
         self._abandoned = set()
@@ -67,7 +67,7 @@ class Oracle:
         self._serial += 1
         save.serial = self._serial
         self._finished[save.path].append(save)
-        self._pending("trainer", "finished", save)
+        self._trace("trainer", "finished", save)
 
     def set_back(self):
         self.setbacks += 1
@@ -85,7 +85,7 @@ class Oracle:
 
     def delete(self, key):
         """As a careless user or a lifecycle rule does."""
-        self._pending("somebody deletes", key)
+        self._trace("somebody deletes", key)
         self._bucket.objects.pop(key, None)
         if key == POINTER:
             self.has_lost_pointer = self._is_pointer_gone = True
@@ -230,13 +230,13 @@ class Oracle:
             require(not is_stale, f"P1: {sender.name} was fenced, and has taken the run back without a resume")
             self.writer = sender
         else:
-            require(sender is self.writer or sender.writer is None, f"P1: {sender.name} swaps though it is fenced")
+            require(sender is self.writer or sender.writer is None, f"P1: {sender.name} updates though it is fenced")
 
     def _move_latest(self, save, rollbacks):
         before, self.latest = self.latest, save
         if save is before:
             return
-        self._pending("oracle", "latest is", save)
+        self._trace("oracle", "latest is", save)
         require(save, f"P2: `latest` was {before} and is now nothing")
         if save.step in rollbacks or (before and before.is_export and not save.is_export):
             self._abandoned.discard(save)
@@ -270,7 +270,7 @@ class Oracle:
         self.commits += 1
         if not save.is_export and save not in self._abandoned:
             self.furthest = max(self.furthest, save.step)
-        self._pending("oracle", "committed", save)
+        self._trace("oracle", "committed", save)
         return save
 
     def _origin(self, entry, file):

@@ -121,7 +121,7 @@ class Process:
         self._settings, self._ask = settings, ask or Ask()
         self._is_stopping = self._is_prompted = False
         self.sim.processes[self.loop] = self
-        self.sim.pending(self.name, "starts")
+        self.sim.trace(self.name, "starts")
         self.loop.create_task(self._main())
 
     @property
@@ -143,7 +143,7 @@ class Process:
         if self.writer is None:
             self.kill()
         elif self.is_alive:
-            self.sim.pending(self.name, "is told to stop")
+            self.sim.trace(self.name, "is told to stop")
             self.loop.call_soon(self.writer.stop)
 
     def prompt(self, delay):
@@ -168,7 +168,7 @@ class Process:
         if self.is_alive:
             self.pod.machine.has_written |= self.is_writer
             self.exit_code, self._ended_at, self.runtime.disk.is_cut = code, self.sim.clock.now, True
-            self.sim.pending(self.name, "exits", code, self.error or self.verdict or "")
+            self.sim.trace(self.name, "exits", code, self.error or self.verdict or "")
             self.loop.kill()
             self.exited.set_result(code)
             if not self.resumed.done():
@@ -207,14 +207,14 @@ class Process:
             await repo.history.refresh()
             await repo.history.update(self._ask)
             return
-        self.writer = life = Writer(
+        self.writer = writer = Writer(
             repo, Workspace(repo, RUN, state, self._settings, Group.of(self._settings)), self._settings
         )
         if self.is_resuming:
-            self.point = await life.resume(self._ask)
+            self.point = await writer.resume(self._ask)
             self.is_resuming, self.pod.machine.has_written = False, True
             if self.command == "resume":
-                await life.hand_over()
+                await writer.hand_over()
             self.resumed.set_result(True)
         if self.command != "resume":
-            self.verdict = await (life.sync() if self.command == "sync" else life.watch())
+            self.verdict = await (writer.sync() if self.command == "sync" else writer.watch())

@@ -151,7 +151,7 @@ class Network:
         self.requests = Counter()
         self.faults = Counter()
         self.bytes = 0
-        self._loop, self._rng, self._pending = loop, rng, note
+        self._loop, self._rng, self._trace = loop, rng, note
 
     def latency(self):
         """One way."""
@@ -163,7 +163,7 @@ class Network:
         if fate is None:
             return self.land(request)
         self.faults[fate] += 1
-        self._pending(request.sender.name, request.op, request.key, fate)
+        self._trace(request.sender.name, request.op, request.key, fate)
         if fate == "reply lost":
             self.land_unheard(request, is_late=False)
         elif fate == "late" and request.op not in READS:
@@ -173,11 +173,11 @@ class Network:
 
     def land(self, request, is_late=False):
         self.landing = request, is_late
-        self._pending(request.sender.name, request.op, request.key, "lands late" if is_late else "")
+        self._trace(request.sender.name, request.op, request.key, "lands late" if is_late else "")
         try:
             return getattr(self.bucket, request.op)(request.key, *request.args)
         except (Conflict, NotFound, UploadGone) as error:
-            self._pending("store", type(error).__name__)
+            self._trace("store", type(error).__name__)
             raise
 
     def land_unheard(self, request, is_late=True):

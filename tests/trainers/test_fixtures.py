@@ -99,7 +99,7 @@ class Reader:
 
         return write_then_look if request.is_write and not request.key.startswith(".ckptsync/") else None
 
-    def look(self, written):
+    def scan(self, written):
         if self.store.stat(written):
             self.objects[written] = read(self.store, written)
         else:
