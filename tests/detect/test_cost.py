@@ -1,4 +1,4 @@
-"""detection's work, counted in calls and reads, grows no faster than the directory, and is spared when nothing moves."""
+"""The work of detection, in calls and reads, grows no faster than the directory, and is spared when nothing moves."""
 
 import cProfile
 import io
