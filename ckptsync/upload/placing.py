@@ -1,6 +1,6 @@
 """Gives each new save its place in the run, and says so if its step has gone backwards."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Final
 
 from ckptsync.base.log import log
@@ -13,6 +13,7 @@ from ckptsync.upload.backlog import Backlog, Waiting
 from ckptsync.workspace.workspace import Workspace
 
 _CLOCK_STEPPED_BACK_NS: Final = 60 * 10**9
+_MOMENT_NS: Final = 10**9
 
 
 class Placer:
@@ -27,9 +28,11 @@ class Placer:
         """The places of the saves that were there before we were, by their signatures."""
         self._uncommitted: dict[tuple[str, int | None], Order] = {}
         self._began: dict[str, float] = {}
+        self._seen_after: dict[tuple[str, int], list[Order]] = {}
+        """By a save's path and mtime, the last place that had been given when it was first seen so."""
         self._warned_of: set[str] = set()
 
-    def saw(self, scan: Scan, new: Mapping[str, Save], unfinished: Collection[str]) -> None:
+    def saw(self, scan: Scan, new: Mapping[str, Save], unfinished: Mapping[str, Save]) -> None:
         """`new` are the finished saves that are not committed, by their signatures."""
         run = self._history.run
         if self._found is None:
@@ -38,6 +41,9 @@ class Placer:
             self._found = place_found(new, run.pointer.epoch, None if is_taken_over else run, self._workspace.settle)
         here = (*unfinished, *(save.path for save in new.values()))
         self._began = {path: self._began.get(path, scan.at) for path in here}
+        given = sorted([*(each.order for each in self._backlog), *([run.latest.order] if run.latest else [])])
+        states = ((save.path, save.finished_ns) for save in (*unfinished.values(), *new.values()))
+        self._seen_after = {state: self._seen_after.get(state, given[-1:]) for state in states}
         self._uncommitted = {
             (path, step): order
             for (path, step), order in self._uncommitted.items()
@@ -65,7 +71,16 @@ class Placer:
         others += [Placed(each.order, found) for each in queued if (found := reach_of(each.save.path, each.save.step))]
         trusts_time = is_saved_again(save, run) or not self._is_copied(save, scan, queued)
         order = place((run.pointer.epoch, save.finished_ns), reach, others, trusts_time=trusts_time)
+        # What was seen to happen later is later, whatever the clock has done in between.
+        if trusts_time and self._has_its_own_times(save, scan):
+            order = max([order, *map(after, self._seen_after[save.path, save.finished_ns])])
         return self._despite_the_clock(order, save, scan, trusts_time=trusts_time)
+
+    def _has_its_own_times(self, save: Save, scan: Scan) -> bool:
+        """Not the older ones that `cp -p` and `mv` bring along."""
+        nodes = (scan.nodes[path] for path in save.files if scan.nodes[path].kind == "file")
+        changed_ns = max((node.ctime_ns or node.changed_at * 1e9 for node in nodes), default=0)
+        return changed_ns - save.finished_ns <= _MOMENT_NS
 
     def _queued_in(self, series: str) -> list[Waiting]:
         return [each for each in self._backlog if each.save.series == series and each.save.role != "archive"]
