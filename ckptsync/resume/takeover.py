@@ -40,7 +40,7 @@ class ResumePoint:
 
 
 class _LocalPoint(Document):
-    """Tells the nodes that share node 0's directory of a save there that is newer than all that is stored."""
+    """Tells the other nodes of a save on node 0's disk that is newer than all that is stored."""
 
     path: str
     step: int | None
@@ -59,23 +59,38 @@ async def resume(repo: Repository, workspace: Workspace, settings: NodeSettings,
         if workspace.group.rank
         else _resume_node_0(repo, workspace, settings, ask)
     )
-    point = await _point(repo.history, workspace.group, plan)
+    point = await _point(repo.history, workspace, plan)
     # Last of all: a restore that was cut short must not pass for done, or the trainer would start from step 0.
     workspace.state.keep_record(plan.record.but(resuming=None, run=repo.history.run.pointer.run))
     return point
 
 
-async def _point(history: History, group: Group, plan: Plan) -> ResumePoint | None:
+async def _point(history: History, workspace: Workspace, plan: Plan) -> ResumePoint | None:
     """Where nodes name their parts differently, each is told of its own."""
-    point = plan.local_point or _base(history.run)
-    key = keys.local_point(history.run.pointer.epoch)
-    if group.rank in group.sharing and (local := await history.client.load_message(_LocalPoint, key)):
-        return ResumePoint(local.path, local.step)
+    group, point = workspace.group, plan.local_point or _base(history.run)
+    if group.rank in group.sharing or (group.rank and _base(history.run) is None):
+        local = await history.client.load_message(_LocalPoint, keys.local_point(history.run.pointer.epoch))
+        if local or _base(history.run) is None:
+            return _in_step_with(local, workspace, plan)
     if isinstance(point, Entry) and group.rank in group.others:
         manifest = await history.manifest(point)
         if group.own(manifest) and (name := manifest.local_name(group.rank)):
             return ResumePoint(name.path, point.step)
     return ResumePoint(point.path, point.step) if point else None
+
+
+def _in_step_with(point: _LocalPoint | None, workspace: Workspace, plan: Plan) -> ResumePoint | None:
+    """A part here may look finished, though node 0 never finished that save."""
+    saves = [each.save for each in plan.staying.values()]
+    later = [save for save in saves if point is None or (point.step is not None and (save.step or 0) > point.step)]
+    target = Target(workspace.root, workspace.state, f"epoch-{plan.opened.pointer.epoch}")
+    staying = {path: each for path, each in plan.staying.items() if each.save not in later}
+    leaving = [(save, "node 0 has not finished it") for save in later]
+    _clear_the_way(target, replace(plan, staying=staying, leaving=leaving))
+    if point is None:
+        return None
+    alike = (save.path for save in saves if save.step == point.step and save.role == "resume")
+    return ResumePoint(point.path if point.path in staying else next(alike, point.path), point.step)
 
 
 def _base(run: Run) -> Entry | None:
@@ -128,7 +143,7 @@ async def _resume_node_0(repo: Repository, workspace: Workspace, settings: NodeS
         seconds = repo.runtime.now() - began
         repo.progress.observe_restore(seconds)
         await history.update(lambda run: run.with_restore(seconds))
-    if workspace.group.sharing and (local := restored.local_point):
+    if workspace.group.nodes > 1 and (local := restored.local_point):
         data = _LocalPoint(path=local.path, step=local.step).encode()
         await repo.client.write(keys.local_point(history.run.pointer.epoch), data, Expect.ANYTHING)
     await roll.let_start()

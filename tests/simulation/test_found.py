@@ -14,7 +14,7 @@ from tests.simulation.cluster import Simulation
 from tests.simulation.disk import RUN
 from tests.simulation.oracle import POINTER
 from tests.simulation.store import Trap
-from tests.simulation.trainer import LINK, LOG, TRACKER, Style
+from tests.simulation.trainer import LINK, LOG, TRACKER, Style, Trainer
 
 
 def simulated(style=None, **settings):
@@ -527,3 +527,22 @@ async def test_nodes_that_share_a_disk_all_resume_from_a_save_there_that_was_nev
     save = await first.trainer.save()
     first.kill()
     assert (await sim.started(first.machines)).resumed_from is save
+
+
+@simulated(Style(slots=2))
+async def test_a_save_that_is_seen_after_another_follows_it_though_the_clock_was_set_back_a_little(sim):
+    job = await sim.started(saves=1)
+    job.machines[0].step_clock(-30)
+    await sim.committed(await job.trainer.save(), seconds=10)
+
+
+@simulated()
+async def test_a_group_with_nothing_stored_resumes_from_node_0s_save_and_not_from_a_later_part(sim):
+    original, machines = sim.job(2), sim.machines(2)
+    trainer = Trainer(original, sim.style, sim.oracle, sim.rng)
+    whole, _ = await trainer.save(), await trainer.save()
+    for source, machine in zip(original.machines, machines, strict=True):
+        await sim.copy(source.volume, machine.volume, sorted)
+    machines[0].volume.remove(f"{RUN}/step-2")
+    assert (await sim.started(machines)).resumed_from is whole
+    assert not any(path.startswith("step-2/") for path in machines[1].volume.files())
