@@ -14,7 +14,7 @@ from ckptsync.format.pointer import Entry, StoredTrainerPointer
 from ckptsync.format.run import Run
 from ckptsync.history.pointer_store import History
 from ckptsync.history.repository import Repository
-from ckptsync.workspace.borrowed import Borrowed
+from ckptsync.workspace.borrowed import Borrowed, BorrowedFiles
 from ckptsync.workspace.group import Group
 from ckptsync.workspace.workspace import ScanResult, Workspace
 
@@ -68,11 +68,15 @@ async def borrowed_from(
     repo: Repository, workspace: Workspace, entries: Iterable[Entry], pointers: Iterable[StoredTrainerPointer]
 ) -> dict[str, tuple[int, int]]:
     borrowed: set[str] = set()
+    files: list[Member] = []
     for entry in entries:
         with suppress(Damaged):
             manifest = await repo.history.manifest(entry)
             own = {member.path for member in workspace.group.own(manifest)}
             borrowed.update(each.path for each in manifest.files if each.kind != "dir" and each.path not in own)
+            if manifest.nodes in (workspace.group.nodes, len(workspace.group.others) + 1):
+                files += (each for each in manifest.files if each.kind == "file" and each.path not in own)
+    workspace.state.cache("borrowed", BorrowedFiles(files=tuple(files)))
     if workspace.group.share != "whole":
         names = set(map(paths.name, borrowed))
         # Node 0 must see its own tracker, or it would finish the next save by quiet, with others still writing.

@@ -17,7 +17,7 @@ from ckptsync.retention.policy import Policy
 from ckptsync.sync.cleanup import Cleanup
 from ckptsync.transfer.jobs import SourceChanged
 from ckptsync.upload.admission import Admission
-from ckptsync.upload.attempt import Attempt, Attempts, StartOver, Stored, record_pointer
+from ckptsync.upload.attempt import Attempt, Attempts, StaleCopy, StartOver, Stored, record_pointer
 from ckptsync.upload.backlog import Waiting, is_ahead
 from ckptsync.upload.early.sender import EarlySender
 from ckptsync.upload.reuse import Bases
@@ -157,7 +157,7 @@ class Committer(NodeRole):
                 self._admission.give_up(waiting, "missing_node")
             else:
                 self._admission.troubled(waiting, error)
-        except (OSError, TooLarge) as error:
+        except (OSError, TooLarge, StaleCopy) as error:
             self._admission.troubled(waiting, error)
         finally:
             self._backlog.in_flight = progress.transfer = None

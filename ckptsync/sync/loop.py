@@ -85,7 +85,7 @@ class SyncLoop:
         await self._runtime.offload(self._admission.pins.clear)
         try:
             await together(
-                self._keep_looking(),
+                self._keep_scanning(),
                 self._keep_tallying(),
                 self._pinner.keep_pinning(),
                 self._workspace.comparer.keep_comparing(self._rescan.set),
@@ -155,7 +155,7 @@ class SyncLoop:
         )
         await together(self._role.keep_committing(), self._mirror.keep_mirroring(), self._mender.keep_checking())
 
-    async def _keep_looking(self) -> NoReturn:
+    async def _keep_scanning(self) -> NoReturn:
         remembered_at = self._runtime.now()
         while True:
             self._rescan.clear()
@@ -179,7 +179,8 @@ class SyncLoop:
             awaits_a_save = self._catching_up and (self._admission.unfinished or not self._admission.is_caught_up)
             poll = min(self._settings.poll, _POLL_WHILE_AWAITED if awaits_a_save else float("inf"))
             due = min(now + poll, scanned.detected.recheck_at or float("inf"))
-            await wait_at_most(due - self._runtime.now(), self._rescan.wait())
+            # Never past the poll, or no scan would come until a clock that was set back had caught up.
+            await wait_at_most(min(poll, due - self._runtime.now()), self._rescan.wait())
             if (
                 len(scanned.scan.nodes) > MOST_FILES
                 and scanned.detected.recheck_at is None

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -37,6 +37,10 @@ from ckptsync.workspace.state import State
 
 class StartOver(Exception):
     """What this attempt has stored cannot be committed. The save is still good, for an attempt with a new id."""
+
+
+class StaleCopy(Exception):
+    """A node's part has another node's file of an earlier save, which a restore could choose over the new one."""
 
 
 class Attempts:
@@ -150,6 +154,9 @@ class Attempt:
         members = [*stored.own, *(member for _, part in parts for member in part.files)]
         if len(members) > MAX_FILES:
             raise TooLarge(f"a checkpoint may have {MAX_FILES} files")
+        if parts and (before := self._repo.history.run.newest_by_name.get(save.path)):
+            with suppress(Damaged):
+                _require_no_stale_copy(members, (await self._repo.history.manifest(before)).files)
         listing = Listing(
             series=save.series,
             role=save.role,
@@ -295,6 +302,17 @@ class Attempt:
                 raise StartOver from None
             manifest, data = earlier, stored.data
         return manifest, hashlib.sha256(data).hexdigest()
+
+
+def _require_no_stale_copy(members: list[Member], earlier: Sequence[Member]) -> None:
+    held = {(member.node, member.path) for member in earlier}
+    now = {(member.node, member.path): member.sha256 for member in members}
+    rewritten = {(old.path, old.sha256) for old in earlier if now.get((old.node, old.path), old.sha256) != old.sha256}
+    for member in members:
+        if (member.path, member.sha256) in rewritten and (member.node, member.path) not in held:
+            raise StaleCopy(
+                f"node {member.node} has another node's {member.path!r} of the save before; delete it there, or resume"
+            )
 
 
 async def store_pointer(history: History, save_id: str, found: StoredTrainerPointer) -> PointerRef:

@@ -7,10 +7,44 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ckptsync.base import paths
-from ckptsync.disk.scan import Scan
+from ckptsync.disk.scan import Scan, Stamp
+from ckptsync.format.documents import Document
+from ckptsync.format.manifest import Member
+from ckptsync.transfer.jobs import Source
+from ckptsync.transfer.mover import Mover
+from ckptsync.workspace.state import State
 
 Borrowed = Mapping[str, tuple[int, int]]
 """Each file's size and mtime."""
+
+
+class BorrowedFiles(Document):
+    """Those of a group of this size, where no node has taken over another's ranks."""
+
+    files: tuple[Member, ...] = ()
+
+
+class TouchCheck:
+    """Keeps a borrowed file borrowed when only its mtime has changed."""
+
+    def __init__(self, state: State, mover: Mover) -> None:
+        self._state = state
+        self._mover = mover
+        self._compared: dict[str, Stamp] = {}
+
+    async def restamped(self, scan: Scan, borrowed: Borrowed) -> Borrowed:
+        nodes = {path: scan.nodes[path] for path in borrowed if path in scan.nodes}
+        doubted = {path for path, node in nodes.items() if node.stamp not in (borrowed[path], self._compared.get(path))}
+        if not doubted:
+            return borrowed
+        self._compared |= {path: nodes[path].stamp for path in doubted}
+        stamps = dict(borrowed)
+        for member in (self._state.load("borrowed", BorrowedFiles) or BorrowedFiles()).files:
+            if member.path in doubted and (node := nodes[member.path]).size == member.size:
+                source = Source(f"{scan.root}/{member.path}", node.stamp_on_disk)
+                if await self._mover.matches(source, member.block_size, member.sha256):
+                    stamps[member.path] = node.stamp
+        return stamps
 
 
 def without(scan: Scan, borrowed: Borrowed) -> Scan:

@@ -11,7 +11,7 @@ from ckptsync.disk.scan import Scan
 from ckptsync.disk.scanner import Scanner
 from ckptsync.history.repository import Repository
 from ckptsync.settings import DetectionSettings
-from ckptsync.workspace.borrowed import Borrowed, without
+from ckptsync.workspace.borrowed import Borrowed, TouchCheck, without
 from ckptsync.workspace.group import Group
 from ckptsync.workspace.index import LocalIndex
 from ckptsync.workspace.same_bytes import Comparer
@@ -40,6 +40,7 @@ class Workspace:
         self.settle = settings.settle
         self.group = group
         self.borrowed: Borrowed = {}
+        self._touches = TouchCheck(state, repo.mover)
         self.offered: Mapping[str, bool] = {}
         """On a node other than 0: the saves that node 0 offers, and whether its marker vouches for each."""
         self.comparer = Comparer(self.runtime, root, state, repo.mover, settings.settle)
@@ -70,6 +71,7 @@ class Workspace:
     def borrow(self, borrowed: Borrowed) -> None:
         if borrowed != self.borrowed:
             self.borrowed = borrowed
+            self._touches = TouchCheck(self.state, self._repo.mover)
             self._detector = self._new_detector()
 
     async def scan(self, *, recognise: bool = False, trainer: Trainer = "unknown") -> ScanResult:
@@ -79,6 +81,7 @@ class Workspace:
             self._first_sync = run is None or run.latest is None
         now = self.runtime.now()
         whole = await self.runtime.offload(lambda: self.scanner.scan(now))
+        self.borrowed = await self._touches.restamped(whole, self.borrowed)
         scan = without(whole, self.borrowed)
         if self._first_sync and self._first_found_ns is None:
             self._first_found_ns = self.index.first_found_ns(scan)

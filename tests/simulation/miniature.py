@@ -18,7 +18,7 @@ from ckptsync.resume import takeover
 from ckptsync.stores import base
 from ckptsync.sync import mender
 from ckptsync.upload import loose_store
-from ckptsync.workspace import same_bytes, workspace
+from ckptsync.workspace import borrowed, same_bytes, workspace
 from tests.simulation.trainer import PART_SIZE
 
 PAGE_ENTRIES = 3
@@ -40,7 +40,7 @@ def _remembering_decode():
 def _allow_blocks_of(size):
     limits = Member.model_fields["block_size"].metadata
     limits[:] = [Ge(size) if isinstance(limit, Ge) else limit for limit in limits]
-    for model in (Member, Manifest, Part, same_bytes._Hashes):
+    for model in (Member, Manifest, Part, same_bytes._Hashes, borrowed.BorrowedFiles):
         model.model_rebuild(force=True)
 
 

@@ -546,3 +546,41 @@ async def test_a_group_with_nothing_stored_resumes_from_node_0s_save_and_not_fro
     machines[0].volume.remove(f"{RUN}/step-2")
     assert (await sim.started(machines)).resumed_from is whole
     assert not any(path.startswith("step-2/") for path in machines[1].volume.files())
+
+
+@simulated(Style("dcp", slots=1, replaces="by rename"))
+async def test_another_nodes_shard_is_not_stored_as_ours_after_a_touch(sim):
+    await (await sim.started(2, saves=1)).drain()
+    job = await sim.started(2)
+    for machine in job.machines:
+        await sim.touch(machine.volume)
+    await asyncio.sleep(10)
+    await sim.committed(await job.trainer.save())
+    await sim.check_restore(job.trainer.last)
+
+
+@simulated()
+async def test_scans_go_on_when_the_clock_is_set_back_between_two(sim):
+    job = await sim.started(saves=1)
+    writer = job.pods[0].process.writer
+    writer.rescan.set()
+    await asyncio.sleep(0.01)
+    job.machines[0].step_clock(-3600)
+    job.pods[0].process.prompt = lambda delay: None
+    await sim.committed(await job.trainer.save(), seconds=30)
+
+
+@simulated(Style("dcp", slots=1, replaces="by rename"))
+async def test_a_save_with_another_nodes_old_shard_in_it_is_not_safe(sim):
+    await (await sim.started(2, saves=1)).drain()
+    job = await sim.started(2)
+    stored = sim.oracle.latest
+    volume = job.machines[0].volume
+    volume.remove(next(path for path in volume.inodes if path.endswith("/borrowed.json")))
+    await sim.touch(volume)
+    await asyncio.sleep(10)
+    await job.trainer.save()
+    await asyncio.sleep(10)
+    await job.drain()
+    assert "of the save before" in str(job.pods[0].process.verdict.lines)
+    assert sim.oracle.latest.is_same(stored)
