@@ -72,4 +72,7 @@ def _show_version(wanted: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
-    """Keeps a training run's checkpoints safe in S3, GCS, Azure or a directory. Try `ckptsync demo`."""
+    """Keeps a training run's checkpoints safe in S3, GCS, Azure or a directory. Try `ckptsync demo`.
+
+    To drain is to finish the uploads before exit. Loose files are those that are in no checkpoint, such as logs.
+    """

@@ -55,7 +55,7 @@ class _Stage:
         if "resumed from step" not in log or log.splitlines()[-1] != expected:
             raise CkptsyncError("the demo failed: the resumed run did not end as an uninterrupted one does")
         _say("The final weights match those of an uninterrupted run, bit for bit.")
-        print("For your own run: ckptsync watch ./run s3://your-bucket/run")
+        print("For your own run: ckptsync run ./run s3://your-bucket/run -- python train.py")
 
     @contextmanager
     def _watching(self) -> Iterator[subprocess.Popen[bytes]]:

@@ -5,7 +5,15 @@ from typing import Annotated, Final
 import typer
 
 from ckptsync.errors import UsageError
-from ckptsync.settings import DetectionSettings, NodeSettings, RetentionSettings, StoreSettings, SyncSettings, names_in
+from ckptsync.settings import (
+    DetectionSettings,
+    NodeSettings,
+    RetentionSettings,
+    StoreSettings,
+    SyncSettings,
+    TransferSettings,
+    names_in,
+)
 from ckptsync.settings.values import Duration
 
 _FORMS: Final = "s3://bucket/prefix, gs://bucket/prefix, az://container/prefix, or a directory."
@@ -39,4 +47,4 @@ WRITING: Final = (*names_in(StoreSettings), "no_reuse")
 MOVING: Final = ("workers", "connections", "bwlimit")
 WRITER: Final = (*names_in(DetectionSettings, NodeSettings), *MOVING, *WRITING, "state_dir", "verdict_file")
 """For every command that joins a run directory to a destination."""
-SYNCING: Final = (*WRITER, *names_in(SyncSettings, RetentionSettings), "nice", "metrics")
+SYNCING: Final = (*WRITER, *names_in(SyncSettings, RetentionSettings, TransferSettings), "metrics")

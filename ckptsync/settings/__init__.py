@@ -34,31 +34,27 @@ class About(NamedTuple):
     default: str
     is_common: bool
     """Most people need it, so the help lists it first."""
-    is_own: bool
-    """An order to one command, which `run` does not hand on: a nested one would delete, resume or take our port."""
 
 
-def setting(
-    default: T, takes: str | None, meaning: str, *, shown: str = "", common: bool = False, own: bool = False
-) -> T:
+def setting(default: T, takes: str | None, meaning: str, *, shown: str = "", common: bool = False) -> T:
     """`shown` is for a default that is worked out."""
     if isinstance(default, float):
         shown = f"{default / 60:g}m" if default > 60 else f"{default:g}s"
     elif takes and default not in (None, ()):
         shown = str(default)
-    return field(default=default, metadata={"about": About(takes, meaning, shown, common, own)})
+    return field(default=default, metadata={"about": About(takes, meaning, shown, common)})
 
 
 @dataclass(frozen=True)
 class RetentionSettings:
     heading: ClassVar = "Retention"
 
-    keep_last: Positive | None = setting(None, "N", "Keep the newest N of each series.", common=True, own=True)
-    keep_every: Positive | None = setting(None, "STEPS", "Keep those whose step is a multiple of this.", own=True)
+    keep_last: Positive | None = setting(None, "N", "Keep the newest N checkpoints of each model.", common=True)
+    keep_every: Positive | None = setting(None, "STEPS", "Keep those whose step is a multiple of this.")
     keep_best: Annotated[tuple[Annotated[Best, Parsed(values.best)], ...], Parsed(values.several)] = setting(
-        (), "METRIC:min|max[:N]", "Keep the best N (1) by this metric.", own=True
+        (), "METRIC:min|max[:N]", "Keep the best N by this metric; by default, one."
     )
-    wait_for: Several = setting((), "CONSUMER", "Keep each until this evaluator has acknowledged it.", own=True)
+    wait_for: Several = setting((), "CONSUMER", "Keep each until this evaluator has acknowledged it.")
 
 
 @dataclass(frozen=True)
@@ -67,22 +63,24 @@ class DetectionSettings:
 
     exclude: Several = setting((), "GLOB", "Never sync what matches, by gitignore rules.", common=True)
     marker: Several = setting((), "NAME", "A directory is a finished checkpoint once it holds this file.")
-    checkpoint_glob: Several = setting((), "GLOB", "Take what matches for checkpoints.")
-    settle: Duration = setting(10.0, "DURATION", "The quiet after which a save of unknown layout counts as finished.")
+    checkpoint_glob: Several = setting((), "GLOB", "Count only what matches as checkpoints.")
+    settle: Duration = setting(10.0, "DURATION", "How long a save with no marker must stay unchanged.")
 
 
 @dataclass(frozen=True)
 class SyncSettings:
     heading: ClassVar = "Syncing"
 
-    resume: bool = setting(False, None, "First do as `resume` does, before the trainer starts.", common=True, own=True)
+    resume: bool = setting(False, None, "First do as `resume` does, before the trainer starts.", common=True)
     take_over: Positive | None = setting(
-        None, "EPOCH", "End that writer epoch, and go on from this directory.", own=True
+        None, "EPOCH", "Replace the writer of this epoch (see `status`), and go on from this directory."
     )
     drain_timeout: Duration = setting(60.0, "DURATION", "The time for the last uploads before exit.", common=True)
     poll: Interval = setting(5.0, "DURATION", "The longest time between two scans.")
     loose_interval: Duration = setting(5.0, "DURATION", "The shortest time between two uploads of a growing file.")
-    pin_budget: Size | None = setting(None, "SIZE", "The most disk for saves that wait.", shown="half of what is free")
+    pin_budget: Size | None = setting(
+        None, "SIZE", "Extra disk for holding saves until they are uploaded.", shown="half of what is free"
+    )
     state_dir: LocalPath | None = setting(None, "DIR", "Where to keep state.", shown="beside the run directory")
 
 
@@ -90,14 +88,10 @@ class SyncSettings:
 class JobSettings:
     heading: ClassVar = "The command"
 
-    requeue: bool = setting(
-        False, None, "On SIGUSR1 or SIGUSR2, let CMD save, and requeue the SLURM or LSF job.", own=True
-    )
-    restarts: Whole = setting(0, "N", "If CMD fails, resume and start it again, up to N times.", common=True, own=True)
-    stall_timeout: Interval | None = setting(
-        None, "DURATION", "Stop CMD once it writes nothing for this long.", own=True
-    )
-    grace: Duration = setting(120.0, "DURATION", "CMD's time to save after a warning, or to exit when told.", own=True)
+    requeue: bool = setting(False, None, "On SIGUSR1 or SIGUSR2, let CMD save, and requeue the SLURM or LSF job.")
+    restarts: Whole = setting(0, "N", "If CMD fails, resume and start it again, up to N times.", common=True)
+    stall_timeout: Interval | None = setting(None, "DURATION", "Stop CMD once it writes nothing for this long.")
+    grace: Duration = setting(120.0, "DURATION", "CMD's time to save after a warning, or to exit when told.")
 
 
 @dataclass(frozen=True)
@@ -154,14 +148,16 @@ class OutputSettings:
     heading: ClassVar = "Logs and monitoring"
 
     metrics: Annotated[Address, Parsed(values.address)] | None = setting(
-        None, "HOST:PORT", "Serve /metrics, /healthz and /readyz.", own=True
+        None, "HOST:PORT", "Serve /metrics, /healthz and /readyz."
     )
     log_format: Annotated[Literal["text", "json"], Parsed(values.lower)] = setting(
         "text", "text|json", "The form of the log."
     )
-    verdict_file: LocalPath | None = setting(None, "FILE", "Also write the verdict there, up to 4,096 bytes.", own=True)
+    verdict_file: LocalPath | None = setting(
+        None, "FILE", "Write the final `safe` or `NOT safe` there too, up to 4,096 bytes."
+    )
     fence_file: LocalPath | None = setting(
-        None, "FILE", "If fenced, create this file, and exit 4 only at SIGTERM.", own=True
+        None, "FILE", "If another writer takes over, create this file, and exit 4 only at SIGTERM."
     )
 
 

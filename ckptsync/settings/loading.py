@@ -1,7 +1,6 @@
 """Reads and checks the settings. A flag beats the environment, which beats the TOML file."""
 
 import difflib
-import json
 import os
 import tomllib
 from collections.abc import Mapping
@@ -12,8 +11,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from ckptsync.base.paths import shown
 from ckptsync.errors import UsageError, cause_of
-from ckptsync.settings import ABOUT, Settings, takes_several
-from ckptsync.settings.values import local_path, several
+from ckptsync.settings import ABOUT, Settings, StoreSettings, names_in, takes_several
+from ckptsync.settings.values import local_path
 
 _PREFIX: Final = "CKPTSYNC_"
 _LARGEST_FILE: Final = 1 << 20
@@ -46,18 +45,12 @@ def load_settings(flags: Mapping[str, object]) -> Settings:
 
 
 def handed_on(settings: Settings) -> dict[str, str]:
-    """Our environment, with every setting that was given and is not `Own`, so that a child reaches the same store."""
+    """Our environment, with what a child needs to reach the same store and watcher.
 
-    def text(value: object) -> str:
-        if not isinstance(value, tuple):
-            return str(value)
-        return joined if several(joined := ",".join(value)) == list(value) else json.dumps(value)
-
-    ours = {
-        _PREFIX + name.upper(): text(value)
-        for name in settings.given
-        if (value := getattr(settings, name)) is not None and not (name in ABOUT and ABOUT[name].is_own)
-    }
+    No more than that: a `sync` in the script would inherit our excludes, and silently leave files out.
+    """
+    names = settings.given & {"dest", "state_dir", *names_in(StoreSettings)}
+    ours = {_PREFIX + name.upper(): str(value) for name in names if (value := getattr(settings, name)) is not None}
     if file := _variables().get("config"):
         ours[f"{_PREFIX}CONFIG"] = str(local_path(file))
     return {name: value for name, value in os.environ.items() if name.upper() not in ours} | ours

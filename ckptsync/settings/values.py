@@ -1,10 +1,8 @@
 """The kinds of value that a setting takes, as people type them. pydantic is loaded only to check one."""
 
-import json
 import os
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -57,11 +55,8 @@ def best(value: object) -> Best:
 
 
 def several(value: object) -> object:
-    """A variable holds its values with commas or newlines between them, or as a JSON list if one has a comma."""
+    """A variable holds its values with commas or newlines between them."""
     if isinstance(value, str):
-        with suppress(ValueError):
-            if value.startswith('["'):
-                return json.loads(value)
         return [part.strip() for part in re.split(r"[,\n]", value) if part.strip()]
     return value
 

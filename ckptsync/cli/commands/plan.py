@@ -19,7 +19,7 @@ _MOST_LINES: Final = 12
 
 @command(*names_in(DetectionSettings))
 def plan(settings: Settings, run_dir: RunDir, as_json: Json = False) -> None:
-    """Show what a first sync would take for a checkpoint, and why. Touches nothing."""
+    """Show which files count as checkpoints, and why. Touches nothing."""
     import json
     import time
 

@@ -125,13 +125,16 @@ def verify(
             run = await source.history.refresh()
             chosen = find(run, ask, settings.location)
             assert run is not None
-            for entry in run.oldest_first[::-1] if everything else [chosen]:
+            entries = run.oldest_first[::-1] if everything else [chosen]
+            # Each row is printed as it is read, which can take minutes.
+            width = max(len("CHECKPOINT"), *(len(shown(entry.path)) for entry in entries))
+            for entry in entries:
                 if (flaws := await flaws_of(source.history, source.mover, entry)) is None:
                     continue
                 read.append((entry, flaws))
                 if not as_json:
-                    print("" if read[1:] else "RESULT  CHECKPOINT  ID\n", end="")
-                    print(f"{'DAMAGED' if flaws else 'ok':8}{shown(entry.path)}  {entry.id}", flush=True)
+                    print("" if read[1:] else f"RESULT  {'CHECKPOINT':{width}}  ID\n", end="")
+                    print(f"{'DAMAGED' if flaws else 'ok':8}{shown(entry.path):{width}}  {entry.id}", flush=True)
                     more = [f"and {len(flaws) - _FLAWS_SHOWN} more"] if len(flaws) > _FLAWS_SHOWN else []
                     for flaw in (*flaws[:_FLAWS_SHOWN], *more):
                         print(f"{'':8}{shown(flaw)}", flush=True)

@@ -58,7 +58,7 @@ def prune(
     if not policy.has_rules and not leftovers and not is_named:
         log.warning("every checkpoint is kept; give --keep-last, --keep-every or --keep-best")
     size = sum(each.size for each in gone) + sum(cleared.values())
-    said = "this is a dry run; it would have removed" if dry_run else "removed"
+    said = "dry run; without it, this would be removed:" if dry_run else "removed"
     log.info(said, checkpoints=len(gone), leftovers=len(cleared) if leftovers else None, bytes=size)
 
 
