@@ -8,6 +8,7 @@ from typing import Annotated, Final, NoReturn
 from pydantic import Field
 
 from ckptsync.base.log import log
+from ckptsync.base.tasks import steady_now
 from ckptsync.errors import Damaged
 from ckptsync.format import keys
 from ckptsync.format.documents import Count, Document, Id, Seconds
@@ -101,7 +102,7 @@ class Heart:
     async def predecessor(self, member: str | None, wait: float) -> Heartbeat | None:
         """The beat of another writer that is still alive after `wait` seconds; None as soon as none is."""
         runtime = self._client.runtime
-        began = changed = runtime.now()
+        began = changed = steady_now()
         last = None
         first = True
         while (run := await self._history.refresh()) is not None:
@@ -114,12 +115,12 @@ class Heart:
             if first:
                 log.info("waiting to see whether the last writer has stopped", host=beat.host if beat else None)
             elif beat != last:
-                changed = runtime.now()
+                changed = steady_now()
                 if beat and changed - began >= wait:
                     return beat
             last, first = beat, False
             interval = min(beat.interval if beat else self._interval, LONGEST_WAIT / _MISSED_BEATS)
-            if runtime.now() - changed >= _MISSED_BEATS * interval:
+            if steady_now() - changed >= _MISSED_BEATS * interval:
                 return None
             await asyncio.sleep(min(interval / 2, 1.0))
         return None

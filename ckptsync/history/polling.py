@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Final
 
 from ckptsync.base.log import log
+from ckptsync.base.tasks import steady_now
 from ckptsync.format.run import Run
 from ckptsync.history.pointer_store import History
 from ckptsync.stores.base import StoreError, Transient
@@ -14,16 +15,15 @@ _FIRST_PAUSE: Final = 0.05
 
 async def readings(history: History, interval: float, timeout: float | None) -> AsyncIterator[Run | None]:
     """Ends after `timeout`, and only on a reading that worked: an outage must not pass for "nothing came"."""
-    runtime = history.client.runtime
-    deadline = float("inf") if timeout is None else runtime.now() + timeout
+    deadline = float("inf") if timeout is None else steady_now() + timeout
     pause, has_read = _FIRST_PAUSE, history.found is not None
     while True:
-        is_last = runtime.now() >= deadline
+        is_last = steady_now() >= deadline
         try:
             run = await history.refresh()
         except StoreError as error:
             # A store that has never answered is more likely a wrong address than an outage.
-            if not has_read or not isinstance(error.__cause__, Transient) or runtime.now() >= deadline:
+            if not has_read or not isinstance(error.__cause__, Transient) or steady_now() >= deadline:
                 raise
             log.warning("the store cannot be read; still waiting", cause=str(error.__cause__))
         else:
@@ -31,5 +31,5 @@ async def readings(history: History, interval: float, timeout: float | None) -> 
             yield run
             if is_last:
                 return
-        await asyncio.sleep(max(0.0, min(pause, interval, deadline - runtime.now())))
+        await asyncio.sleep(max(0.0, min(pause, interval, deadline - steady_now())))
         pause = min(2 * pause, interval)

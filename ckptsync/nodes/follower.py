@@ -6,7 +6,7 @@ from typing import Final, NoReturn
 
 from ckptsync.base.log import log
 from ckptsync.base.progress import Transfer
-from ckptsync.base.tasks import Pulse, race, together, wait_at_most
+from ckptsync.base.tasks import Pulse, race, steady_now, together, wait_at_most
 from ckptsync.detect.model import Save
 from ckptsync.format import keys, messages
 from ckptsync.format.documents import TooLarge
@@ -52,7 +52,7 @@ class Follower(NodeRole):
         self._changed = changed
         self._attempts = Attempts(workspace.state)
         self._offers: Offers | None = None
-        self._heard_at = repo.runtime.now()
+        self._heard_at = steady_now()
         self._has_closed = False
         self._pending: PendingWork | None = None
         self._answered: dict[str, Waiting] = {}
@@ -71,8 +71,7 @@ class Follower(NodeRole):
         is_node_0_draining = self._offers is not None and self._offers.state == "draining"
         settings = self._settings
         return (
-            not is_node_0_draining
-            and self._runtime.now() - self._draining_since > self._workspace.settle + settings.heartbeat
+            not is_node_0_draining and steady_now() - self._draining_since > self._workspace.settle + settings.heartbeat
         )
 
     async def take_stock(self, on_disk: Collection[str]) -> None:
@@ -80,7 +79,7 @@ class Follower(NodeRole):
             self._attempts.forget(signature)
 
     def expect_no_more(self) -> None:
-        self._draining_since = self._runtime.now()
+        self._draining_since = steady_now()
 
     async def keep_committing(self) -> None:
         if self._workspace.group.all_write:
@@ -104,7 +103,7 @@ class Follower(NodeRole):
                     await self._repo.history.refresh()
                 # What an earlier process of node 0 said as it left is no news of the one that may be starting.
                 self._has_closed = offers.state == "closed" and self._offers is not None
-                self._offers, self._heard_at = offers, self._runtime.now()
+                self._offers, self._heard_at = offers, steady_now()
             self._pass_offers_on()
             await self._settle_accounts()
             self._changed.fire()
@@ -130,7 +129,7 @@ class Follower(NodeRole):
         if self._has_closed:
             return "node 0 stopped without committing it"
         timeout = self._settings.node_timeout
-        return f"node 0 has been silent for {timeout:g} s" if self._runtime.now() - self._heard_at > timeout else None
+        return f"node 0 has been silent for {timeout:g} s" if steady_now() - self._heard_at > timeout else None
 
     async def _settle_accounts(self) -> None:
         run, backlog, offers = self._repo.history.run, self._admission.backlog, self._offers

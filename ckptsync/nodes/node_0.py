@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Final, Literal, NoReturn
 
 from ckptsync.base.log import log
-from ckptsync.base.tasks import Pulse, each, wait_at_most
+from ckptsync.base.tasks import Pulse, each, steady_now, wait_at_most
 from ckptsync.errors import CkptsyncError, Damaged
 from ckptsync.format import keys, messages
 from ckptsync.format.messages import Call, Cannot, Offer, Offers, Part, answer_key
@@ -179,14 +179,14 @@ class _Answers:
         self._settings = settings
         self._client = client
         self._id = save_id
-        self._began = self._probed_at = client.runtime.now()
+        self._began = self._probed_at = steady_now()
         self._keys: set[str] = set()
         self._signs: dict[int, tuple[Stat | None, float]] = {}
         self.parts: dict[int, Part] = {}
 
     @property
     def age(self) -> float:
-        return self._client.runtime.now() - self._began
+        return steady_now() - self._began
 
     def _has(self, rank: int, kind: messages.AnswerKind) -> bool:
         return answer_key(self._id, rank, kind) in self._keys
@@ -223,14 +223,13 @@ class _Answers:
 
     async def silences(self, ranks: Collection[int]) -> dict[int, float]:
         """For how many seconds each has shown no sign of work on this call."""
-        runtime = self._client.runtime
 
         async def probe(rank: int) -> None:
             found = await self._client.stat(answer_key(self._id, rank, "busy"))
             if rank not in self._signs or found != self._signs[rank][0]:
-                self._signs[rank] = (found, runtime.now())
+                self._signs[rank] = (found, steady_now())
 
-        if runtime.now() - self._probed_at >= self._group.pace(self._settings.heartbeat, 200):
+        if steady_now() - self._probed_at >= self._group.pace(self._settings.heartbeat, 200):
             await each([rank for rank in ranks if self._has(rank, "busy")], probe, WIDTH)
-            self._probed_at = runtime.now()
+            self._probed_at = steady_now()
         return {rank: self._probed_at - self._signs.get(rank, (None, self._began))[1] for rank in ranks}

@@ -11,7 +11,7 @@ from functools import partial
 from glob import iglob
 from typing import Final
 
-from ckptsync.base.tasks import each, wait_at_most
+from ckptsync.base.tasks import each, steady_now, wait_at_most
 from ckptsync.disk.scan import Node
 from ckptsync.format.documents import Document, Id
 from ckptsync.history.repository import Repository
@@ -75,7 +75,7 @@ async def is_job_running(repo: Repository, workspace: Workspace, settings: NodeS
 async def _is_group_live(repo: Repository, group: Group, settings: NodeSettings) -> bool:
     """Never by one reading: a killed node's sign stays in the bucket."""
     members, interval = repo.history.run.pointer.members, settings.heartbeat
-    deadline = repo.runtime.now() + _MISSED_BEATS * interval + _SLOW_REQUEST
+    deadline = steady_now() + _MISSED_BEATS * interval + _SLOW_REQUEST
     first: dict[int, _Sign | None] = {}
 
     async def is_alive(rank: int) -> bool | None:
@@ -85,7 +85,7 @@ async def _is_group_live(repo: Repository, group: Group, settings: NodeSettings)
             return None
         return False if sign.beat is None else has_changed or None
 
-    while repo.runtime.now() < deadline and not await is_restart_requested(repo.history, group):
+    while steady_now() < deadline and not await is_restart_requested(repo.history, group):
         heard = await each((rank for rank in _WITNESSES if rank != group.rank), is_alive)
         if any(heard) or None not in heard:
             return any(heard)

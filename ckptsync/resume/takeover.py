@@ -90,7 +90,11 @@ def _in_step_with(point: _LocalPoint | None, workspace: Workspace, plan: Plan) -
     if point is None:
         return None
     alike = (save.path for save in saves if save.step == point.step and save.role == "resume")
-    return ResumePoint(point.path if point.path in staying else next(alike, point.path), point.step)
+    path = point.path if point.path in staying else next(alike, point.path)
+    if workspace.runtime.disk.node(f"{workspace.root}/{path}") is None:
+        log.warning("node 0 resumes from a save that is neither stored yet nor on this node", checkpoint=path)
+        return None
+    return ResumePoint(path, point.step)
 
 
 def _base(run: Run) -> Entry | None:

@@ -9,6 +9,7 @@ from ckptsync.base.progress import Transfer
 from ckptsync.base.tasks import Pulse, race, together
 from ckptsync.format.documents import TooLarge
 from ckptsync.format.pointer import Entry
+from ckptsync.history.ordering import after
 from ckptsync.history.pending_work import PendingWork
 from ckptsync.history.repository import Repository
 from ckptsync.nodes.node_0 import LostPart, MissingPart, Node0
@@ -174,8 +175,11 @@ class Committer(NodeRole):
 
     async def _commit(self, waiting: Waiting, attempt: Attempt, stored: Stored) -> None:
         before = self._history.run.newest_by_name.get(waiting.save.path)
-        if before and self._workspace.index.is_sound(before) and await attempt.repeats(before, stored):
-            return self._admission.done(waiting, committed=False)
+        if before and await attempt.repeats(before, stored):
+            if self._workspace.index.is_sound(before) and not stored.parts:
+                return self._admission.done(waiting, committed=False)
+            # It mends damage, or other nodes wait for it. In a new place, it could take `latest` back.
+            waiting.order, waiting.behind = after(before.order), self._history.run.by_id.get(before.behind or "")
         committed = await attempt.commit(stored)
         entry, progress = committed.entry, self._repo.progress
         self._workspace.index.remember(entry, committed.manifest, waiting.nodes)

@@ -10,6 +10,7 @@ from typing import Final, TypeVar
 
 from ckptsync.base.log import log
 from ckptsync.base.progress import Progress
+from ckptsync.base.tasks import steady_now
 from ckptsync.errors import Damaged
 from ckptsync.format.documents import Document
 from ckptsync.stores.base import (
@@ -146,7 +147,7 @@ class StoreClient:
             try:
                 return await (self._counted(op, attempt) if op else attempt())
             except StoreError as error:
-                now = self.runtime.now()
+                now = steady_now()
                 first_failure = now if first_failure is None else first_failure
                 if type(error) in _ANSWERS:
                     raise
@@ -182,6 +183,6 @@ class StoreClient:
         return result
 
     def _warn(self, message: str, op: str | None, error: BaseException | None) -> None:
-        if self.runtime.now() - self._warned_at.get(message, float("-inf")) >= _SECONDS_BETWEEN_WARNINGS:
-            self._warned_at[message] = self.runtime.now()
+        if steady_now() - self._warned_at.get(message, float("-inf")) >= _SECONDS_BETWEEN_WARNINGS:
+            self._warned_at[message] = steady_now()
             log.warning(message, op=op, cause=str(error))

@@ -142,10 +142,11 @@ class Attempt:
         def contents(members: Iterable[Member]) -> set[object]:
             return {(member.path, member.target, member.sha256) for member in members}
 
-        if entry.abandoned or entry.size != self._waiting.size or self._group.share != "whole":
+        members = [*stored.own, *(member for part in stored.parts.values() for member in part.files)]
+        if entry.abandoned or (self._group.share == "whole" and entry.size != self._waiting.size):
             return False
         with suppress(Damaged):
-            return contents((await self._repo.history.manifest(entry)).files) == contents(stored.own)
+            return contents((await self._repo.history.manifest(entry)).files) == contents(members)
         return False
 
     async def commit(self, stored: Stored) -> Committed:

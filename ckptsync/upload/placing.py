@@ -42,8 +42,12 @@ class Placer:
         here = (*unfinished, *(save.path for save in new.values()))
         self._began = {path: self._began.get(path, scan.at) for path in here}
         given = sorted([*(each.order for each in self._backlog), *([run.latest.order] if run.latest else [])])
-        states = ((save.path, save.finished_ns) for save in (*unfinished.values(), *new.values()))
-        self._seen_after = {state: self._seen_after.get(state, given[-1:]) for state in states}
+        before, self._seen_after = self._seen_after, {}
+        for save in (*unfinished.values(), *new.values()):
+            # Not so an old save that has only come to be needed again.
+            has_changed = any(scan.nodes[path].changed_at == scan.at for path in save.files)
+            state = save.path, save.finished_ns
+            self._seen_after[state] = before.get(state, given[-1:] if has_changed else [])
         self._uncommitted = {
             (path, step): order
             for (path, step), order in self._uncommitted.items()

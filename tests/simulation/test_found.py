@@ -584,3 +584,22 @@ async def test_a_save_with_another_nodes_old_shard_in_it_is_not_safe(sim):
     await job.drain()
     assert "of the save before" in str(job.pods[0].process.verdict.lines)
     assert sim.oracle.latest.is_same(stored)
+
+
+@simulated()
+async def test_a_resume_does_not_wait_for_a_clock_that_was_set_back(sim):
+    (await sim.started(saves=1)).kill()
+    job = sim.job()
+    sim.loop.call_later(1, job.machines[0].step_clock, -3600)
+    assert await asyncio.wait_for(job.start(), 60)
+
+
+@simulated()
+async def test_a_touch_does_not_take_latest_back_in_a_group_that_has_shrunk(sim):
+    await (await sim.started(3, saves=1)).drain()
+    job = await sim.started(2, saves=1)
+    await asyncio.sleep(5)
+    for machine in job.machines:
+        await sim.touch(machine.volume)
+    await asyncio.sleep(20)
+    await sim.check_restore(job.trainer.last)
