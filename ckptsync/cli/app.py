@@ -56,7 +56,8 @@ def application(only: str | None = None) -> typer.Typer:
     )
     commands = {name: command for group in COMMANDS.values() for name, command in group.items()}
     for name in [only] if only in commands else commands:
-        app.command(name, cls=_Command)(commands[name])
+        body = (lambda: None) if only in ("-h", "--help") else commands[name]  # The list of commands shows no flags.
+        app.command(name, cls=_Command, help=commands[name].__doc__)(body)
     app.callback()(_root)
     return app
 

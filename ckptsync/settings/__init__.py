@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Final, Literal, NamedTuple, TypeVar
 
-from annotated_types import Le
-
 from ckptsync.errors import UsageError
 from ckptsync.settings import values
 from ckptsync.settings.values import (
@@ -18,6 +16,7 @@ from ckptsync.settings.values import (
     Several,
     Size,
     Whole,
+    Within,
     Word,
 )
 
@@ -45,7 +44,7 @@ def setting(default: T, takes: str | None, meaning: str, *, shown: str = "", com
     return field(default=default, metadata={"about": About(takes, meaning, shown, common)})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class RetentionSettings:
     heading: ClassVar = "Retention"
 
@@ -57,7 +56,7 @@ class RetentionSettings:
     wait_for: Several = setting((), "CONSUMER", "Keep each until this evaluator has acknowledged it.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class DetectionSettings:
     heading: ClassVar = "Finding checkpoints"
 
@@ -67,7 +66,7 @@ class DetectionSettings:
     settle: Duration = setting(10.0, "DURATION", "How long a save with no marker must stay unchanged.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class SyncSettings:
     heading: ClassVar = "Syncing"
 
@@ -84,7 +83,7 @@ class SyncSettings:
     state_dir: LocalPath | None = setting(None, "DIR", "Where to keep state.", shown="beside the run directory")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class JobSettings:
     heading: ClassVar = "The command"
 
@@ -94,11 +93,11 @@ class JobSettings:
     grace: Duration = setting(120.0, "DURATION", "CMD's time to save after a warning, or to exit when told.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class NodeSettings:
     heading: ClassVar = "Writers and nodes"
 
-    nodes: Annotated[Positive, Le(16384)] | None = setting(
+    nodes: Annotated[Positive, Within(0, 16384)] | None = setting(
         None, "N", "How many nodes make up the run.", shown="the launcher's"
     )
     node_rank: Whole | None = setting(None, "K", "Which of them this is, from 0.", shown="the launcher's")
@@ -108,25 +107,27 @@ class NodeSettings:
     own_files: bool = setting(False, None, "Resume with just this node's files of a checkpoint, and its marker.")
     join_timeout: Interval = setting(600.0, "DURATION", "How long to wait for the other nodes to start.")
     node_timeout: Interval = setting(60.0, "DURATION", "The silence after which a node counts as missing.")
-    heartbeat: Annotated[Interval, Le(40)] = setting(
+    heartbeat: Annotated[Interval, Within(0, 40)] = setting(
         3.0, "DURATION", "The time between two signs of life, 40s at most."
     )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class TransferSettings:
     heading: ClassVar = "Speed"
 
-    workers: Annotated[Positive, Le(64)] | None = setting(
+    workers: Annotated[Positive, Within(0, 64)] | None = setting(
         None, "N", "Processes that move bytes.", shown="2; 1 on one CPU"
     )
-    connections: Annotated[Positive, Le(512)] = setting(16, "N", "Requests in flight at once.")
+    connections: Annotated[Positive, Within(0, 512)] = setting(16, "N", "Requests in flight at once.")
     bwlimit: Size | None = setting(None, "SIZE", "Bytes a second, such as 50M.")
-    nice: Annotated[Whole, Le(19)] = setting(10, "N", "The niceness of a watcher's workers until the drain, up to 19.")
+    nice: Annotated[Whole, Within(0, 19)] = setting(
+        10, "N", "The niceness of a watcher's workers until the drain, up to 19."
+    )
     no_reuse: bool = setting(False, None, "Send every byte, and never have the store copy those that it holds.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class StoreSettings:
     heading: ClassVar = "The store"
 
@@ -143,7 +144,7 @@ class StoreSettings:
     single_writer: bool = setting(False, None, "Accept a store that has no conditional writes.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class OutputSettings:
     heading: ClassVar = "Logs and monitoring"
 

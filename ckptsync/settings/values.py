@@ -6,8 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from annotated_types import Ge, Le
-
 from ckptsync.base.units import seconds, size
 
 
@@ -21,6 +19,25 @@ class Parsed:
         from pydantic_core import core_schema
 
         return core_schema.no_info_before_validator_function(self._parse, handler(source))
+
+
+class Within:
+    """pydantic's `Field(ge=, le=)`, likewise."""
+
+    def __init__(self, least: float, most: float = float("inf")) -> None:
+        self._least, self._most = least, most
+
+    def __get_pydantic_core_schema__(self, source: object, handler: Any) -> Any:
+        from pydantic_core import core_schema
+
+        return core_schema.no_info_after_validator_function(self._check, handler(source))
+
+    def _check(self, value: float) -> float:
+        if not self._least <= value <= self._most:
+            raise ValueError(
+                f"it must be at least {self._least}" if value < self._least else f"it may be at most {self._most}"
+            )
+        return value
 
 
 class Address(NamedTuple):
@@ -91,11 +108,11 @@ def local_path(value: object) -> object:
 
 
 _YEAR = 365 * 24 * 3600
-Duration = Annotated[float, Ge(0), Le(_YEAR), Parsed(seconds)]
-Interval = Annotated[float, Ge(0.01), Le(_YEAR), Parsed(seconds)]
+Duration = Annotated[float, Within(0, _YEAR), Parsed(seconds)]
+Interval = Annotated[float, Within(0.01, _YEAR), Parsed(seconds)]
 Size = Annotated[int, Parsed(size)]
 Word = Annotated[str, Parsed(word)]
-Whole = Annotated[int, Ge(0), Parsed(not_a_switch)]
-Positive = Annotated[int, Ge(1), Parsed(not_a_switch)]
+Whole = Annotated[int, Within(0), Parsed(not_a_switch)]
+Positive = Annotated[int, Within(1), Parsed(not_a_switch)]
 Several = Annotated[tuple[str, ...], Parsed(several)]
 LocalPath = Annotated[Path, Parsed(local_path)]
