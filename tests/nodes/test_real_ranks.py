@@ -5,12 +5,12 @@ import pytest
 from tests.trainers.harness import Freeze, Outcome, Trainer, train, training
 
 SHARDED = Trainer(
-    "../../group/two_nodes.py",
+    "../../nodes/two_nodes.py",
     "torch",
     "step-6",
     Freeze("_write_item", rank=1, others_reach="node0/run/step-9/__0_0.distcp"),
 )
-NODE_0_SAVES = Trainer("../../group/two_nodes.py node-0-saves", "torch", "step-6.pt", Freeze("write_record", nth=8))
+NODE_0_SAVES = Trainer("../../nodes/two_nodes.py node-0-saves", "torch", "step-6.pt", Freeze("write_record", nth=8))
 
 
 @pytest.mark.parametrize(
