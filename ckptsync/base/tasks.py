@@ -79,6 +79,25 @@ async def each(items: Iterable[Item], call: Callable[[Item], Awaitable[T]], widt
     return [results[index] for index in range(len(queue))]
 
 
+async def each_despite(
+    failure: type[Exception], items: Iterable[Item], call: Callable[[Item], Awaitable[T]], width: int = 16
+) -> list[T]:
+    """Like `each`, but a `failure` cancels nothing. The first is raised once every item has had its turn."""
+    failures: list[Exception] = []
+
+    async def attempt(item: Item) -> list[T]:
+        try:
+            return [await call(item)]
+        except failure as error:
+            failures.append(error)
+            return []
+
+    results = await each(items, attempt, width)
+    if failures:
+        raise failures[0]
+    return [result for (result,) in results]
+
+
 def steady_now() -> float:
     """For pauses. By the wall clock, one would last as much longer as that clock is set back."""
     return asyncio.get_running_loop().time()

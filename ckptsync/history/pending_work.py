@@ -15,6 +15,7 @@ from ckptsync.format.documents import CheckpointPath, Count, Document, Id, Model
 from ckptsync.format.labels import Label
 from ckptsync.format.manifest import Manifest
 from ckptsync.stores.base import MIN_PART_SIZE, Condition, Expect, Metadata, Stat
+from ckptsync.transfer import copying
 from ckptsync.transfer.client import StoreClient
 
 
@@ -82,7 +83,7 @@ async def copy(
     client: StoreClient, source: str, seen: Stat, target: str, condition: Condition, metadata: Metadata
 ) -> None:
     async with covering(client, target, seen.size):
-        await client.copy(source, seen, target, condition, metadata)
+        await copying.copy(client, source, seen, target, condition, metadata)
 
 
 async def keep_aside(client: StoreClient, key: str, seen: Stat) -> str:

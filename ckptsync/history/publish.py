@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from ckptsync.base.log import log
-from ckptsync.base.tasks import each
+from ckptsync.base.tasks import each, each_despite
 from ckptsync.errors import CkptsyncError, Damaged
 from ckptsync.format import keys
 from ckptsync.format.labels import Label
@@ -75,27 +75,15 @@ class Publisher:
         for key in withdrawn:
             await self._client.delete(key)
             seen[key] = None
-        failures: list[CkptsyncError] = []
-
-        async def show(key: str) -> bool:
-            try:
-                return await self._show(members[key], entry, seen[key])
-            except CkptsyncError as error:
-                # Raised now, it would cancel the other copies, whose parts and records would stay until a restart.
-                failures.append(error)
-                return False
-
-        is_whole = all(await each(body, show))
-        if failures:
-            raise failures[0]
-        if is_whole:
+        # Raised at once, a failure would cancel the other copies, whose parts and records would stay until a restart.
+        if all(await each_despite(CkptsyncError, body, lambda key: self._show(members[key], entry, seen[key]))):
             for key in markers:
                 if key in outdated or key in withdrawn:
                     await self._show(members[key], entry, seen[key])
 
-    async def trainer_pointers(self, run: Run) -> None:
-        """To be called once every checkpoint of `run` is published."""
-        present = {entry.path for entry in run.live}
+    async def trainer_pointers(self, run: Run, unpublished: Collection[str] = ()) -> None:
+        """To be called once every checkpoint of `run` is published, but for those of the names `unpublished`."""
+        present = {entry.path for entry in run.live}.difference(unpublished)
         for pointer in await self._trainer_pointers.choose(run.live, present):
             key = keys.mirrored(pointer.path, pointer.kind)
             if self._shown.get(key) == pointer or await self._neighbours.owner_of(key):

@@ -13,5 +13,5 @@ class Repository:
         self.runtime = client.runtime
         self.progress = client.progress
         self.history = History(client)
-        self.link = Link(settings.connections, settings.bwlimit)
+        self.link = client.link = Link(settings.connections, settings.bwlimit)
         self.mover = Mover(client, self.link, "checkpoint")

@@ -6,7 +6,7 @@ The deletes need no condition: a retired name's next save has versioned keys, so
 from contextlib import suppress
 
 from ckptsync.base import paths
-from ckptsync.base.tasks import each
+from ckptsync.base.tasks import each, each_despite
 from ckptsync.errors import Damaged
 from ckptsync.format import keys
 from ckptsync.format.labels import Label
@@ -15,6 +15,8 @@ from ckptsync.format.pointer import Entry, Pruned, StoredTrainerPointer
 from ckptsync.format.run import Run
 from ckptsync.history.nested_runs import Neighbours
 from ckptsync.history.pointer_store import History
+from ckptsync.stores.base import StoreError
+from ckptsync.transfer.client import chore
 
 
 class Sweeper:
@@ -28,13 +30,17 @@ class Sweeper:
 
     async def sweep(self, gone: Pruned) -> None:
         """What vouches for files goes before them, and the manifest, which says what they are, goes last."""
+        with chore():
+            await self._sweep(gone)
+
+    async def _sweep(self, gone: Pruned) -> None:
         manifest = await self._manifest(gone)
         versioned_keys = [item.key for item in await self._client.list(keys.versioned_prefix(gone.id))]
         await each(
             (key for key in versioned_keys if key.startswith(keys.trainer_pointer(gone.id, ""))), self._withdraw_pointer
         )
         await self._sweep_mirrored_keys(gone, manifest)
-        await each([*versioned_keys, keys.PENDING_WORK + gone.id], self._client.delete)
+        await each_despite(StoreError, [*versioned_keys, keys.PENDING_WORK + gone.id], self._client.delete)
         await self._client.delete(keys.manifest(gone.id))
 
     async def _manifest(self, save: Entry | Pruned) -> Manifest | None:

@@ -1,11 +1,12 @@
 """What follows a commit, off its path: publishing, retention, and clearing up after uploads that never committed."""
 
 import asyncio
-from collections.abc import Callable, Collection, Container
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Container
 from typing import Final, NoReturn
 
 from ckptsync.base.log import log
-from ckptsync.base.tasks import Pulse, each
+from ckptsync.base.tasks import Pulse, each, wait_at_most
 from ckptsync.errors import Damaged
 from ckptsync.format.pointer import Entry
 from ckptsync.format.run import Run
@@ -16,14 +17,21 @@ from ckptsync.history.publish import Publisher
 from ckptsync.nodes.leftovers import clear_answers
 from ckptsync.retention import pruning
 from ckptsync.retention.policy import Policy
-from ckptsync.stores.base import Conflict, Denied, NotFound
+from ckptsync.stores.base import Conflict, NotFound, StoreError
+from ckptsync.transfer.client import GaveUp, chore
 from ckptsync.upload.unfinished import Unfinished
 from ckptsync.workspace.workspace import Workspace
 
 _PAUSE_AFTER_CONFLICT: Final = 0.2
+_CONFLICTS_BORNE: Final = 20
+FIRST_PAUSE_AFTER_FAILURE = 15.0
+_LONGEST_PAUSE_AFTER_FAILURE: Final = 600.0
+_STALE_MIRROR: Final = "checkpoints are safe, but their mirrored keys are out of date"
 
 
 class Cleanup:
+    """A chore that fails is reported and tried again later. It holds up neither the other chores nor a verdict."""
+
     def __init__(
         self,
         history: History,
@@ -38,7 +46,6 @@ class Cleanup:
         self._under_way = under_way
         self._history = history
         self._workspace = workspace
-        self._history = history
         self._client = history.client
         self._changed = changed
         self._publisher = Publisher(history)
@@ -49,10 +56,13 @@ class Cleanup:
         self._incomplete: set[str] = set()
         self._settled: Run | None = None
         self._has_swept = False
+        self._asked = self._served = 0
+        self._has_failed = False
+        self._conflicts: Counter[str] = Counter()
 
     @property
     def is_idle(self) -> bool:
-        return self._settled is self._history.run and not (self._to_close or self._to_purge or self._incomplete)
+        return self._settled is self._history.run and self._served == self._asked
 
     async def take_stock(self, resumable: Collection[str]) -> list[PendingWork]:
         """Read what earlier writers left undone. Gives the records of the uploads that are ours to carry on."""
@@ -81,21 +91,28 @@ class Cleanup:
 
     def committed(self, pending: PendingWork) -> None:
         self._to_close.append(pending)
-        self._changed.fire()
+        self._ask()
 
     def republish(self, entry: Entry) -> None:
         """For one that lacks a mirrored key."""
         self._incomplete.add(entry.id)
-        self._changed.fire()
+        self._ask()
 
     async def abandon(self, doomed: Collection[PendingWork]) -> None:
         await pruning.retire(self._history, doomed)
         self._to_purge.extend(doomed)
+        self._ask()
+
+    def _ask(self) -> None:
+        self._asked += 1
         self._changed.fire()
 
     async def keep_cleaning(self) -> NoReturn:
+        pause = FIRST_PAUSE_AFTER_FAILURE
         while True:
-            await self._changed.until(lambda: not self.is_idle)
+            await wait_at_most(pause if self._has_failed else None, self._changed.until(lambda: not self.is_idle))
+            pause = min(2 * pause, _LONGEST_PAUSE_AFTER_FAILURE) if self._has_failed else FIRST_PAUSE_AFTER_FAILURE
+            self._asked += 1
             try:
                 await self._round()
             except (Conflict, NotFound):
@@ -104,37 +121,66 @@ class Cleanup:
             self._changed.fire()
 
     async def _round(self) -> None:
-        run, closing, incomplete = self._history.run, list(self._to_close), set(self._incomplete)
-        while self._to_purge:
-            await self._client.runtime.outwait_cancelled()
-            await pruning.purge(self._client, self._to_purge[0])
-            self._to_purge.pop(0)
-        newest_by_name = run.newest_by_name.values()
-        outdated = [
-            entry for entry in newest_by_name if self._published.get(entry.path) != entry.id or entry.id in incomplete
-        ]
-        try:
-            for entry in sorted(outdated, key=lambda entry: entry.rank, reverse=True):
-                try:
-                    await self._publisher.checkpoint(run, entry, every_file=entry.id in incomplete)
-                except Damaged as error:
-                    if await self._history.still_lists(entry):
-                        log.error("a stored checkpoint is damaged", checkpoint=entry.path, cause=str(error))
-                self._published[entry.path] = entry.id
-            await self._publisher.trainer_pointers(run)
-        except Denied as error:
-            log.error("checkpoints are safe, but their mirrored keys are out of date", cause=str(error))
-            del self._to_close[: len(closing)]
-        else:
-            for pending in closing:
-                await self._close(pending)
+        run, closing, asked = self._history.run, list(self._to_close), self._asked
+        self._has_failed = False
+        with chore():
+            for pending in list(self._to_purge):
+                await self._client.runtime.outwait_cancelled()
+                purging = pruning.purge(self._client, pending)
+                if await self._try(pending.id, purging, "what an abandoned upload left is not yet deleted"):
+                    self._to_purge.remove(pending)
+            unpublished = await self._publish(run)
+            if await self._try("pointers", self._publisher.trainer_pointers(run, unpublished), _STALE_MIRROR):
+                for pending in closing:
+                    if unpublished.isdisjoint([*pending.publish, *([pending.save.path] if pending.save else [])]):
+                        await self._close(pending)
         # Once even for a single node, since a group may have had the run before it.
         if self._workspace.group.others or not self._has_swept:
             await clear_answers(self._history, self._under_way)
             self._has_swept = True
-        await self._pruner.apply(run)
-        self._incomplete -= incomplete
-        self._settled = run
+        await self._try("pruning", self._pruner.apply(run), "pruned checkpoints are not yet deleted")
+        self._settled, self._served = run, asked
+
+    async def _publish(self, run: Run) -> set[str]:
+        """Gives the names whose mirrored keys stay out of date."""
+        incomplete = set(self._incomplete)
+        outdated = [
+            entry
+            for entry in run.newest_by_name.values()
+            if self._published.get(entry.path) != entry.id or entry.id in incomplete
+        ]
+        failed: dict[str, str] = {}
+        for entry in sorted(outdated, key=lambda entry: entry.rank, reverse=True):
+            if await self._try(entry.id, self._publish_one(run, entry, entry.id in incomplete), _STALE_MIRROR):
+                self._published[entry.path] = entry.id
+            else:
+                failed[entry.path] = entry.id
+        self._incomplete -= incomplete.difference(failed.values())
+        return set(failed)
+
+    async def _publish_one(self, run: Run, entry: Entry, every_file: bool) -> None:
+        try:
+            await self._publisher.checkpoint(run, entry, every_file=every_file)
+        except Damaged as error:
+            if await self._history.still_lists(entry):
+                log.error("a stored checkpoint is damaged", checkpoint=entry.path, cause=str(error))
+
+    async def _try(self, name: str, work: Awaitable[None], harm: str) -> bool:
+        """Raises `Conflict` or `NotFound`, for a round on a newer pointer, unless that has stopped helping."""
+        try:
+            await work
+        except GaveUp:
+            raise
+        except StoreError as error:
+            if isinstance(error, Conflict | NotFound):
+                self._conflicts[name] += 1
+                if self._conflicts[name] < _CONFLICTS_BORNE:
+                    raise
+            log.error(f"{harm}; this will be tried again", cause=str(error))
+            self._has_failed = True
+            return False
+        del self._conflicts[name]
+        return True
 
     async def _close(self, pending: PendingWork) -> None:
         if pending.save:

@@ -17,8 +17,10 @@ from ckptsync.stores.base import (
     Body,
     Checksum,
     Condition,
+    Conflict,
     Garbled,
     Metadata,
+    Stat,
     Store,
     new_checksum,
 )
@@ -71,6 +73,28 @@ class _Window(io.RawIOBase):
         chunk = self.read(len(buffer))
         buffer[: len(chunk)] = chunk
         return len(chunk)
+
+
+class _StoredFile:
+    """One version of an object, as much of a file as `_Window` needs."""
+
+    def __init__(self, store: Store, key: str, seen: Stat, end: int) -> None:
+        self._store, self._key, self._seen, self._end = store, key, seen, end
+        self._position = self._held_at = 0
+        self._held = b""
+
+    def seek(self, offset: int) -> None:
+        self._position = offset
+
+    def read(self, size: int) -> bytes:
+        if size and not self._held_at <= self._position <= self._held_at + len(self._held) - size:
+            length = max(size, min(MIN_PART_SIZE, self._end - self._position))
+            data, found = self._store.get(self._key, self._position, length)
+            if found.version != self._seen.version:
+                raise Conflict(f"{self._key!r} changed while it was being copied")
+            self._held, self._held_at = data, self._position
+        start = self._position - self._held_at
+        return self._held[start : start + size]
 
 
 @contextmanager
@@ -136,6 +160,26 @@ def put_part(
     with _body(store, disk, source, block, expected) as (body, sha256):
         receipt = store.put_part(key, upload, block.number, body)
     return sha256, receipt
+
+
+def _stored_body(store: Store, key: str, seen: Stat, block: Block) -> Body:
+    """One reading gives the checksum and another the bytes, so the server refuses a bit that flipped in either."""
+
+    def stored() -> BinaryIO:
+        return cast(BinaryIO, _StoredFile(store, key, seen, block.offset + block.length))
+
+    _hash(stored(), block, checksum := new_checksum(store.checksum_kind))
+    return Body(lambda: cast(BinaryIO, _Window(stored(), block)), block.length, checksum.digest())
+
+
+def put_stored(
+    source: str, seen: Stat, key: str, condition: Condition, metadata: Metadata, store: Store, disk: Disk
+) -> None:
+    store.put(key, _stored_body(store, source, seen, Block(1, 0, seen.size)), condition, metadata)
+
+
+def put_stored_part(source: str, seen: Stat, block: Block, key: str, upload: str, store: Store, disk: Disk) -> str:
+    return store.put_part(key, upload, block.number, _stored_body(store, source, seen, block))
 
 
 def fetch_block(key: str, block: Block, expected: str | None, path: str | None, store: Store, disk: Disk) -> str:

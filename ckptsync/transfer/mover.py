@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Final
 
-from ckptsync.base.log import log
 from ckptsync.base.tasks import each
 from ckptsync.errors import CkptsyncError, Damaged
 from ckptsync.format.blocks import Block, block_size_for, cut
@@ -163,8 +162,8 @@ class Mover:
         return True
 
     def _could_not_copy(self, basis: Basis, error: StoreError) -> None:
-        if not basis.failures and not isinstance(error, CannotCopy):
-            log.warning("the store did not copy unchanged bytes, so they are sent", cause=str(error))
+        if not isinstance(error, CannotCopy):
+            self._client.could_not_copy(error)
         basis.failures += 1
 
     async def _send_in_parts(self, upload: Upload, journal: Journal) -> list[str]:
