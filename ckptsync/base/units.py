@@ -2,12 +2,29 @@
 
 import re
 
+_UNITS = {
+    spelling: unit
+    for unit, spellings in {
+        "ms": "msec millisecond",
+        "s": "sec second",
+        "m": "min minute",
+        "h": "hr hour",
+        "d": "day",
+        "w": "wk week",
+    }.items()
+    for singular in spellings.split()
+    for spelling in (singular, f"{singular}s")
+}
+
 
 def seconds(value: object) -> float:
     import durationpy
 
-    text = "".join(str(value).lower().split())
+    words = re.sub(r"(?<=[a-z]),|\band\b", " ", str(value).lower())
+    text = "".join(re.sub(r"[a-z]+", lambda word: _UNITS.get(word[0], word[0]), words).split())
     try:
+        if re.search(r"[0-9]\s+[0-9]|[a-z]\s+[a-z]", words):  # `1 30s` is not 130 s, nor `5m s` 5 ms.
+            raise ValueError
         return float(text) if re.fullmatch(r"[-+.0-9e]+", text) else float(durationpy.from_str(text).total_seconds())
     except (ValueError, OverflowError):
         raise ValueError("it takes a duration such as 30, 30s or 5m") from None

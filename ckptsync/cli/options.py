@@ -42,7 +42,16 @@ def duration(flag: str, text: str | None) -> float | None:
         raise UsageError(f"{flag}: it takes a duration such as 30, 30s or 5m") from None
 
 
-READING: Final = ("endpoint_url", "ca_bundle", "request_timeout", "retry_for")
+READING: Final = (
+    "endpoint_url",
+    "ca_bundle",
+    "request_timeout",
+    "retry_for",
+    "addressing_style",
+    "no_sign_request",
+    "requester_pays",
+    "billing_project",
+)
 WRITING: Final = (*names_in(StoreSettings), "no_reuse")
 MOVING: Final = ("workers", "connections", "bwlimit")
 WRITER: Final = (*names_in(DetectionSettings, NodeSettings), *MOVING, *WRITING, "state_dir", "verdict_file")

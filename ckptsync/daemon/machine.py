@@ -13,7 +13,7 @@ from ckptsync.base.threads import Threads
 from ckptsync.daemon.priority import default_workers
 from ckptsync.disk.files import Disk
 from ckptsync.settings import Settings
-from ckptsync.stores import access_finder, open_store
+from ckptsync.stores import key_finder, open_store
 from ckptsync.stores.base import Store
 from ckptsync.stores.probe import probe
 from ckptsync.stores.spec import Location, StoreSpec
@@ -29,21 +29,21 @@ class MachineRuntime:
         self.spec = spec
         self.disk = disk
         self.host = socket.gethostname()
-        self._find_access = access_finder(spec)
-        self._store = open_store(spec, self._find_access)
+        self._find_keys = key_finder(spec)
+        self._store = open_store(spec, self._find_keys)
         self._threads = Threads()
-        self._pool = Pool(workers, disk, self._find_access)
+        self._pool = Pool(workers, disk, self._find_keys)
         self._is_probed = False
 
     async def probe(self) -> None:
         if self._is_probed:
             return
         self.warm()
-        spec = await self.offload(lambda: probe(self.spec, self._find_access))
+        spec = await self.offload(lambda: probe(self.spec, self._find_keys))
         self._is_probed = True
         if spec != self.spec:
             self.spec = spec
-            self._store = open_store(spec, self._find_access)
+            self._store = open_store(spec, self._find_keys)
             self._pool.close()
         self.warm()
 

@@ -141,6 +141,20 @@ class StoreSettings:
     )
     storage_class: Word | None = setting(None, "CLASS", "The storage class of the run's files.")
     kms_key: Word | None = setting(None, "KEY", "A customer-managed encryption key.")
+    sse: Annotated[str, Parsed(values.one_of("AES256", "aws:kms", "aws:kms:dsse"))] | None = setting(
+        None, "KIND", "On S3, the encryption that each write asks for: AES256, aws:kms or aws:kms:dsse."
+    )
+    acl: Annotated[str, Parsed(values.one_of(*values.CANNED_ACLS))] | None = setting(
+        None, "ACL", "On S3, each object's canned ACL, such as bucket-owner-full-control."
+    )
+    addressing_style: Annotated[str, Parsed(values.one_of("virtual", "path", "auto"))] | None = setting(
+        None, "STYLE", "On S3, `virtual` puts the bucket in the host name, and `path` after it.", shown="the profile's"
+    )
+    no_sign_request: bool = setting(False, None, "Use no credentials, to read a public bucket.")
+    requester_pays: bool = setting(False, None, "Accept the charges of a requester-pays bucket, on S3 or GCS.")
+    billing_project: Word | None = setting(
+        None, "PROJECT", "On GCS, the project that pays for such a bucket.", shown="the credentials'"
+    )
     single_writer: bool = setting(False, None, "Accept a store that has no conditional writes.")
 
 

@@ -8,6 +8,16 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from ckptsync.base.units import seconds, size
 
+CANNED_ACLS = (
+    "private",
+    "bucket-owner-full-control",
+    "bucket-owner-read",
+    "authenticated-read",
+    "aws-exec-read",
+    "public-read",
+    "public-read-write",
+)
+
 
 class Parsed:
     """pydantic's `BeforeValidator`, which `--help` can do without."""
@@ -80,6 +90,18 @@ def several(value: object) -> object:
 
 def lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
+
+
+def one_of(*choices: str) -> Callable[[object], str]:
+    """In any case, and gives the spelling that a store wants."""
+
+    def chosen(value: object) -> str:
+        for choice in choices:
+            if choice.lower() == lower(value):
+                return choice
+        raise ValueError(f"it takes one of {', '.join(choices)}")
+
+    return chosen
 
 
 def not_a_switch(value: object) -> object:

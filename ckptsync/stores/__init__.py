@@ -3,36 +3,36 @@
 import threading
 
 from ckptsync.stores.base import Store
-from ckptsync.stores.s3.signing import Access, Ask, FindAccess
+from ckptsync.stores.s3.keys import FindKeys, Keys
 from ckptsync.stores.single_writer import SingleWriter
 from ckptsync.stores.spec import StoreSpec
 
 
-def open_store(spec: StoreSpec, find_access: FindAccess | None = None) -> Store:
+def open_store(spec: StoreSpec, find_keys: FindKeys | None = None) -> Store:
     """Touches neither the network nor credentials: that is left to the first call.
 
-    Stores on S3 that are given one `find_access` share its credentials, and need no SDK of their own.
+    Stores on S3 that are given one `find_keys` share its credentials.
     """
-    store = _adapter(spec, find_access or access_finder(spec))
+    store = _adapter(spec, find_keys or key_finder(spec))
     return SingleWriter(store) if spec.single_writer else store
 
 
-def access_finder(spec: StoreSpec) -> FindAccess:
-    finder: FindAccess | None = None
+def key_finder(spec: StoreSpec) -> FindKeys:
+    finder: FindKeys | None = None
     lock = threading.Lock()
 
-    def find(ask: Ask) -> Access:
+    def find(refused: Keys | None) -> Keys:
         nonlocal finder
         with lock:
-            from ckptsync.stores.s3.access import AccessFinder
+            from ckptsync.stores.s3.credentials import KeyFinder
 
-            finder = finder or AccessFinder(spec)
-            return finder(ask)
+            finder = finder or KeyFinder(str(spec.location))
+            return finder(refused)
 
     return find
 
 
-def _adapter(spec: StoreSpec, find_access: FindAccess) -> Store:
+def _adapter(spec: StoreSpec, find_keys: FindKeys) -> Store:
     # Each SDK costs over half a second and 40 MiB to import.
     match spec.location.scheme:
         case "file":
@@ -42,7 +42,7 @@ def _adapter(spec: StoreSpec, find_access: FindAccess) -> Store:
         case "s3":
             from ckptsync.stores.s3.store import S3Store
 
-            return S3Store(spec, find_access)
+            return S3Store(spec, find_keys)
         case "gs":
             from ckptsync.stores.gcs.store import GcsStore
 

@@ -7,6 +7,7 @@ The caller resends after `Transient`, so any call may arrive twice, or late.
 import enum
 import hashlib
 import io
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import BinaryIO, Final, Literal, Protocol, Self
@@ -59,6 +60,10 @@ class Denied(StoreError):
     """Credentials are missing, wrong, expired or not enough. The next call looks for credentials afresh."""
 
 
+class Forbidden(Denied):
+    """The credentials are valid, and lack a permission. Others are looked for only now and then."""
+
+
 class NoBucket(StoreError):
     """The bucket or container does not exist."""
 
@@ -81,6 +86,12 @@ class CannotCopy(StoreError):
 
 class KeyRefused(StoreError):
     """The store cannot hold this key: it is too long, or another key is its directory or lies below it."""
+
+
+def traced(*ids: str | None) -> str:
+    """Ends an error's account of a reply, with the ids by which the store's support can find the request."""
+    known = [each for each in ids if each and re.fullmatch(r"[!-~]{1,256}", each)]
+    return f"; request id {' '.join(known)}" if known else ""
 
 
 @dataclass(frozen=True)
@@ -167,6 +178,7 @@ class Store(Protocol):
 
         Raises `Conflict` if the source is no longer the version `seen`, or `NotFound` if it is gone (either, where the
         server does not tell them apart). Only a copy of over `MIN_PART_SIZE` may leave anything for `discard`.
+        A store may refuse to copy at all.
         """
 
     def delete(self, key: str) -> None:

@@ -20,7 +20,7 @@ from ckptsync.stores.base import (
     Transient,
     Version,
 )
-from ckptsync.stores.s3.signing import FindAccess
+from ckptsync.stores.s3.keys import FindKeys
 from ckptsync.stores.spec import StoreSpec
 
 # GCS takes one write a second to a name.
@@ -39,20 +39,20 @@ class _Trial:
     verifies_checksums: bool
 
 
-def probe(spec: StoreSpec, find_access: FindAccess | None = None) -> StoreSpec:
+def probe(spec: StoreSpec, find_keys: FindKeys | None = None) -> StoreSpec:
     """Returns `spec` with the store's quirks. After `Transient` the whole call may be made again."""
-    found, verifies_checksums = examine(spec, find_access)
+    found, verifies_checksums = examine(spec, find_keys)
     if not verifies_checksums:
         log.warning(UNVERIFIED, destination=str(spec.location))
     return found
 
 
-def examine(spec: StoreSpec, find_access: FindAccess | None = None) -> tuple[StoreSpec, bool]:
+def examine(spec: StoreSpec, find_keys: FindKeys | None = None) -> tuple[StoreSpec, bool]:
     """`spec` with the store's quirks, and whether the store verifies checksums."""
     used: dict[str, Store] = {}
     try:
-        trial = _find_checksum(spec, used, find_access)
-        found = trial.spec if spec.single_writer else _require_conditions(trial, find_access)
+        trial = _find_checksum(spec, used, find_keys)
+        found = trial.spec if spec.single_writer else _require_conditions(trial, find_keys)
     finally:
         for key, store in used.items():
             with suppress(StoreError):  # Only pruning needs the right to delete.
@@ -60,13 +60,13 @@ def examine(spec: StoreSpec, find_access: FindAccess | None = None) -> tuple[Sto
     return found, trial.verifies_checksums
 
 
-def _find_checksum(spec: StoreSpec, used: dict[str, Store], find_access: FindAccess | None) -> _Trial:
+def _find_checksum(spec: StoreSpec, used: dict[str, Store], find_keys: FindKeys | None) -> _Trial:
     kinds: list[ChecksumKind] = ["crc32c", "md5"] if spec.location.scheme == "s3" else [spec.quirks.checksum_kind]
     accepted, refusals = [], []
     for kind in kinds:
         candidate = replace(spec, quirks=replace(spec.quirks, checksum_kind=kind))
         key = f"{SCRATCH}probe-{uuid.uuid4().hex}"
-        used[key] = open_store(candidate, find_access)
+        used[key] = open_store(candidate, find_keys)
         try:
             accepted.append(_try_checksum(candidate, used[key], key))
         except StoreError as error:
@@ -93,14 +93,14 @@ def _try_checksum(spec: StoreSpec, store: Store, key: str) -> _Trial:
     return _Trial(spec, store, key, _put_patiently(store, key, body, Expect.ANYTHING), verifies_checksums=True)
 
 
-def _require_conditions(trial: _Trial, find_access: FindAccess | None) -> StoreSpec:
+def _require_conditions(trial: _Trial, find_keys: FindKeys | None) -> StoreSpec:
     spec, store = trial.spec, trial.store
     if _is_stored(trial, store, b"second create", Expect.ABSENT):
         raise _unsafe(spec, "it let an object be created twice")
     swapped = _is_stored(trial, store, b"swap", trial.version)
     if not swapped and spec.location.scheme == "s3":
         spec = replace(spec, quirks=replace(spec.quirks, unquoted_etags=not spec.quirks.unquoted_etags))
-        store = open_store(spec, find_access)
+        store = open_store(spec, find_keys)
         swapped = _is_stored(trial, store, b"swap", trial.version)
     if not swapped:
         raise _unsafe(spec, "it refused a write whose condition held")

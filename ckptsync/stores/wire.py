@@ -1,24 +1,23 @@
 """What the GCS and Azure adapters share: both SDKs send through `requests`."""
 
 import re
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Final, Generic, TypeVar
+from typing import Any, Final, TypeVar
 
 import requests
 from requests.adapters import HTTPAdapter
 
 from ckptsync.errors import UsageError
-from ckptsync.stores.base import BadChecksum, Body, Denied, StoreError, Transient
+from ckptsync.stores.base import BadChecksum, Body, StoreError, Transient
 from ckptsync.stores.spec import StoreSpec
 
 # What the SDKs raise when a successful reply holds something other than what they asked for.
 UNREADABLE_REPLY: Final = (ValueError, KeyError, AttributeError, TypeError)
 # The timeout covers the sending of a whole chunk, so on a slow link a larger one would look like a hang.
 _CHUNK: Final = 128 << 10
+FIRMWARE = "/sys/class/dmi/id"
 
 S = TypeVar("S", bound=requests.Session)
 T = TypeVar("T")
@@ -40,6 +39,14 @@ def is_passing(status: int) -> bool:
     return status in (408, 429, 499) or (status >= 500 and status not in (501, 505))
 
 
+def machine_is(field: str, value: str) -> bool:
+    """By its firmware, which a container sees too. On a cloud's own machine, a silent metadata server is only late."""
+    try:
+        return Path(FIRMWARE, field).read_text().startswith(value)
+    except OSError:
+        return False
+
+
 def without_secrets(error: object) -> str:
     """One line, less the query of any URL in it: that is where a SAS token travels."""
     return " ".join(re.sub(r"\?[^\s'\"]+", "", str(error)).split())[:600]
@@ -51,30 +58,6 @@ def unanswered(what: str, error: BaseException) -> StoreError:
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
         return StoreError(f"{what}: the server's certificate is not trusted; name its CA with --ca-bundle ({cause})")
     return Transient(f"{what}: no usable reply; if it lasts, check the network, proxy and endpoint ({cause})")
-
-
-class Kept(Generic[T]):
-    """A connection, made when it is first needed. After a refusal it is made again, since an SDK reads a credentials
-    file only once, and keeps to the first source that worked."""
-
-    def __init__(self, connect: Callable[[], T]) -> None:
-        self._connect = connect
-        self._lock = threading.Lock()
-        self._connection: T | None = None
-
-    def get(self) -> T:
-        with self._lock:
-            self._connection = self._connection or self._connect()
-            return self._connection
-
-    @contextmanager
-    def until_refused(self) -> Iterator[None]:
-        try:
-            yield
-        except Denied:
-            with self._lock:
-                self._connection = None
-            raise
 
 
 class Streamed:

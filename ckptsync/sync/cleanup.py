@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Container
 from typing import Final, NoReturn
 
 from ckptsync.base.log import log
-from ckptsync.base.tasks import Pulse, each, wait_at_most
+from ckptsync.base.tasks import Pulse, each, steady_now, wait_at_most
 from ckptsync.errors import Damaged
 from ckptsync.format.pointer import Entry
 from ckptsync.format.run import Run
@@ -24,7 +24,7 @@ from ckptsync.workspace.workspace import Workspace
 
 _PAUSE_AFTER_CONFLICT: Final = 0.2
 _CONFLICTS_BORNE: Final = 20
-FIRST_PAUSE_AFTER_FAILURE = 15.0
+_FIRST_PAUSE_AFTER_FAILURE: Final = 15.0
 _LONGEST_PAUSE_AFTER_FAILURE: Final = 600.0
 _STALE_MIRROR: Final = "checkpoints are safe, but their mirrored keys are out of date"
 
@@ -57,7 +57,9 @@ class Cleanup:
         self._settled: Run | None = None
         self._has_swept = False
         self._asked = self._served = 0
-        self._has_failed = False
+        self._failed: set[str] = set()
+        """Until `_retry_at`, a save's chore that is named here is left out, or it would slow every round."""
+        self._retry_at, self._pause = 0.0, _FIRST_PAUSE_AFTER_FAILURE
         self._conflicts: Counter[str] = Counter()
 
     @property
@@ -108,10 +110,14 @@ class Cleanup:
         self._changed.fire()
 
     async def keep_cleaning(self) -> NoReturn:
-        pause = FIRST_PAUSE_AFTER_FAILURE
         while True:
-            await wait_at_most(pause if self._has_failed else None, self._changed.until(lambda: not self.is_idle))
-            pause = min(2 * pause, _LONGEST_PAUSE_AFTER_FAILURE) if self._has_failed else FIRST_PAUSE_AFTER_FAILURE
+            pause = self._retry_at - steady_now() if self._failed else None
+            await wait_at_most(pause, self._changed.until(lambda: not self.is_idle))
+            if not self._failed:
+                self._pause = _FIRST_PAUSE_AFTER_FAILURE
+            elif steady_now() >= self._retry_at:
+                self._failed.clear()
+                self._pause = min(2 * self._pause, _LONGEST_PAUSE_AFTER_FAILURE)
             self._asked += 1
             try:
                 await self._round()
@@ -122,9 +128,8 @@ class Cleanup:
 
     async def _round(self) -> None:
         run, closing, asked = self._history.run, list(self._to_close), self._asked
-        self._has_failed = False
         with chore():
-            for pending in list(self._to_purge):
+            for pending in [pending for pending in self._to_purge if pending.id not in self._failed]:
                 await self._client.runtime.outwait_cancelled()
                 purging = pruning.purge(self._client, pending)
                 if await self._try(pending.id, purging, "what an abandoned upload left is not yet deleted"):
@@ -151,7 +156,9 @@ class Cleanup:
         ]
         failed: dict[str, str] = {}
         for entry in sorted(outdated, key=lambda entry: entry.rank, reverse=True):
-            if await self._try(entry.id, self._publish_one(run, entry, entry.id in incomplete), _STALE_MIRROR):
+            if entry.id not in self._failed and await self._try(
+                entry.id, self._publish_one(run, entry, entry.id in incomplete), _STALE_MIRROR
+            ):
                 self._published[entry.path] = entry.id
             else:
                 failed[entry.path] = entry.id
@@ -177,7 +184,9 @@ class Cleanup:
                 if self._conflicts[name] < _CONFLICTS_BORNE:
                     raise
             log.error(f"{harm}; this will be tried again", cause=str(error))
-            self._has_failed = True
+            if not self._failed:
+                self._retry_at = steady_now() + self._pause
+            self._failed.add(name)
             return False
         del self._conflicts[name]
         return True

@@ -227,7 +227,8 @@ class StoreClient:
         """`overtaken` counts the failures before which another request was answered. None if this is no chore."""
         is_out_of_time = self.patience is not None and seconds >= self.patience
         has_lasted = (overtaken or 0) >= _TIMES_OVERTAKEN and seconds >= _SECONDS_BEFORE_STUCK
-        if overtaken is not None and (has_lasted or op in self._stuck or (overtaken and is_out_of_time)):
+        is_hopeless = overtaken and (is_out_of_time or not isinstance(error, Transient))
+        if overtaken is not None and (has_lasted or is_hopeless or op in self._stuck):
             self._stuck.add(op)
             raise Stuck(f"{error}; it keeps failing, though the store answers other requests") from error
         if is_out_of_time:

@@ -17,7 +17,7 @@ from typing import Any, Final, TypeVar
 from ckptsync.base.log import log
 from ckptsync.disk.files import Disk
 from ckptsync.stores.base import Transient
-from ckptsync.stores.s3.signing import FindAccess
+from ckptsync.stores.s3.keys import FindKeys
 from ckptsync.stores.spec import StoreSpec
 from ckptsync.transfer import worker
 from ckptsync.transfer.runtime import Job
@@ -42,7 +42,7 @@ def lower_priority(leader: "subprocess.Popen[bytes]", niceness: int) -> None:
 
 
 class _Worker:
-    def __init__(self, spec: StoreSpec, disk: Disk, find_access: FindAccess) -> None:
+    def __init__(self, spec: StoreSpec, disk: Disk, find_keys: FindKeys) -> None:
         self.jobs: dict[int, asyncio.Future[Any]] = {}
         self.alive = True
         self.is_ready = False
@@ -70,7 +70,7 @@ class _Worker:
             their_asks.close()
         self._send((spec, disk))
         self._loop.add_reader(self._connection.fileno(), self._listen)
-        threading.Thread(target=_lend_access, args=(asks, find_access), daemon=True).start()
+        threading.Thread(target=_lend_keys, args=(asks, find_keys), daemon=True).start()
 
     def give_way(self, niceness: int) -> None:
         if niceness > self.niceness:
@@ -121,15 +121,15 @@ class _Worker:
         self._process.wait()
 
 
-def _lend_access(asks: Connection, find_access: FindAccess) -> None:
+def _lend_keys(asks: Connection, find_keys: FindKeys) -> None:
     with asks, suppress(EOFError, OSError):
         while True:
-            asks.send_bytes(worker.reply_to(0, partial(find_access, asks.recv())))
+            asks.send_bytes(worker.reply_to(0, partial(find_keys, asks.recv())))
 
 
 class Pool:
-    def __init__(self, size: int, disk: Disk, find_access: FindAccess) -> None:
-        self._find_access = find_access
+    def __init__(self, size: int, disk: Disk, find_keys: FindKeys) -> None:
+        self._find_keys = find_keys
         self._size = size
         self._disk = disk
         self._workers: list[_Worker] = []
@@ -156,7 +156,7 @@ class Pool:
         return [each for each in self._workers if each.niceness <= self._niceness]
 
     def _start(self, spec: StoreSpec) -> _Worker:
-        self._workers.append(started := _Worker(spec, self._disk, self._find_access))
+        self._workers.append(started := _Worker(spec, self._disk, self._find_keys))
         started.give_way(self._niceness)
         self._end_if_spare(started, is_new=True)
         return started

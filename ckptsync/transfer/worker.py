@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Final, cast
 
 from ckptsync.errors import CkptsyncError
 from ckptsync.stores import open_store
-from ckptsync.stores.s3.signing import Access, Ask
+from ckptsync.stores.s3.keys import Keys
 from ckptsync.transfer.jobs import SourceChanged
 
 if TYPE_CHECKING:
@@ -36,16 +36,18 @@ def reply_to(number: int, call: Callable[[], object]) -> bytes:
 
 
 def serve(parent: Connection, asks: Connection) -> None:
-    def find_access(ask: Ask) -> Access:
-        """The parent has the SDK. Our store asks from one thread at a time."""
-        asks.send(ask)
-        _, access, error = asks.recv()
+    def find_keys(refused: Keys | None) -> Keys:
+        """The parent has them."""
+        with one_ask_at_a_time:
+            asks.send(refused)
+            _, keys, error = asks.recv()
         if error:
             raise error
-        return cast(Access, access)
+        return cast(Keys, keys)
 
+    one_ask_at_a_time = threading.Lock()
     spec, disk = parent.recv()
-    store = open_store(spec, find_access)
+    store = open_store(spec, find_keys)
     threads = ThreadPoolExecutor(spec.connections)
     one_reply_at_a_time = threading.Lock()
 

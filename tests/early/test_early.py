@@ -85,17 +85,17 @@ def test_a_temporary_file_that_has_its_size_before_its_bytes(cli, local_bucket, 
 
 @pytest.mark.parametrize("end", [signal.SIGTERM, signal.SIGKILL])
 def test_a_save_that_never_finishes_leaves_no_object_and_no_open_upload(cli, minio, s3_bucket, run, end):
-    ckptsync, name = cli.on(s3_bucket), s3_bucket.url.split("/")[2]
+    ckptsync = cli.on(s3_bucket)
     watcher = ckptsync.watch(run, "--metrics", "127.0.0.1:0")
     with (run / "step_1.pt").open("wb") as file:
         write_all_but_the_end(watcher, file, torch_zip(1, size=4 * BLOCK))
-    assert minio.client.list_multipart_uploads(Bucket=name)["Uploads"]
+    assert minio.open_uploads(s3_bucket)
     watcher.signal(end)
     watcher.wait(None)
     if end == signal.SIGKILL:
         (run / "step_1.pt").unlink()
         ckptsync.sync(run)
-    assert "Uploads" not in minio.client.list_multipart_uploads(Bucket=name)
+    assert not minio.open_uploads(s3_bucket)
     assert s3_bucket.open().stat("step_1.pt") is None
     assert ckptsync.listed() == []
 

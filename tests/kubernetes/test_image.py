@@ -87,7 +87,7 @@ class Contained:
 
 def test_it_is_not_root_and_carries_every_clouds_client(image, cli, tmp_path):
     assert image[1]["User"] == "65532:65532"
-    stores = ", ".join(f"ckptsync.stores.{module}" for module in ("s3.access", "gcs.store", "azure.store"))
+    stores = ", ".join(f"ckptsync.stores.{module}" for module in ("s3.store", "gcs.store", "azure.store"))
     imports = f"import {stores}, google_crc32c as crc; print(crc.implementation)"
     assert Contained(cli, image, tmp_path, "python", "-c", imports).process.wait().stdout == "c\n"
 

@@ -238,6 +238,7 @@ def identity(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Identi
     with identity.endpoint, identity.service:
         monkeypatch.setenv("IDENTITY_ENDPOINT", f"{identity.endpoint.endpoint}/metadata/identity/oauth2/token")
         monkeypatch.setenv("IDENTITY_HEADER", "made-up")
+        monkeypatch.setattr("ckptsync.stores.wire.FIRMWARE", str(tmp_path))  # This may really be Azure's machine.
         monkeypatch.setenv("AZURE_TOKEN_CREDENTIALS", "prod")
         yield identity
 
@@ -257,6 +258,15 @@ def test_a_copy_shows_the_identity_to_its_source(identity: Identity, identified:
         identified.copy("source", Stat(len(LARGE), '"1"'), "target", Expect.ABSENT, {})
     [copy] = [call for call in identity.calls if call.method == "PUT"]
     assert copy.headers["x-ms-copy-source-authorization"].startswith("Bearer token-")
+
+
+def test_a_metadata_server_that_is_late_is_awaited_on_azure(
+    identity: Identity, identified: Store, tmp_path: Path
+) -> None:
+    (tmp_path / "chassis_asset_tag").write_text("7783-7084-3265-9085-8269-3286-77\n")
+    identity.endpoint.stop()
+    with pytest.raises(Transient):
+        identified.list("")
 
 
 def test_an_outage_of_the_token_endpoint_is_told_from_a_refusal(identity: Identity, identified: Store) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from ckptsync.stores.base import BadChecksum, Denied, Expect, NoBucket, Store, Transient
+from ckptsync.stores.base import BadChecksum, Denied, Expect, NoBucket, Store, StoreError, Transient
 from tests.support import proxy as faults
 from tests.support.objects import put, read
 from tests.support.proxy import Fault, Proxy, Refuse, first
@@ -82,6 +82,20 @@ def test_a_refusal_never_reads_as_absent(proxy: Proxy, store: Store, fault: Faul
     proxy.rule = always(fault)
     for call in (lambda: store.stat("key"), lambda: store.list(""), lambda: put(store, "key", b"x")):
         with pytest.raises(Denied):
+            call()
+
+
+@pytest.mark.parametrize("status", [400, 403, 503])
+def test_an_error_carries_the_request_id(proxy: Proxy, store: Store, status: int) -> None:
+    header = {"s3": "x-amz-request-id", "gs": "X-GUploader-UploadID", "az": "x-ms-request-id"}[proxy.cloud]
+
+    def refuse(exchange: faults.Exchange) -> faults.Reply:
+        reply = Refuse(status)(exchange)
+        return replace(reply, headers=reply.headers | {header: "4442587FB7D0A2F9"})
+
+    proxy.rule = always(refuse)
+    for call in (lambda: store.stat("key"), lambda: put(store, "key", b"x")):
+        with pytest.raises(StoreError, match="request id 4442587FB7D0A2F9"):
             call()
 
 

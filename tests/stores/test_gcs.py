@@ -11,13 +11,27 @@ import google_crc32c
 import pytest
 from google.api_core import exceptions as google
 from google.auth.credentials import AnonymousCredentials
+from google.auth.exceptions import DefaultCredentialsError
 from google.cloud import storage
 
-from ckptsync.stores.base import MAX_PARTS, Body, Conflict, Denied, Expect, Listed, Stat, Store, Transient, UploadGone
+from ckptsync.errors import CkptsyncError
+from ckptsync.stores.base import (
+    MAX_PARTS,
+    Body,
+    Conflict,
+    Denied,
+    Expect,
+    Listed,
+    NoBucket,
+    Stat,
+    Store,
+    Transient,
+    UploadGone,
+)
 from ckptsync.stores.gcs.pieces import MAX_SOURCES, Piece, plan
 from tests.support.gcs_objects import GcsBucket
 from tests.support.gcs_server import GcsServer
-from tests.support.local_http import Answer, Call
+from tests.support.local_http import Answer, Call, LocalHttp
 from tests.support.objects import put, read, send_parts
 from tests.support.relay import Relay, keep_to_loopback
 from tests.support.servers import Bucket
@@ -140,14 +154,89 @@ def test_an_interrupted_copy_carries_on(store: Store, relay: Relay, gcs_contents
 def test_a_read_never_pairs_one_versions_bytes_with_anothers_stat(
     store: Store, relay: Relay, gcs_contents: GcsBucket
 ) -> None:
-    def replace_first(call: Call) -> None:
-        if call.query.get("alt") == "media":
-            gcs_contents.write("runs/a/key", b"new bytes", {}, {})
+    def replace_after(call: Call) -> Answer:
+        answer = relay.forward(call)
+        gcs_contents.write("runs/a/key", b"new bytes", {}, {})
+        return answer
 
     put(store, "key", b"old bytes")
-    relay.intercept = replace_first
+    relay.intercept = replace_after
     with pytest.raises(Transient):
         store.get("key", 0, 3)
+
+
+def test_an_objects_metadata_is_asked_for_once_and_not_for_each_block(store: Store, relay: Relay) -> None:
+    for note in ("first", "second"):
+        expected = Stat(len(DATA), put(store, "key", DATA, metadata={"note": note}), {"note": note})
+        relay.calls.clear()
+        assert [store.get("key", at, 1) for at in range(5)] == [(DATA[at : at + 1], expected) for at in range(5)]
+        assert [call.query.get("alt") for call in relay.calls] == ["media", None, *["media"] * 4]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        Answer.json({"error": {"code": 404, "message": "Not Found"}}, 404),
+        Answer(404, b"Not Found", {"X-GUploader-UploadID": "ABC"}),
+        Answer(404, b"No such object: my-bucket/the bucket does not exist"),
+    ],
+)
+def test_an_object_is_absent_whatever_the_words_but_a_listing_never_is(store: Store, relay: Relay, answer) -> None:
+    relay.intercept = lambda _: answer
+    assert store.stat("key") is None
+    store.delete("key")
+    with pytest.raises(NoBucket):
+        store.list("")
+
+
+def test_a_rate_limit_under_a_403_is_no_refusal(store: Store, relay: Relay) -> None:
+    error = {"code": 403, "message": "Slow down", "errors": [{"reason": "userRateLimitExceeded"}]}
+    relay.intercept = lambda _: Answer.json({"error": error}, 403)
+    with pytest.raises(Transient):
+        store.stat("key")
+
+
+def test_every_request_names_the_project_that_pays(gcs_bucket: Bucket, relay: Relay) -> None:
+    refusal = {"code": 400, "message": "Bucket is a requester pays bucket but no user project provided."}
+    relay.intercept = lambda call: call.query.get("userProject") != "lab" and Answer.json({"error": refusal}, 400)
+    bucket = gcs_bucket.via(relay.endpoint)
+    for settings in ({}, {"requester_pays": True}):
+        with pytest.raises(CkptsyncError, match="--billing-project"):
+            bucket.open(**settings).stat("key")
+    store = bucket.open(billing_project="lab")
+    seen = Stat(len(DATA), store.complete("key", *send_parts(store, "key", DATA, 350), Expect.ABSENT, {}))
+    store.copy("key", seen, "copy", Expect.ABSENT, {})
+    store.delete("key")
+    assert (store.list(""), read(store, "copy")) == ([Listed("copy", len(DATA))], DATA)
+
+
+def test_a_public_bucket_needs_no_credentials(gcs_bucket: Bucket, monkeypatch: pytest.MonkeyPatch) -> None:
+    keep_to_loopback(monkeypatch)
+    put(gcs_bucket.open(), "key", DATA)
+    stores = gcs_bucket.open(), gcs_bucket.open(no_sign_request=True)
+    monkeypatch.delenv("STORAGE_EMULATOR_HOST")
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", "/no/such/file")
+    with pytest.raises(Denied, match="--no-sign-request"):
+        read(stores[0], "key")
+    assert read(stores[1], "key") == DATA
+
+
+@pytest.mark.parametrize(("machine", "meaning"), [("Google Compute Engine", Transient), ("ThinkPad", Denied)])
+def test_a_metadata_server_that_is_late_is_awaited_on_google_cloud(
+    gcs_bucket: Bucket, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, machine: str, meaning: type
+) -> None:
+    def search(scopes, request):
+        """Ends as the SDK's own does, after asking a server of ours."""
+        request(late.endpoint)
+        raise DefaultCredentialsError("Your default credentials were not found.")
+
+    (tmp_path / "product_name").write_text(machine)
+    monkeypatch.setattr("ckptsync.stores.wire.FIRMWARE", str(tmp_path))
+    monkeypatch.setattr("google.auth.default", search)
+    store = gcs_bucket.open()
+    monkeypatch.delenv("STORAGE_EMULATOR_HOST")
+    with LocalHttp(lambda _: Answer(503)) as late, pytest.raises(meaning):
+        store.stat("key")
 
 
 def test_another_tools_objects(store: Store, gcs_contents: GcsBucket) -> None:

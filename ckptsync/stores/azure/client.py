@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -17,25 +18,31 @@ from azure.core.exceptions import AzureError, HttpResponseError
 from azure.core.pipeline.transport import RequestsTransport
 from azure.storage.blob import ContainerClient, generate_blob_sas
 
+from ckptsync.errors import UsageError
 from ckptsync.stores import wire
 from ckptsync.stores.base import (
     BadChecksum,
     Conflict,
     Denied,
+    Forbidden,
     KeyRefused,
     NoBucket,
     NotFound,
     StoreError,
     Transient,
     UploadGone,
+    traced,
 )
+from ckptsync.stores.kept import Kept
 from ckptsync.stores.spec import StoreSpec
 
 _SCOPE: Final = "https://storage.azure.com/.default"
 _FIND_CREDENTIALS: Final = (
     "set AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT with AZURE_STORAGE_KEY, "
-    "AZURE_STORAGE_SAS_TOKEN or an identity (workload, managed, or `az login`)"
+    "AZURE_STORAGE_SAS_TOKEN or an identity (workload, managed, or `az login`); "
+    "for a public container, give --no-sign-request"
 )
+_AZURE_ASSET_TAG: Final = "7783-7084-3265-9085-8269-3286-77"
 _SIGNATURE_LIFE: Final = timedelta(hours=1)
 _SECONDS_OF_TOKEN_NEEDED: Final = 120
 
@@ -112,7 +119,7 @@ class _Identity:
             return silent_url is not None
         # Off Azure the metadata address never answers, and waiting for it would hide the real cause.
         is_asked_for = os.environ.get("AZURE_TOKEN_CREDENTIALS", "").lower() == "managedidentitycredential"
-        return is_asked_for or self._has_worked.is_set()
+        return is_asked_for or self._has_worked.is_set() or wire.machine_is("chassis_asset_tag", _AZURE_ASSET_TAG)
 
 
 @dataclass(frozen=True)
@@ -140,7 +147,7 @@ class Connection:
 class AzureClient:
     def __init__(self, spec: StoreSpec) -> None:
         self._spec = spec
-        self._connection = wire.Kept(self._connect)
+        self._connection = Kept(self._connect)
         self._identity_has_worked = threading.Event()
 
     @contextmanager
@@ -155,14 +162,14 @@ class AzureClient:
 
     def _connect(self) -> Connection:
         spec, settings = self._spec, _connection_string(self._spec)
-        has_secret = any(
+        needs_no_identity = spec.no_sign_request or any(
             sign in settings.lower() for sign in ("accountkey=", "sharedaccesssignature=", "sig=", "usedevelopment")
         )
         try:
             container = ContainerClient.from_connection_string(
                 settings,
                 spec.location.bucket,
-                credential=None if has_secret else _Identity(spec, self._identity_has_worked),
+                credential=None if needs_no_identity else _Identity(spec, self._identity_has_worked),
                 transport=_transport(requests.Session(), spec),
                 retry_total=0,
                 max_single_get_size=1 << 40,  # Otherwise a long range is read in several requests.
@@ -179,14 +186,26 @@ def _connection_string(spec: StoreSpec) -> str:
     def setting(name: str) -> str:
         return os.environ.get(f"AZURE_STORAGE_{name}", "").strip()  # A mounted secret often ends in a newline.
 
+    host = spec.location.account_host
+    account = host and host.partition(".")[0]
     fields = {"BlobEndpoint": wire.checked_endpoint(spec.endpoint_url)}
     whole = setting("CONNECTION_STRING").rstrip(";")
+    if spec.no_sign_request:
+        whole = ";".join(each for each in whole.split(";") if not re.match(r"(?i)\s*(AccountKey|SharedAccess)", each))
+    named = re.search(r"(?i)(?:AccountName=|BlobEndpoint=https://(?=\w+\.blob\.))(\w+)", whole)
+    if account and named and named[1].lower() != account:
+        raise UsageError(
+            f"{spec.location} is in the account {account}, but AZURE_STORAGE_CONNECTION_STRING is for {named[1]}"
+        )
+    if host and not fields["BlobEndpoint"] and "blobendpoint=" not in whole.lower():
+        fields["BlobEndpoint"] = f"https://{host}"
     if not whole:
         key = setting("KEY") or setting("ACCOUNT_KEY")
-        fields["AccountName"] = setting("ACCOUNT")
+        fields["AccountName"] = account or setting("ACCOUNT")
         if not any(fields.values()):
             raise Denied(f"{spec.location}: no Azure storage account is named: {_FIND_CREDENTIALS}")
-        fields |= {"AccountKey": key} if key else {"SharedAccessSignature": setting("SAS_TOKEN").lstrip("?")}
+        if not spec.no_sign_request:
+            fields |= {"AccountKey": key} if key else {"SharedAccessSignature": setting("SAS_TOKEN").lstrip("?")}
     # Of two fields with one name, the SDK takes the later.
     return ";".join(filter(None, [whole, *(f"{name}={value}" for name, value in fields.items() if value)]))
 
@@ -210,7 +229,8 @@ def _meaning(error: Exception, url: str) -> StoreError:
     named = getattr(error, "error_code", None)
     code = headers.get("x-ms-error-code") or getattr(named, "value", named) or "no code"
     # Only the first line: those after it may quote a signature.
-    answer = f"{status} {code}: {wire.without_secrets(error.message.partition(chr(10))[0])}"
+    request = traced(headers.get("x-ms-request-id"))
+    answer = f"{status} {code}: {wire.without_secrets(error.message.partition(chr(10))[0])}{request}"
     if wire.is_passing(status):
         return Transient(f"{url}: Azure answered {answer}")
     if code == "CannotVerifyCopySource":
@@ -220,12 +240,13 @@ def _meaning(error: Exception, url: str) -> StoreError:
         code = "Md5Mismatch"
     for codes, (kind, meaning) in _MEANINGS.items():
         if code in codes:
-            return kind(f"{url}: {meaning} ({code})")
+            return kind(f"{url}: {meaning} ({code}{request})")
     # Any other 409 says that two writes collided, not that either was stored.
     if status == 409 or code in ("ServerBusy", "InternalError", "OperationTimedOut"):
         return Transient(f"{url}: Azure answered {answer}")
     if status in (401, 403):
-        return Denied(
+        is_about_a_permission = code in ("AuthorizationPermissionMismatch", "CannotVerifyCopySource")
+        return (Forbidden if is_about_a_permission else Denied)(
             f"{url}: access was denied ({answer}): check the key or SAS token and this machine's clock, "
             "or grant the identity Storage Blob Data Contributor"
         )

@@ -33,6 +33,7 @@ from ckptsync.stores.base import (
     NotFound,
     Span,
     Stat,
+    StoreError,
     Transient,
     UploadGone,
     Version,
@@ -182,8 +183,10 @@ class AzureStore:
                     headers={"x-ms-source-if-match": seen.version},  # The SDK has no keyword for it.
                     **azure.as_source(self._name(source)) | self._encryption(),
                 )
-        except PastTheEnd:
-            raise Conflict(f"{self._url(source)} has changed") from None
+        except (PastTheEnd, Conflict, NotFound) as error:
+            # A source that the service cannot reach, as behind a firewall, can look like one that is gone.
+            self._require_unchanged(source, seen, self.stat(source))
+            raise StoreError(f"{error}, though the source of the copy is unchanged") from None
 
     def _staged(self, key: str) -> Set[str]:
         with suppress(NotFound), self._calling(key) as blob:

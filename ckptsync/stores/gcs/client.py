@@ -1,10 +1,12 @@
 """The connection to GCS: the SDK's client, its credentials, and what each of their failures means."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Final
+from urllib.parse import urlsplit
 
 import google.auth
 import requests
@@ -15,15 +17,33 @@ from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, Tra
 from google.auth.transport.requests import AuthorizedSession, Request
 from google.cloud.storage import Bucket, Client
 
+from ckptsync.errors import UsageError
 from ckptsync.stores import wire
-from ckptsync.stores.base import BadChecksum, Conflict, Denied, NoBucket, NotFound, StoreError, Transient
+from ckptsync.stores.base import (
+    BadChecksum,
+    Conflict,
+    Denied,
+    Forbidden,
+    NoBucket,
+    NotFound,
+    StoreError,
+    Transient,
+    traced,
+)
+from ckptsync.stores.kept import Kept
 from ckptsync.stores.spec import StoreSpec
 
 _SCOPE: Final = "https://www.googleapis.com/auth/devstorage.read_write"
 _FIND_CREDENTIALS: Final = (
     "set GOOGLE_APPLICATION_CREDENTIALS, run `gcloud auth application-default login`, "
-    "or give the machine or pod a service account"
+    "or give the machine or pod a service account; for a public bucket, give --no-sign-request"
 )
+_NO_BUCKET: Final = re.compile(r"(?<![\w/-])bucket( \S+)? (does not exist|not found)", re.IGNORECASE)
+_BUSY: Final = {"rateLimitExceeded", "userRateLimitExceeded", "backendError", "internalError"}
+
+
+class PastTheEnd(StoreError):
+    """The range begins at or after the end of the object. Never leaves the adapter."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +54,7 @@ class Connection:
 
     def post(self, path: str, query: Mapping[str, object], **content: Any) -> dict[str, Any]:
         """For writes. The SDK's own hold a body in memory, may delete by name, and compose with no KMS key."""
+        query = {**query, "userProject": self.bucket.user_project}
         given = {name: str(value) for name, value in query.items() if value is not None}
         url = self.bucket.client.api_endpoint + path
         response = self.session.post(url, params=given, timeout=self.timeout, allow_redirects=False, **content)
@@ -46,8 +67,9 @@ class Connection:
 class GcsClient:
     def __init__(self, spec: StoreSpec) -> None:
         self._spec = spec
-        self._connection = wire.Kept(self._connect)
+        self._connection = Kept(self._connect)
         self._tokens = wire.TokenSession()
+        self._had_credentials = False
 
     @contextmanager
     def calling(self, key: str) -> Iterator[Connection]:
@@ -69,25 +91,31 @@ class GcsClient:
         endpoint = wire.checked_endpoint(spec.endpoint_url or emulator)
         ask = Request(wire.configured(self._tokens, spec))
         credentials: Credentials = AnonymousCredentials()  # type: ignore[no-untyped-call]
-        if not emulator:
+        project = None
+        if not (emulator or spec.no_sign_request):
             try:
-                credentials, _ = google.auth.default(scopes=[_SCOPE], request=ask)
+                credentials, project = google.auth.default(scopes=[_SCOPE], request=ask)
             except (OSError, *wire.UNREADABLE_REPLY) as error:
                 raise Denied(f"Google's credentials file is unreadable ({type(error).__name__}): replace it") from None
+            self._had_credentials = True
+        payer = spec.billing_project or (spec.requester_pays and (credentials.quota_project_id or project)) or None
+        if spec.requester_pays and not payer:
+            raise UsageError("--requester-pays: the credentials name no project to bill; give --billing-project")
         session = AuthorizedSession(credentials, auth_request=ask, max_refresh_attempts=1)  # type: ignore[no-untyped-call]
         wire.configured(session, spec)
         client = Client(project=None, credentials=credentials, _http=session, client_options={"api_endpoint": endpoint})
         # Otherwise the SDK asks, for its traces, for the bucket's metadata, which the least policy denies. Its public
         # switch is an environment variable, which a trainer started by `run` would inherit.
         client._bucket_metadata_cache = None
-        return Connection(client.bucket(spec.location.bucket), session, spec.request_timeout)
+        return Connection(client.bucket(spec.location.bucket, user_project=payer), session, spec.request_timeout)
 
     def _without_token(self, error: GoogleAuthError, url: str) -> StoreError:
         cause = wire.without_secrets(error.args[0] if error.args else type(error).__name__)
         outage = self._tokens.outage
         if isinstance(error, DefaultCredentialsError):
             # Off Google Cloud the metadata address never answers, and waiting for it would hide the real cause.
-            if not (outage and os.environ.keys() & {"GCE_METADATA_HOST", "GCE_METADATA_IP"}):
+            is_named = os.environ.keys() & {"GCE_METADATA_HOST", "GCE_METADATA_IP"}
+            if not (outage and (is_named or self._had_credentials or wire.machine_is("product_name", "Google"))):
                 return Denied(f"{url}: no usable Google credentials were found: {_FIND_CREDENTIALS} ({cause})")
         elif not (outage or isinstance(error, TransportError)):
             return Denied(f"{url}: Google gave no token for these credentials: {_FIND_CREDENTIALS} ({cause})")
@@ -95,29 +123,52 @@ class GcsClient:
 
 
 def _refusal(error: GoogleAPICallError, url: str) -> StoreError:
-    status, reason = error.response.status_code, _reason(error.response)
-    answer = f"{status}: {wire.without_secrets(reason)}"
+    response: requests.Response = error.response
+    status, document = response.status_code, _document(response)
+    reason = str(document.get("message") or _text(response))
+    request = response.headers.get("x-guploader-uploadid")
+    answer = f"{status}: {wire.without_secrets(reason)}{traced(request)}"
     # A 409 says that two writes collided, not that either was stored.
-    if wire.is_passing(status) or status == 409:
+    if wire.is_passing(status) or status == 409 or not _BUSY.isdisjoint(_causes(document)):
         return Transient(f"{url}: GCS answered {answer}")
     # We send no malformed JSON, so what does not parse was damaged on its way.
-    if status == 400 and ("crc32c" in reason.lower() or "parse error" in reason.lower()):
+    if status in (400, 412) and ("crc32c" in reason.lower() or "parse error" in reason.lower()):
         return BadChecksum(f"{url}: the bytes that arrived were not the ones meant ({answer})")
+    if status == 400 and "requester pays" in reason.lower():
+        return StoreError(f"{url}: the bucket bills its readers ({answer}): give --requester-pays or --billing-project")
     if status in (401, 403):
-        return Denied(f"{url}: access was denied ({answer}): check the credentials, and grant roles/storage.objectUser")
-    if status == 404 and "bucket does not exist" in reason:
-        return NoBucket(f"{url}: the bucket does not exist: create it, or check its name and --endpoint-url")
-    # A bare 404 may be a proxy's, or a wrong endpoint's, and must not read as "no checkpoint".
-    if status == 404 and "object" in reason.lower():
+        kind = Forbidden if status == 403 else Denied
+        return kind(f"{url}: access was denied ({answer}): check the credentials, and grant roles/storage.objectUser")
+    # Any other 404 may be a proxy's, or a wrong endpoint's, and must not read as "no checkpoint".
+    if status == 404 and (document or request or reason.startswith("No such object") or _NO_BUCKET.search(reason)):
+        # A listing and an upload name no object in their path, so there only the bucket can be missing.
+        names_no_object = re.search(r"/storage/v1/b/[^/]+/o$", urlsplit(response.url).path)
+        if names_no_object or (_NO_BUCKET.search(reason) and not reason.startswith("No such object")):
+            return NoBucket(
+                f"{url}: the bucket does not exist ({answer}): create it, or check its name and --endpoint-url"
+            )
         return NotFound(f"{url}: there is no such object")
     if status == 412:
         return Conflict(f"{url}: the object is not as it was expected to be ({answer})")
+    if status == 416:
+        return PastTheEnd(f"{url}: the range is past the object's end")
     return StoreError(f"{url}: GCS refused the request ({answer}): check --endpoint-url, --storage-class and --kms-key")
 
 
-def _reason(response: requests.Response) -> str:
-    try:
-        return str(response.json()["error"]["message"])
-    except wire.UNREADABLE_REPLY:
-        # GCS explains a failed download in plain text. A page of markup is someone else's.
-        return response.reason if response.text.lstrip().startswith("<") else response.text or response.reason
+def _document(response: requests.Response) -> dict[str, Any]:
+    """Empty unless the reply is an error in the form of Google's APIs."""
+    with suppress(*wire.UNREADABLE_REPLY):
+        if (document := dict(response.json()["error"]))["code"] == response.status_code:
+            return document
+    return {}
+
+
+def _causes(document: dict[str, Any]) -> list[str]:
+    with suppress(*wire.UNREADABLE_REPLY):
+        return [str(each["reason"]) for each in document["errors"]]
+    return []
+
+
+def _text(response: requests.Response) -> str:
+    """GCS explains a failed download in plain text. A page of markup is someone else's."""
+    return response.reason if response.text.lstrip().startswith("<") else response.text or response.reason

@@ -5,6 +5,7 @@ The service's own multipart upload cannot be conditional. So each part is a temp
 """
 
 import base64
+import functools
 import hashlib
 import json
 import secrets
@@ -33,7 +34,7 @@ from ckptsync.stores.base import (
     UploadGone,
     Version,
 )
-from ckptsync.stores.gcs.client import GcsClient
+from ckptsync.stores.gcs.client import GcsClient, PastTheEnd
 from ckptsync.stores.gcs.pieces import Piece, plan
 from ckptsync.stores.pacing import Pacer
 from ckptsync.stores.spec import StoreSpec
@@ -41,6 +42,7 @@ from ckptsync.stores.spec import StoreSpec
 SECONDS_BETWEEN_WRITES: Final = 1.0
 # Small enough that the server copies this much, in silence, well within the request timeout.
 _BYTES_PER_REWRITE: Final = 128 << 20
+_OBJECTS_REMEMBERED: Final = 256
 _MAX_NAME_BYTES: Final = 1024
 _CONTENT_TYPE: Final = "application/octet-stream"
 
@@ -53,6 +55,8 @@ class GcsStore:
         self._client = GcsClient(spec)
         self._pacer = Pacer(SECONDS_BETWEEN_WRITES)
         self._interrupted_copies: dict[str, str] = {}
+        # A download names its generation, and carries no metadata. That is asked for once, and not for each block.
+        self._described = functools.lru_cache(_OBJECTS_REMEMBERED)(self._describe)
 
     @property
     def checksum_kind(self) -> ChecksumKind:
@@ -69,20 +73,30 @@ class GcsStore:
             return None
 
     def get(self, key: str, offset: int, length: int) -> tuple[bytes, Stat]:
-        # A download carries no metadata, so that comes first, and the download is held to its generation.
-        found, crc32c = self._describe(key)
-        end = min(offset + length, found.size)
-        if end <= offset:
-            return b"", found
         try:
             with self._client.calling(key) as gcs:
-                blob = gcs.bucket.blob(self._name(key), generation=int(found.version))
+                blob = gcs.bucket.blob(self._name(key))
                 # Raw, as for an object stored with gzip encoding a range means nothing once it is inflated.
                 data: bytes = blob.download_as_bytes(
-                    start=offset, end=end - 1, raw_download=True, checksum=None, retry=None, timeout=gcs.timeout
+                    start=offset,
+                    end=offset + length - 1,
+                    raw_download=True,
+                    checksum=None,
+                    retry=None,
+                    timeout=gcs.timeout,
                 )
+                generation = int(blob.generation)
+        except KeyRefused as error:
+            raise NotFound(str(error)) from None
+        except PastTheEnd:
+            if (found := self._describe(key)[0]).size <= offset:
+                return b"", found
+            raise Transient(f"{self._url(key)} changed while it was being read") from None
+        try:
+            found, crc32c = self._described(key, generation)
         except NotFound:
             raise Transient(f"{self._url(key)} changed while it was being read") from None
+        end = max(offset, min(offset + length, found.size))
         is_whole = len(data) == found.size
         if len(data) != end - offset or (is_whole and _base64(Body.of(data, "crc32c").checksum) != crc32c):
             raise Transient(f"{self._url(key)}: the reply was cut short or damaged on its way")
@@ -161,13 +175,14 @@ class GcsStore:
     def discard(self, key: str) -> None:
         wire.in_parallel(self._spec, self.delete, [listed.key for listed in self._everything_below(_parts_of(key))])
 
-    def _describe(self, key: str) -> tuple[Stat, str]:
+    def _describe(self, key: str, generation: int | None = None) -> tuple[Stat, str]:
         try:
             with self._client.calling(key) as gcs:
-                blob = gcs.bucket.blob(self._name(key))  # A new one each time: a used one keeps to its generation.
+                # A new one each time: a used one keeps to its generation.
+                blob = gcs.bucket.blob(self._name(key), generation=generation)
                 blob.reload(retry=None, timeout=gcs.timeout)
                 written_at = blob.updated and blob.updated.timestamp()
-                return Stat(int(blob.size), str(int(blob.generation)), blob.metadata or {}, written_at), blob.crc32c
+                return Stat(blob.size or 0, str(int(blob.generation)), blob.metadata or {}, written_at), blob.crc32c
         except KeyRefused as error:
             raise NotFound(str(error)) from None
 
@@ -181,7 +196,7 @@ class GcsStore:
             ).pages:
                 if page.raw_page.get("kind") != "storage#objects":  # The SDK takes any JSON for an empty last page.
                     raise Transient(f"{self._url(prefix)}: the reply was not a listing")
-                sizes |= {blob.name.removeprefix(root): int(blob.size) for blob in page}
+                sizes |= {blob.name.removeprefix(root): blob.size or 0 for blob in page}
         return [Listed(key, size) for key, size in sorted(sizes.items())]
 
     def _upload(self, key: str, body: Body, condition: Condition, resource: Resource) -> Version:

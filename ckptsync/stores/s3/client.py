@@ -1,200 +1,86 @@
-"""Sends one signed request to a bucket, and follows the bucket to its region."""
+"""The connection to S3: boto3's client, set to make one attempt and to read no body for a checksum of its own."""
 
-import hashlib
-import threading
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from typing import BinaryIO, Final, NamedTuple
-from urllib.parse import quote
-from xml.etree import ElementTree
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Final
 
-from urllib3 import BaseHTTPResponse, HTTPConnectionPool
-from urllib3.exceptions import HTTPError, ProtocolError
+from botocore import UNSIGNED
+from botocore.awsrequest import AWSPreparedRequest
+from botocore.config import Config
+from botocore.credentials import CredentialResolver
+from botocore.exceptions import BotoCoreError
 
-from ckptsync.stores.base import Denied, KeyRefused, StoreError
-from ckptsync.stores.s3.connections import pool_for, retire
-from ckptsync.stores.s3.errors import Refusal, from_refusal, from_wire
-from ckptsync.stores.s3.signing import Access, Ask, FindAccess, signed
+from ckptsync.stores.base import StoreError
+from ckptsync.stores.kept import Kept
+from ckptsync.stores.s3.credentials import Borrowed, new_session
+from ckptsync.stores.s3.errors import classified
+from ckptsync.stores.s3.keys import FindKeys
 from ckptsync.stores.spec import StoreSpec
 
-_MAX_KEY_BYTES: Final = 1024
-# A page of a thousand names, each escaped at its longest, has under 4 MiB.
-_LARGEST_DOCUMENT: Final = 16 << 20
-# Less than the time that credentials have left once their `good_for` is over.
-_GRACE: Final = 30.0
-_WRONG_REGION: Final = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
-
-
-@dataclass(frozen=True)
-class Request:
-    operation: str
-    method: str
-    key: str
-    """Relative to the destination's prefix."""
-    query: Mapping[str, str] = field(default_factory=dict)
-    headers: Mapping[str, str] = field(default_factory=dict)
-    body: bytes | BinaryIO = b""
-    """A stream comes with its length and its checksum among the headers."""
-    is_for_the_bucket: bool = False
-    """Then `key` only says, in an error, what it was about."""
-
-
-class _Way(NamedTuple):
-    access: Access
-    pool: HTTPConnectionPool
-    until: float
+# This much fits a socket's buffer, so a server that refuses it unread does not break the sending.
+_SENT_UNASKED: Final = 32 << 10
 
 
 class S3Client:
-    def __init__(self, spec: StoreSpec, find_access: FindAccess) -> None:
+    def __init__(self, spec: StoreSpec, find_keys: FindKeys) -> None:
         self._spec = spec
-        self._find_access = find_access
-        self._lock = threading.Lock()
-        self._way: _Way | None = None
-        self._ask: Ask | None = None
-
-    def name(self, key: str) -> str:
-        """The key in the bucket."""
-        name = self._spec.location.prefix + key
-        if len(name.encode()) > _MAX_KEY_BYTES:
-            raise KeyRefused(f"{self._spec.location.url(key)}: the name is over S3's limit of {_MAX_KEY_BYTES} bytes")
-        return name
-
-    def answer(self, request: Request) -> tuple[Mapping[str, str], ElementTree.Element]:
-        """The headers and the document of a successful reply."""
-        with self.reply(request) as reply:
-            document = _document(reply)
-            if document.tag == "Error":  # A long request has its status sent before its outcome is known.
-                raise from_refusal(_refusal(request, reply, document), self._spec.location.url(request.key))
-            return reply.headers, document
+        self._find_keys = find_keys
+        self._credentials: Borrowed | None = None
+        self._client: Kept[Any] = Kept(self._connect)
 
     @contextmanager
-    def interpreting(self, key: str) -> Iterator[None]:
-        """Inside, a `KeyError` or a `ValueError` means that a reply was not one of S3's."""
+    def calling(self, key: str) -> Iterator[Any]:
+        """Every request is made inside this, which classifies its errors."""
+        with self._client.until_refused():
+            try:
+                yield self._client.get()
+            except Exception as error:
+                if meaning := classified(error, self._spec.location.url(key)):
+                    raise meaning from None
+                raise
+
+    def _connect(self) -> Any:
+        spec, session = self._spec, new_session()
+        ca_bundle = spec.ca_bundle or session.get_config_variable("ca_bundle")
+        if ca_bundle and not Path(ca_bundle).exists():
+            raise StoreError(f"{ca_bundle} does not exist: check --ca-bundle and AWS_CA_BUNDLE")
+        self._credentials = Borrowed(self._find_keys, refused=self._credentials.keys if self._credentials else None)
+        session.register_component("credential_provider", CredentialResolver([self._credentials]))
+        # Parsing dates is most of what a listing costs, and only `doctor` looks at one.
+        session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
         try:
-            yield
-        except (HTTPError, KeyError, ValueError) as error:
-            raise from_wire(error, self._spec.location.url(key)) from None
-
-    @contextmanager
-    def reply(self, request: Request) -> Iterator[BaseHTTPResponse]:
-        """A successful one, to be read inside, as in `interpreting`."""
-        for may_move in (True, False):
-            way = self._current_way()
-            with self.interpreting(request.key):
-                with self._sent(way, request) as reply:
-                    if reply.status < 300:
-                        yield reply
-                        return
-                    refusal = _refusal(request, reply, _document(reply))
-                region = self._region_meant_by(way, refusal) if may_move else None
-            if region in (None, way.access.region):
-                break
-            self._ask_next(Ask(region=region))
-        meaning = from_refusal(refusal, self._spec.location.url(request.key))
-        if isinstance(meaning, Denied):
-            self._ask_next(Ask(refused=way.access))
-        raise meaning
-
-    def _ask_next(self, ask: Ask) -> None:
-        with self._lock:
-            self._ask = ask
-
-    def _region_meant_by(self, way: _Way, refusal: Refusal) -> str | None:
-        if refusal.status not in (301, 302, 307) and refusal.code not in _WRONG_REGION:
-            # A HEAD's refusal has no body to give a code.
-            return refusal.region if (refusal.operation, refusal.status) == ("HeadObject", 400) else None
-        if refusal.region:
-            return refusal.region
-        with self._sent(way, Request("HeadBucket", "HEAD", "", is_for_the_bucket=True)) as reply:
-            return reply.headers.get("x-amz-bucket-region")
-
-    @contextmanager
-    def _sent(self, way: _Way, request: Request) -> Iterator[BaseHTTPResponse]:
-        access, body = way.access, request.body
-        path = (access.path or "/") if request.is_for_the_bucket else f"{access.path}/{quote(self.name(request.key))}"
-        query = "&".join(f"{name}={quote(value, safe='')}" for name, value in sorted(request.query.items()))
-        if isinstance(body, bytes):
-            payload_hash = hashlib.sha256(body).hexdigest()
-        else:
-            payload_hash = "UNSIGNED-PAYLOAD"
-            body.seek(0)
-        is_forwarded = access.proxy and access.origin.startswith("http:")
-        reply = way.pool.urlopen(
-            request.method,
-            f"{access.origin if is_forwarded else ''}{path}{'?' if query else ''}{query}",
-            body or None,
-            signed(access, request.method, path, query, request.headers, payload_hash) | {"user-agent": "ckptsync"},
-            redirect=False,
-            assert_same_host=False,
-            preload_content=False,
-            decode_content=False,
-        )
-        if body and reply.status >= 300:
-            retire(reply.connection)
-        try:
-            yield reply
-        finally:
-            # What is left of its body would be taken for the next reply.
-            if reply.length_remaining != 0:
-                reply.close()
-            else:
-                reply.drain_conn()
-            reply.release_conn()
-
-    def _current_way(self) -> _Way:
-        # By the wall clock, as the other stands still while a machine sleeps, and credentials end meanwhile.
-        ask, old = self._ask, self._way
-        still_serves = old and old.access.good_for and ask is None and time.time() < old.until + _GRACE
-        # A renewal that hangs must hold up one request, and not all of them.
-        if not self._lock.acquire(blocking=not still_serves):
-            assert old is not None
-            return old
-        try:
-            if self._way is None or self._ask is not None or time.time() >= self._way.until:
-                self._way = self._renewed(self._way, self._ask or Ask())
-            return self._way
-        finally:
-            # Only now, or other requests would meanwhile go out with what has just been refused.
-            self._ask = None
-            self._lock.release()
-
-    def _renewed(self, old: _Way | None, ask: Ask) -> _Way:
-        try:
-            access = self._find_access(ask)
-        except StoreError:
-            self._way = None  # It may be the one that was refused.
+            client = session.create_client("s3", endpoint_url=spec.endpoint_url, verify=ca_bundle, config=_config(spec))
+        except BotoCoreError:
             raise
-        pool = old.pool if old and _route(old.access) == _route(access) else pool_for(self._spec, access)
-        return _Way(access, pool, time.time() + access.good_for)
+        except ValueError:
+            raise StoreError("the S3 endpoint is not like https://host:port: check --endpoint-url") from None
+        client.meta.events.register("before-send.s3", _drop_needless_expect)
+        return client
 
 
-def _route(access: Access) -> tuple[object, ...]:
-    return access.origin, access.proxy, access.ca_bundle
-
-
-def _document(reply: BaseHTTPResponse) -> ElementTree.Element:
-    """With bare tags, in no namespace. Empty if the body is not XML."""
-    # S3 sends spaces to keep a long request alive.
-    body = reply.read(_LARGEST_DOCUMENT).lstrip()
-    if reply.length_remaining:
-        raise ProtocolError("the reply was cut short")
-    with suppress(ElementTree.ParseError, LookupError, ValueError):
-        if body:
-            root = ElementTree.fromstring(body)
-            for element in root.iter():
-                element.tag = element.tag.rpartition("}")[2]
-            return root
-    return ElementTree.Element("")
-
-
-def _refusal(request: Request, reply: BaseHTTPResponse, error: ElementTree.Element) -> Refusal:
-    return Refusal(
-        request.operation,
-        reply.status,
-        reply.headers.get("x-minio-error-code") or error.findtext("Code") or str(reply.status),
-        error.findtext("Message") or "no reason given",
-        reply.headers.get("x-amz-bucket-region") or error.findtext("Region"),
+def _config(spec: StoreSpec) -> Config:
+    """What is not set here comes from the user's profile, as it does for the AWS CLI."""
+    s3: Any = {"payload_signing_enabled": False}
+    if spec.addressing_style:
+        s3["addressing_style"] = spec.addressing_style
+    unsigned: dict[str, Any] = {"signature_version": UNSIGNED} if spec.no_sign_request else {}
+    return Config(
+        retries={"mode": "standard", "total_max_attempts": 1},
+        connect_timeout=spec.request_timeout,
+        read_timeout=spec.request_timeout,
+        max_pool_connections=spec.connections,
+        # Each body comes with its checksum, in a signed header, so the SDK need not read it for another.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+        s3=s3,
+        parameter_validation=False,
+        user_agent_extra="ckptsync",
+        **unsigned,
     )
+
+
+def _drop_needless_expect(request: AWSPreparedRequest, **_: object) -> None:
+    """It costs a round trip. And a server may skip it for an empty body, after which the SDK misreads a reply."""
+    if "Expect" in request.headers and int(request.headers.get("Content-Length", 0)) <= _SENT_UNASKED:
+        del request.headers["Expect"]

@@ -1,15 +1,14 @@
-"""S3, and stores that speak its protocol."""
+"""S3, and stores that speak its protocol, through boto3."""
 
 import base64
 import hashlib
 import io
+import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from email.utils import parsedate_to_datetime
-from typing import BinaryIO
-from urllib.parse import quote, unquote_plus
-from xml.etree import ElementTree
+from typing import Any, BinaryIO
 
 from ckptsync.stores.base import (
     MAX_PARTS,
@@ -34,27 +33,37 @@ from ckptsync.stores.base import (
     Version,
     new_checksum,
 )
-from ckptsync.stores.s3.client import Request, S3Client
+from ckptsync.stores.s3.client import S3Client
 from ckptsync.stores.s3.errors import PastTheEnd, Unexplained
-from ckptsync.stores.s3.signing import FindAccess
+from ckptsync.stores.s3.keys import FindKeys
+from ckptsync.stores.single_writer import holds
 from ckptsync.stores.spec import StoreSpec
 
 # Small enough that the server copies one, in silence, well within the request timeout.
 COPY_PART_SIZE = 64 << 20
+_MAX_KEY_BYTES = 1024
 # Begins the id of an upload that has no checksum algorithm, as MinIO refuses to copy a part into one that has.
 _BY_MD5 = "md5:"
-_METADATA = "x-amz-meta-"
-# The parameters that ask for a listing's next page, each with the tag that holds its value.
-_NEXT_OBJECTS = {"continuation-token": "NextContinuationToken"}
-_NEXT_UPLOADS = {"key-marker": "NextKeyMarker", "upload-id-marker": "NextUploadIdMarker"}
+_NO_CONDITIONAL_UPLOADS = (
+    "if the store cannot complete an upload on a condition, as older Ceph cannot, pass --single-writer "
+    "provided that only one ckptsync will ever write there at a time"
+)
 
-Headers = dict[str, str]
+Arguments = dict[str, Any]
 
 
 class S3Store:
-    def __init__(self, spec: StoreSpec, find_access: FindAccess) -> None:
+    def __init__(self, spec: StoreSpec, find_keys: FindKeys) -> None:
         self._spec = spec
-        self._client = S3Client(spec, find_access)
+        self._calling = S3Client(spec, find_keys).calling
+        self._bucket: Arguments = {"Bucket": spec.location.bucket}
+        if spec.requester_pays:
+            self._bucket["RequestPayer"] = "requester"
+        # S3 Express, by a bucket's name or an access point's. It has no MD5, and lists by whole directories only.
+        self._is_express = spec.location.bucket.endswith(("--x-s3", "--xa-s3"))
+        self._conditions_copies = not spec.single_writer
+        self._begun: dict[str, set[str]] = {}
+        """By key, the uploads that `discard` can abort even if the store does not list them."""
 
     @property
     def checksum_kind(self) -> ChecksumKind:
@@ -86,16 +95,16 @@ class S3Store:
             raise Transient(f"{self._url(key)} changed while it was being read") from None
 
     def put(self, key: str, body: Body, condition: Condition, metadata: Metadata) -> Version:
-        with _stream(body) as stream, self._conditional(key, condition) as expected:
-            headers = self._attributes(key, metadata) | expected | _content(body, self.checksum_kind)
-            return _quoted(self._send(Request("PutObject", "PUT", key, {}, headers, stream)))
+        with _stream(body) as stream, self._conditional(key, condition) as expected, self._calling(key) as client:
+            arguments = self._object(key) | self._attributes(key, metadata) | expected
+            arguments |= _content(body, self.checksum_kind)
+            return _quoted(client.put_object(Body=stream, **arguments)["ETag"])
 
     def copy(self, source: str, seen: Stat, target: str, condition: Condition, metadata: Metadata) -> Version:
         # Never CopyObject: it stops at 5 GB, and MinIO ignores its condition on the target.
         if seen.size <= MIN_PART_SIZE:
             return self.put(target, Body.of(self._read_intact(source, seen), self.checksum_kind), condition, metadata)
-        # With no checksum algorithm, as MinIO refuses to copy a part into an upload that has one.
-        upload = self._begin(target, self._attributes(target, metadata))
+        upload = self.begin(target, metadata, copying=True)
         try:
             receipts = self._copy_parts(source, seen, target, upload)
             self._require_unchanged(source, seen, self.stat(source))  # Not every store reads the parts' condition.
@@ -108,19 +117,23 @@ class S3Store:
             raise
 
     def delete(self, key: str) -> None:
-        with suppress(NotFound, KeyRefused):
-            self._client.answer(Request("DeleteObject", "DELETE", key))
+        with suppress(NotFound, KeyRefused), self._calling(key) as client:
+            client.delete_object(**self._object(key))
 
     def list(self, prefix: str) -> Sequence[Listed]:
         root = self._spec.location.prefix
-        # Escaped, as XML cannot hold every name.
-        query = {"list-type": "2", "prefix": root + prefix, "encoding-type": "url"}
+        arguments = self._bucket | {"Prefix": root + prefix}
         sizes: dict[str, int] = {}
-        for page in self._pages("ListObjectsV2", prefix, query, _NEXT_OBJECTS):
-            decoded = unquote_plus if page.findtext("EncodingType") == "url" else str
-            with self._client.interpreting(prefix):
-                for entry in page.iterfind("Contents"):
-                    sizes[decoded(_text(entry, "Key")).removeprefix(root)] = int(_text(entry, "Size"))
+        with self._calling(prefix) as client:
+            # Not the SDK's paginator, which takes a reply that is no listing at all for the last page.
+            while True:
+                page = client.list_objects_v2(**arguments)
+                sizes |= {entry["Key"].removeprefix(root): entry["Size"] for entry in page.get("Contents", [])}
+                if not page["IsTruncated"]:
+                    break
+                if arguments.get("ContinuationToken") == page["NextContinuationToken"]:
+                    raise ValueError("the listing goes round")
+                arguments["ContinuationToken"] = page["NextContinuationToken"]
         # Consoles make an empty object, named with a final slash, for each "folder".
         return [
             Listed(key, size)
@@ -132,18 +145,19 @@ class S3Store:
         attributes = self._attributes(key, metadata)
         if self.checksum_kind == "md5":
             return self._begin(key, attributes)
-        if copying:
+        if copying and not self._is_express:
             return _BY_MD5 + self._begin(key, attributes)
-        return self._begin(key, attributes | {"x-amz-checksum-algorithm": "CRC32C"})
+        return self._begin(key, attributes | {"ChecksumAlgorithm": "CRC32C"})
 
     def put_part(self, key: str, upload: str, number: int, body: Body) -> str:
         body, kind = (_with_md5(body), "md5") if upload.startswith(_BY_MD5) else (body, self.checksum_kind)
-        with _stream(body) as stream:
-            etag = self._send(Request("UploadPart", "PUT", key, _part(upload, number), _content(body, kind), stream))
+        with _stream(body) as stream, self._calling(key) as client:
+            arguments = self._upload(key, upload) | _content(body, kind)
+            etag = client.upload_part(PartNumber=number, Body=stream, **arguments)["ETag"]
         return f"{etag} {_base64(body.checksum)}" if kind == "crc32c" else etag
 
     def copy_part(self, key: str, upload: str, number: int, span: Span) -> str:
-        if self.checksum_kind == "crc32c" and not upload.startswith(_BY_MD5):
+        if self.checksum_kind == "crc32c" and not (upload.startswith(_BY_MD5) or self._is_express):
             raise CannotCopy(f"{self._url(key)}: the upload was not begun for copying")
         receipt = self._copy_range(key, upload, number, span.key, span.seen, span.offset, span.length)
         self._require_unchanged(span.key, span.seen, self.stat(span.key))  # Not every store reads the condition.
@@ -152,61 +166,52 @@ class S3Store:
     def complete(
         self, key: str, upload: str, receipts: Sequence[str], condition: Condition, metadata: Metadata
     ) -> Version:
-        with self._conditional(key, condition) as expected:
-            request = Request("CompleteMultipartUpload", "POST", key, _upload(upload), expected, _listed(receipts))
-            return _quoted(self._field(request, "ETag"))
+        parts = [_part(number, receipt) for number, receipt in enumerate(receipts, 1)]
+        try:
+            with self._conditional(key, condition) as expected, self._calling(key) as client:
+                arguments = self._upload(key, upload) | expected
+                etag = client.complete_multipart_upload(MultipartUpload={"Parts": parts}, **arguments)["ETag"]
+        except Conflict as error:
+            # Taken for a rival's write, it would have the file sent again and again, in silence.
+            if holds(condition, self.stat(key)):
+                raise Transient(f"{error}, though it is; {_NO_CONDITIONAL_UPLOADS}") from None
+            raise
+        except StoreError as error:
+            if type(error) is StoreError and condition is not Expect.ANYTHING:
+                raise StoreError(f"{error}; {_NO_CONDITIONAL_UPLOADS}") from None
+            raise
+        self._forget(key, upload)
+        return _quoted(etag)
 
     def discard(self, key: str) -> None:
+        for upload in tuple(self._begun.get(key, ())):
+            self._abort(key, upload)
         with suppress(KeyRefused):
-            name = self._client.name(key)
-            query = {"uploads": "", "prefix": name}
-            pages = self._pages("ListMultipartUploads", key, query, _NEXT_UPLOADS)
-            for entry in [entry for page in pages for entry in page.iterfind("Upload")]:
-                # The prefix also matches longer keys, whose uploads may be another node's.
-                if entry.findtext("Key") == name and (upload := entry.findtext("UploadId")):
-                    self._abort(key, upload)
-
-    def _pages(
-        self, operation: str, key: str, query: Mapping[str, str], next_page: Mapping[str, str]
-    ) -> Iterator[ElementTree.Element]:
-        while True:
-            _, page = self._client.answer(Request(operation, "GET", key, query, is_for_the_bucket=True))
-            yield page
-            with self._client.interpreting(key):
-                # A page that is no listing at all must not pass for the last one.
-                default = "false" if page.tag == "ListMultipartUploadsResult" else None
-                if (page.findtext("IsTruncated", default) or _text(page, "IsTruncated")).lower() == "false":
-                    return
-                following = {**query, **{name: _text(page, tag) for name, tag in next_page.items()}}
-                if following == query:
-                    raise ValueError("the listing goes round")
-                query = following
-
-    def _send(self, request: Request) -> str:
-        """Gives the ETag."""
-        headers, _ = self._client.answer(request)
-        with self._client.interpreting(request.key):
-            return headers["etag"]
-
-    def _field(self, request: Request, tag: str) -> str:
-        _, document = self._client.answer(request)
-        with self._client.interpreting(request.key):
-            return _text(document, tag)
+            name = self._object(key)["Key"]
+            prefix = posixpath.join(posixpath.dirname(name), "") if self._is_express else name
+            with self._calling(key) as client:
+                pages = client.get_paginator("list_multipart_uploads").paginate(**self._bucket, Prefix=prefix)
+                # The prefix also matches other keys, whose uploads may be another node's.
+                listed = [each["UploadId"] for page in pages for each in page.get("Uploads", []) if each["Key"] == name]
+            for upload in listed:
+                self._abort(key, upload)
 
     def _head(self, key: str) -> Stat:
-        with self._client.reply(Request("HeadObject", "HEAD", key)) as reply:
-            return _stat(int(reply.headers["content-length"]), reply.headers)
+        with self._calling(key) as client:
+            reply = client.head_object(**self._object(key))
+            return _stat(reply["ContentLength"], reply)
 
     def _get_range(self, key: str, offset: int, length: int) -> tuple[bytes, Stat]:
-        request = Request("GetObject", "GET", key, headers={"range": f"bytes={offset}-{offset + length - 1}"})
-        with self._client.reply(request) as reply:
-            # A reply with no range is the whole object, as some stores give for an empty one.
-            span = reply.headers.get("content-range") or f"bytes 0-/{reply.headers['content-length']}"
-            found = _stat(int(span.rpartition("/")[2]), reply.headers)
-            wanted = max(0, min(length, found.size - offset))
-            if wanted and not span.startswith(f"bytes {offset}-"):
-                raise StoreError(f"{self._url(key)}: the store, or a proxy before it, does not serve ranges")
-            data = reply.read(wanted)
+        with self._calling(key) as client:
+            reply = client.get_object(Range=f"bytes={offset}-{offset + length - 1}", **self._object(key))
+            with closing(reply["Body"]) as stream:
+                # A reply with no range is the whole object, as some stores give for an empty one.
+                span = reply.get("ContentRange") or f"bytes 0-/{reply['ContentLength']}"
+                found = _stat(int(span.rpartition("/")[2]), reply)
+                wanted = max(0, min(length, found.size - offset))
+                if wanted and not span.startswith(f"bytes {offset}-"):
+                    raise StoreError(f"{self._url(key)}: the store, or a proxy before it, does not serve ranges")
+                data = stream.read(wanted)
         if len(data) != wanted:
             raise Transient(f"{self._url(key)}: the reply was cut short")
         return data, found
@@ -236,57 +241,93 @@ class S3Store:
             return tuple(pool.map(copy_part, range(0, seen.size, part_size)))
 
     def _copy_range(self, key: str, upload: str, number: int, source: str, seen: Stat, offset: int, length: int) -> str:
-        headers = {
-            "x-amz-copy-source": quote(f"{self._spec.location.bucket}/{self._client.name(source)}"),
-            "x-amz-copy-source-range": f"bytes={offset}-{offset + length - 1}",
+        arguments = self._upload(key, upload) | {
+            "PartNumber": number,
+            "CopySource": {"Bucket": self._spec.location.bucket, "Key": self._object(source)["Key"]},
+            "CopySourceRange": f"bytes={offset}-{offset + length - 1}",
         }
-        if not self._spec.single_writer:
-            headers["x-amz-copy-source-if-match"] = self._etag(seen.version)
+        condition = {"CopySourceIfMatch": self._etag(seen.version)} if self._conditions_copies else {}
         try:
-            request = Request("UploadPartCopy", "PUT", key, _part(upload, number), headers)
-            return self._field(request, "ETag")
+            return self._copy_as(key, source, seen, arguments | condition)
+        except StoreError as error:
+            if not condition or type(error) is not StoreError:
+                raise
+        # R2 copies a part, but takes no condition. Every caller looks at the source's version afterwards.
+        receipt = self._copy_as(key, source, seen, arguments)
+        self._conditions_copies = False
+        return receipt
+
+    def _copy_as(self, key: str, source: str, seen: Stat, arguments: Arguments) -> str:
+        try:
+            with self._calling(key) as client:
+                part = client.upload_part_copy(**arguments)["CopyPartResult"]
+                checksum = self._is_express and part.get("ChecksumCRC32C")
+                return f"{part['ETag']} {checksum}" if checksum else str(part["ETag"])
         except Transient:
             raise
-        except StoreError:
+        except StoreError as error:
             # A source that has shrunk is refused for its range, before its version is looked at.
             self._require_unchanged(source, seen, self.stat(source))
+            if isinstance(error, Conflict | NotFound | PastTheEnd):
+                raise StoreError(f"{error}, though the source of the copy is unchanged") from None
             raise
 
-    def _begin(self, key: str, attributes: Headers) -> str:
-        request = Request("CreateMultipartUpload", "POST", key, {"uploads": ""}, attributes)
-        return self._field(request, "UploadId")
+    def _begin(self, key: str, attributes: Arguments) -> str:
+        with self._calling(key) as client:
+            upload: str = client.create_multipart_upload(**self._object(key), **attributes)["UploadId"]
+        self._begun.setdefault(key, set()).add(upload)
+        return upload
 
     def _abort(self, key: str, upload: str) -> None:
-        with suppress(UploadGone):
-            self._client.answer(Request("AbortMultipartUpload", "DELETE", key, _upload(upload)))
+        with suppress(UploadGone), self._calling(key) as client:
+            client.abort_multipart_upload(**self._upload(key, upload))
+        self._forget(key, upload)
+
+    def _forget(self, key: str, upload: str) -> None:
+        if (begun := self._begun.get(key)) is not None:
+            begun.discard(upload.removeprefix(_BY_MD5))
+            if not begun:
+                self._begun.pop(key, None)
 
     def _url(self, key: str) -> str:
         return self._spec.location.url(key)
 
-    def _attributes(self, key: str, metadata: Metadata) -> Headers:
+    def _object(self, key: str) -> Arguments:
+        name = self._spec.location.prefix + key
+        if len(name.encode()) > _MAX_KEY_BYTES:
+            raise KeyRefused(f"{self._url(key)}: the name is over S3's limit of {_MAX_KEY_BYTES} bytes")
+        return self._bucket | {"Key": name}
+
+    def _attributes(self, key: str, metadata: Metadata) -> Arguments:
         # Proxies such as nginx drop a header whose name has an underscore, which breaks the signature.
-        headers = {_METADATA + name.replace("_", "-"): value for name, value in metadata.items()}
-        if storage_class := self._spec.storage_class_of(key):
-            headers["x-amz-storage-class"] = storage_class
-        if self._spec.kms_key:
-            headers["x-amz-server-side-encryption"] = "aws:kms"
-            headers["x-amz-server-side-encryption-aws-kms-key-id"] = self._spec.kms_key
-        return headers
+        attributes: Arguments = {"Metadata": {name.replace("_", "-"): value for name, value in metadata.items()}}
+        spec = self._spec
+        chosen = {
+            "StorageClass": spec.storage_class_of(key),
+            "ServerSideEncryption": spec.sse or (spec.kms_key and "aws:kms"),
+            "SSEKMSKeyId": spec.kms_key,
+            "ACL": spec.acl,
+        }
+        attributes |= {name: value for name, value in chosen.items() if value}
+        return attributes
+
+    def _upload(self, key: str, upload: str) -> Arguments:
+        return self._object(key) | {"UploadId": upload.removeprefix(_BY_MD5)}
 
     def _etag(self, version: Version) -> str:
         return version.strip('"') if self._spec.quirks.unquoted_etags else version
 
     @contextmanager
-    def _conditional(self, key: str, condition: Condition) -> Iterator[Headers]:
+    def _conditional(self, key: str, condition: Condition) -> Iterator[Arguments]:
         if isinstance(condition, Expect):
-            yield {"if-none-match": "*"} if condition is Expect.ABSENT else {}
+            yield {"IfNoneMatch": "*"} if condition is Expect.ABSENT else {}
             return
         gone = Conflict(f"{self._url(key)} no longer exists")
         # MinIO ignores If-Match on a missing key, and would bring a deleted object back.
         if self.stat(key) is None:
             raise gone
         try:
-            yield {"if-match": self._etag(condition)}
+            yield {"IfMatch": self._etag(condition)}
         except NotFound:
             raise gone from None
 
@@ -301,9 +342,8 @@ def _stream(body: Body) -> Iterator[BinaryIO]:
         yield stream
 
 
-def _content(body: Body, kind: str) -> Headers:
-    name = "x-amz-checksum-crc32c" if kind == "crc32c" else "content-md5"
-    return {"content-length": str(body.size), name: _base64(body.checksum)}
+def _content(body: Body, kind: str) -> Arguments:
+    return {"ContentLength": body.size, "ChecksumCRC32C" if kind == "crc32c" else "ContentMD5": _base64(body.checksum)}
 
 
 def _with_md5(body: Body) -> Body:
@@ -327,39 +367,14 @@ def _quoted(etag: str) -> Version:
     return '"' + etag.strip('"') + '"'
 
 
-def _stat(size: int, headers: Mapping[str, str]) -> Stat:
-    lowered = {name.lower(): value for name, value in headers.items()}
-    metadata = {
-        name.removeprefix(_METADATA).replace("-", "_"): value
-        for name, value in lowered.items()
-        if name.startswith(_METADATA)
-    }
+def _stat(size: int, reply: Mapping[str, Any]) -> Stat:
+    metadata = {name.lower().replace("-", "_"): value for name, value in reply["Metadata"].items()}
     written_at = None
     with suppress(KeyError, ValueError):
-        written_at = parsedate_to_datetime(lowered["last-modified"]).timestamp()
-    return Stat(size, _quoted(lowered["etag"]), metadata, written_at)
+        written_at = parsedate_to_datetime(reply["LastModified"]).timestamp()
+    return Stat(size, _quoted(reply["ETag"]), metadata, written_at)
 
 
-def _text(element: ElementTree.Element, tag: str) -> str:
-    if (text := element.findtext(tag)) is None:
-        raise KeyError(tag)
-    return text
-
-
-def _upload(upload: str) -> dict[str, str]:
-    return {"uploadId": upload.removeprefix(_BY_MD5)}
-
-
-def _part(upload: str, number: int) -> dict[str, str]:
-    return _upload(upload) | {"partNumber": str(number)}
-
-
-def _listed(receipts: Sequence[str]) -> bytes:
-    root = ElementTree.Element("CompleteMultipartUpload", xmlns="http://s3.amazonaws.com/doc/2006-03-01/")
-    for number, receipt in enumerate(receipts, 1):
-        part = ElementTree.SubElement(root, "Part")
-        etag, _, checksum = receipt.partition(" ")
-        for tag, text in (("PartNumber", str(number)), ("ETag", etag), ("ChecksumCRC32C", checksum)):
-            if text:
-                ElementTree.SubElement(part, tag).text = text
-    return ElementTree.tostring(root)
+def _part(number: int, receipt: str) -> Arguments:
+    etag, _, checksum = receipt.partition(" ")
+    return {"PartNumber": number, "ETag": etag} | ({"ChecksumCRC32C": checksum} if checksum else {})
