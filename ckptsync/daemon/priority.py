@@ -43,7 +43,8 @@ async def keep_dropping_from_cache(repo: Repository, workspace: Workspace) -> No
             due.append((loop.time() + _SECONDS_LEFT_IN_CACHE, large))
         seen = set(newest)
         # Not beside an upload: a name that is overwritten may by now be the file that is being sent.
-        while due and due[0][0] <= loop.time() and not repo.progress.waiting_checkpoints:
+        # Nor before the first commit: a trainer that is slow to start has yet to load what was restored.
+        while due and due[0][0] <= loop.time() and repo.progress.commits and not repo.progress.waiting_checkpoints:
             await repo.runtime.offload(partial(_drop, repo.runtime.disk, due.pop(0)[1]))
 
 
