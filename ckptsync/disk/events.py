@@ -24,6 +24,8 @@ _WANTED: Final[list[type[events.FileSystemEvent]]] = [
 
 
 class Events(events.FileSystemEventHandler):
+    wanted = _WANTED
+
     def __init__(self, root: str, wake: Callable[[], None]) -> None:
         self._root = root
         self._wake = wake
@@ -60,7 +62,7 @@ class Events(events.FileSystemEventHandler):
     def _start(self) -> None:
         observer = Observer()
         try:
-            observer.schedule(self, self._root, recursive=True, event_filter=_WANTED)
+            observer.schedule(self, self._root, recursive=True, event_filter=self.wanted)
             observer.start()
         except OSError as error:
             log.warning("no file events; changes are found by the periodic scan alone", cause=str(error))

@@ -114,6 +114,10 @@ class Command:
         if self._all_gone.done():
             return
         log.warning("killing what is left of the command, as its grace is over", grace=grace)
+        await self.kill()
+
+    async def kill(self) -> None:
+        """SIGKILL to it and to all that it has started. Returns once they are gone."""
         self._end_orders()
         await wait_at_most(_TIME_TO_DIE, asyncio.shield(self._all_gone))
         if not self._all_gone.done():
