@@ -74,6 +74,25 @@ TRAINERS = {
         Freeze("open", once="checkpoints/*step=9.ckpt"),
         temp_on_another_mount=True,
     ),
+    "lightning-all": Trainer(
+        "with_lightning.py all",
+        "lightning",
+        "checkpoints/*",
+        Freeze("open", once="checkpoints/*step=9.ckpt"),
+        ends_like="lightning-link",
+        temp_on_another_mount=True,
+    ),
+    "composer": Trainer(
+        "with_composer.py", "", "ep0-ba6-rank0.pt", Freeze("open", once="ep0-ba9-rank0.pt"), has_own_venv=True
+    ),
+    # Rank 0's files are whole, and rank 1's optimizer is torn.
+    "deepspeed": Trainer(
+        "with_deepspeed.py",
+        "",
+        "global_step6",
+        Freeze("write_record", nth=2, rank=1, others_reach="global_step9/zero_pp_rank_0_*"),
+        has_own_venv=True,
+    ),
     # All that is left to do is the rename.
     "orbax": Trainer(
         "with_orbax.py",

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support.servers import missing, wait_until
+from tests.support.servers import REPO, missing, wait_until
 from tests.trainers.forked import Forked
-from tests.trainers.installed import require
+from tests.trainers.installed import require, require_own_venv
 
 HERE = Path(__file__).parent
 HELD_STEP = 8
@@ -67,6 +67,8 @@ class Trainer:
     """Some number their saves by epoch, or by how many came before."""
     is_on_torch: bool = True
     isolated: bool = False
+    has_own_venv: bool = False
+    """It is one of those that `scripts/install-more-trainers` installs."""
     temp_on_another_mount: bool = False
 
 
@@ -83,6 +85,11 @@ class Training:
     def wait_until_held(self) -> None:
         self.wait_for((self._signals / "waiting").exists, f"the trainer to reach step {HELD_STEP}")
 
+    def release(self) -> None:
+        """To train to the end."""
+        (self._signals / "spared").touch()
+        (self._signals / "go").touch()
+
     def release_until_frozen(self, freeze: Freeze) -> None:
         (self._signals / "go").touch()
         self.wait_for((self._signals / "frozen").exists, "the trainer to freeze in its save")
@@ -92,8 +99,11 @@ class Training:
         wait_until(lambda: self._process.poll() is not None or condition(), what, PATIENCE_SECONDS)
         assert self._process.returncode is None, f"the trainer ended while we waited for {what}:\n{self.output}"
 
+    def exit_code(self) -> int:
+        return self._process.wait(PATIENCE_SECONDS)
+
     def outcome(self) -> Outcome:
-        code = self._process.wait(PATIENCE_SECONDS)
+        code = self.exit_code()
         report = re.search(r"^resumed from step (\d+)\nweights (\w+)$", self.output, re.MULTILINE)
         assert code == 0 and report, f"the trainer exited with {code}:\n{self.output}"
         return Outcome(int(report[1]), report[2])
@@ -115,19 +125,21 @@ def training(trainer: Trainer, run_dir: Path, *, held: bool = False, under: Sequ
 
     `under` is a command that the trainer's own is appended to.
     """
+    python = require_own_venv() if trainer.has_own_venv else sys.executable
     require(*trainer.needs.split())
     script, *options = trainer.command.split()
     argv = [str(HERE / "scripts" / script), str(run_dir), *options]
     with _scratch(trainer, run_dir) as scratch:
         env = {"HOME": str(scratch), "TMPDIR": str(scratch), "TRAINER_REFUSED_HOSTS": str(scratch / "refused")}
         if held:
-            paths = {name: str(scratch / name) for name in ("waiting", "go", "frozen")} | {"run_dir": str(run_dir)}
+            paths = {name: str(scratch / name) for name in ("waiting", "go", "spared", "frozen")}
+            paths["run_dir"] = str(run_dir)
             env["TRAINER_FREEZE"] = json.dumps(dataclasses.asdict(trainer.freeze) | paths | {"step": HELD_STEP})
         with (scratch / "output").open("wb") as output:
-            if trainer.is_on_torch and not (trainer.isolated or under):
+            if trainer.is_on_torch and not (trainer.isolated or trainer.has_own_venv or under):
                 process = Forked(argv, _environment(), env, scratch / "output")
             else:
-                command = [*(_isolation() if trainer.isolated else under), sys.executable, *argv]
+                command = [*(_isolation() if trainer.isolated else under), python, *argv]
                 process = subprocess.Popen(
                     command, env=_environment() | env, cwd=scratch, stdout=output, stderr=output, process_group=0
                 )
@@ -152,7 +164,8 @@ def train(trainer: Trainer, run_dir: Path, under: Sequence[str] = ()) -> Outcome
 def _environment() -> dict[str, str]:
     # Nothing else is inherited: SLURM's or torchrun's variables would make a framework look for other nodes.
     inherited = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
-    return inherited | _QUIET_AND_OFFLINE | {"PYTHONPATH": f"{HERE / 'offline'}{os.pathsep}{HERE / 'scripts'}"}
+    search = os.pathsep.join(map(str, (HERE / "offline", HERE / "scripts", REPO)))
+    return inherited | _QUIET_AND_OFFLINE | {"PYTHONPATH": search}
 
 
 @contextlib.contextmanager

@@ -18,11 +18,18 @@ IN_CI = {
     "wiped": "torch-rename dcp-two-ranks hf-best-sharded orbax",
     "kept": "torch-in-place dcp-async torchsnapshot hf-two-ranks accelerate lightning-copy",
 }
-KILLS = [
-    pytest.param(name, disk, marks=() if name in names.split() else pytest.mark.slow)
-    for name in TRAINERS
-    for disk, names in IN_CI.items()
-]
+
+
+def on_both_disks(in_ci):
+    return [
+        pytest.param(name, disk, marks=() if name in names.split() else pytest.mark.slow)
+        for name in TRAINERS
+        for disk, names in in_ci.items()
+    ]
+
+
+KILLS = on_both_disks(IN_CI)
+ROLLBACKS = on_both_disks({"wiped": "", "kept": "hf"})
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +107,28 @@ def test_a_stop_between_saves_and_a_wiped_disk(name, ckptsync, run_dir, uninterr
     else:
         watcher.stop()
         assert ckptsync.json("latest")["step"] == trainer.calls_step_12
+
+
+@pytest.mark.parametrize(("name", "disk"), ROLLBACKS)
+def test_a_rollback(name, disk, ckptsync, run_dir, uninterrupted):
+    trainer = TRAINERS[name]
+    with held_with_step_6_safe(ckptsync, trainer, run_dir) as (watcher, running):
+        running.release()
+        running.outcome()
+    watcher.stop(code=None if name == "keras-backup" else 0)
+    if disk == "wiped":
+        wipe(run_dir)
+
+    ckptsync.resume(run_dir, "--step", trainer.calls_step_6)
+    assert train(trainer, run_dir) == Outcome(resumed_from=6, weights=uninterrupted(name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, trainer in TRAINERS.items() if not trainer.isolated])
+def test_a_rehearsal_passes(name, run_dir):
+    line = ["env", "TRAINER_PACE=0.5", "TRAINER_STEPS=300", sys.executable, "-m", "ckptsync", "rehearse", run_dir]
+    with training(TRAINERS[name], run_dir, under=[*line, "--settle", "0.7", "--"]) as running:
+        assert running.exit_code() == 0 and "\nPASSED: " in running.output, running.output
 
 
 def test_the_readmes_run_line_takes_the_hugging_face_trainer_through_a_kill_and_a_wipe(

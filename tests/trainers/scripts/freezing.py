@@ -14,13 +14,14 @@ from types import FrameType
 
 def before_step(step: int) -> None:
     """At the chosen step, waits for the test's go-ahead, then lies in wait for the next save."""
+    time.sleep(float(os.environ.get("TRAINER_PACE", "0")))
     plan = json.loads(os.environ.get("TRAINER_FREEZE", "null"))
     if plan is None or step != plan["step"]:
         return
     Path(plan["waiting"]).touch()
     while not Path(plan["go"]).exists():
         time.sleep(0.01)
-    if plan["rank"] == int(os.environ.get("RANK", "0")):
+    if plan["rank"] == int(os.environ.get("RANK", "0")) and not Path(plan["spared"]).exists():
         _lie_in_wait(**plan)
 
 

@@ -1,13 +1,14 @@
 """What the trainer scripts share. Each is run as `script.py RUN_DIR [OPTION...]`."""
 
 import hashlib
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy
 
-STEPS = 12
+STEPS = int(os.environ.get("TRAINER_STEPS", "12"))
 SAVE_EVERY = 3
 KEEP = 2
 WIDTH = 64

@@ -1,4 +1,4 @@
-"""Lightning, with the top two and `last.ckpt`: a second file, or with `link` a symlink."""
+"""Lightning, with the top two and `last.ckpt`: a second file, or with `link` a symlink. `all` keeps every save."""
 
 import lightning
 import torch
@@ -26,7 +26,8 @@ class Module(lightning.LightningModule):
 
 run_dir, options = toy.arguments()
 save_last = "link" if "link" in options else True
-saver = ModelCheckpoint(run_dir / "checkpoints", monitor="score", mode="max", save_top_k=toy.KEEP, save_last=save_last)
+keep = {"save_top_k": -1} if "all" in options else {"monitor": "score", "mode": "max", "save_top_k": toy.KEEP}
+saver = ModelCheckpoint(run_dir / "checkpoints", save_last=save_last, **keep)
 trainer = lightning.Trainer(
     accelerator="cpu",
     max_epochs=toy.STEPS // toy.SAVE_EVERY,
