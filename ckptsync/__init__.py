@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from ckptsync.api.sidecar import Sidecar
     from ckptsync.errors import CkptsyncError, Damaged, NoCheckpoint, NotOurs, NotSafe, UsageError
     from ckptsync.format.pointer import Timing
+    from ckptsync.restore.inspection import Inspection, TensorChange, TensorInfo
 
 __all__ = [
     "Checkpoint",
     "CkptsyncError",
     "Damaged",
     "Destination",
+    "Inspection",
     "NoCheckpoint",
     "NotOurs",
     "NotSafe",
@@ -25,6 +27,8 @@ __all__ = [
     "Save",
     "Sidecar",
     "Status",
+    "TensorChange",
+    "TensorInfo",
     "Timing",
     "UsageError",
 ]
@@ -32,10 +36,13 @@ __all__ = [
 _MODULES = {
     "Checkpoint": "api.checkpoint",
     "Destination": "api.destination",
+    "Inspection": "restore.inspection",
     "RunDir": "api.run_dir",
     "Save": "api.run_dir",
     "Sidecar": "api.sidecar",
     "Status": "api.destination",
+    "TensorChange": "restore.inspection",
+    "TensorInfo": "restore.inspection",
     "Timing": "format.pointer",
 }
 

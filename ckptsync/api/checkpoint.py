@@ -16,12 +16,14 @@ from ckptsync.base.log import log
 from ckptsync.base.tasks import each
 from ckptsync.daemon.reader import Reader
 from ckptsync.detect.model import Role
+from ckptsync.disk.excludes import compile_patterns
 from ckptsync.errors import Damaged, NoCheckpoint, UsageError
 from ckptsync.format.blocks import Block
 from ckptsync.format.manifest import Member
 from ckptsync.format.pointer import Entry, Outcome
 from ckptsync.history import evaluators
 from ckptsync.restore import remote_read
+from ckptsync.restore.inspection import Inspection, inspect
 from ckptsync.workspace.state import run_directory
 
 T = TypeVar("T")
@@ -102,6 +104,15 @@ class Checkpoint:
             )
 
         return io.BufferedReader(RemoteFile(member, fetch))
+
+    def inspect(self, only: str | Iterable[str] = ()) -> Inspection:
+        """Read its tensors back, from every file or those that match the gitignore patterns `only`, and list them.
+
+        The files pass through the temporary directory, the large ones one at a time.
+        """
+        patterns = several("only", only)
+        wanted = compile_patterns("--only", patterns) if patterns else None
+        return self._read(lambda source: inspect(source, self._entry, wanted))
 
     def url(self, timeout: float = 60.0) -> str:
         """Where tools that read buckets find it whole. Just after its commit, this waits for its marker to appear."""

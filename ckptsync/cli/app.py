@@ -7,11 +7,12 @@ from typing import Annotated, Any, Final
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from ckptsync.cli.commands import evaluating, plan, reading, rehearse, training, upkeep
+from ckptsync.cli.commands import evaluating, health, plan, reading, rehearse, training, upkeep
 
 COMMANDS: Final = {
     "Beside a trainer": {name: getattr(training, name) for name in ("run", "watch", "sync", "resume", "flush")},
     "Reading a run": {name: getattr(reading, name) for name in ("status", "ls", "latest", "restore", "verify")},
+    "After a divergence": {"inspect": health.inspect},
     "Trying it out": {"demo": upkeep.demo, "rehearse": rehearse.rehearse, "plan": plan.plan, "doctor": upkeep.doctor},
     "Upkeep": {"prune": upkeep.prune, "repair": upkeep.repair},
     "Evaluators": {name: getattr(evaluating, name) for name in ("follow", "ack", "wait", "finish")},

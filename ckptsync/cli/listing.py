@@ -56,7 +56,11 @@ def print_table(checkpoints: Sequence[Checkpoint], latest: Checkpoint | None = N
         )
         for each in checkpoints
     ]
-    table = [("CHECKPOINT", "STEP", "SIZE", "COMMITTED", "ID", "STATE"), *rows] if rows else []
+    print_rows(("CHECKPOINT", "STEP", "SIZE", "COMMITTED", "ID", "STATE"), rows)
+
+
+def print_rows(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = [headings, *rows] if rows else []
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

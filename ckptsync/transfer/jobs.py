@@ -3,14 +3,16 @@
 import hashlib
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, BinaryIO, Final, cast
+from dataclasses import dataclass, field, replace
+from typing import Any, BinaryIO, Final, TypeVar, cast
 
 from ckptsync.disk.files import GONE, Disk
 from ckptsync.disk.scan import Stamp
 from ckptsync.format.blocks import Block
+from ckptsync.health.file_scan import FileScan
+from ckptsync.health.tensors import FLOATS, Span, Tally
 from ckptsync.stores.base import (
     DIGEST,
     MIN_PART_SIZE,
@@ -25,6 +27,8 @@ from ckptsync.stores.base import (
     new_checksum,
 )
 
+T = TypeVar("T")
+
 _CHUNK: Final = 1 << 20
 
 
@@ -38,6 +42,10 @@ class Source:
     stamp: Stamp
     may_grow: bool = False
     """Only its first `stamp.size` bytes are wanted, and the caller compares their hashes."""
+    scan: FileScan | None = field(default=None, compare=False)
+    """In the parent: each block is scanned for it, by whichever job reads that block first."""
+    tap: Callable[[bytes], None] | None = field(default=None, compare=False)
+    """In a worker: takes each chunk as it is hashed."""
 
 
 class _Window(io.RawIOBase):
@@ -114,13 +122,17 @@ def _check(disk: Disk, file: BinaryIO, source: Source) -> None:
         raise SourceChanged
 
 
-def _hash(file: BinaryIO, block: Block, also: Checksum | None = None) -> str:
+def _hash(
+    file: BinaryIO, block: Block, also: Checksum | None = None, tap: Callable[[bytes], None] | None = None
+) -> str:
     sha256 = hashlib.sha256()
     window = _Window(file, block)
     while chunk := window.read(_CHUNK):
         sha256.update(chunk)
         if also is not None:
             also.update(chunk)
+        if tap is not None:
+            tap(chunk)
     return sha256.hexdigest()
 
 
@@ -129,7 +141,7 @@ def _body(store: Store, disk: Disk, source: Source, block: Block, expected: str 
     """One reading feeds our hash and the server's checksum, so bytes that the server accepts match the hash."""
     with opened(disk, source) as file:
         checksum = new_checksum(store.checksum_kind)
-        sha256 = _hash(file, block, checksum)
+        sha256 = _hash(file, block, checksum, source.tap)
         _check(disk, file, source)
         if expected not in (None, sha256):
             raise SourceChanged
@@ -138,7 +150,27 @@ def _body(store: Store, disk: Disk, source: Source, block: Block, expected: str 
 
 def hash_of(source: Source, block: Block, disk: Disk) -> str:
     with opened(disk, source) as file:
-        return _hash(file, block)
+        return _hash(file, block, tap=source.tap)
+
+
+def scanning(
+    job: Callable[..., T],
+    source: Source,
+    rest: Sequence[object],
+    block: Block,
+    spans: Sequence[Span],
+    store: Store,
+    disk: Disk,
+) -> tuple[T, list[Tally]]:
+    """Runs `job(source, *rest)`, which hashes `block`, and scans the same bytes while they are in the CPU's cache."""
+    from ckptsync.health.scan import WIDEST, Scanner  # NumPy would double the start of a worker that never scans.
+
+    before = b""
+    if any(span.offset < block.offset and (block.offset - span.offset) % FLOATS[span.dtype].width for span in spans):
+        with opened(disk, source) as file:
+            before = _Window(file, Block(0, block.offset - WIDEST, WIDEST)).read()
+    scanner = Scanner(spans, block.offset, before)
+    return job(replace(source, tap=scanner.update), *rest, store, disk), scanner.tallies
 
 
 def hash_block(source: Source, block: Block, store: Store, disk: Disk) -> str:

@@ -1,10 +1,10 @@
 """The one path by which a file is hashed, sent or fetched: cut into blocks, which the workers take in parallel."""
 
 import errno
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Final
+from typing import Final, TypeVar
 
 from ckptsync.base.tasks import each
 from ckptsync.errors import CkptsyncError, Damaged
@@ -28,6 +28,8 @@ from ckptsync.transfer.jobs import Source, SourceChanged
 from ckptsync.transfer.journal import Journal, Parts
 from ckptsync.transfer.link import Lane, Link
 from ckptsync.transfer.reuse import Basis
+
+T = TypeVar("T")
 
 _FRESH_STARTS: Final = 5
 
@@ -82,7 +84,20 @@ class Mover:
 
     async def _hash(self, source: Source, block: Block) -> str:
         async with self._link.slot(self._lane):
-            return await self._client.work(None, partial(jobs.hash_block, source, block))
+            return await self.hash_at_once(source, block)
+
+    async def hash_at_once(self, source: Source, block: Block) -> str:
+        """With no wait for a turn on the link."""
+        return await self._read(None, block, jobs.hash_block, source, block)
+
+    async def _read(self, op: str | None, block: Block, job: Callable[..., T], source: Source, *rest: object) -> T:
+        """Has a worker run `job(source, *rest)`, which hashes `block`."""
+        scan, source = source.scan, replace(source, scan=None)
+        if scan is None or not (spans := scan.spans_in(block)):
+            return await self._client.work(op, partial(job, source, *rest))
+        result, tallies = await self._client.work(op, partial(jobs.scanning, job, source, rest, block, spans))
+        scan.record(block, tallies)
+        return result
 
     async def send(self, upload: Upload, journal: Journal) -> list[str]:
         """Store a file and give its blocks' hashes. Raises `Conflict` only if another's object is in the way."""
@@ -93,12 +108,10 @@ class Mover:
                 upload = replace(upload, basis=None)
             return await self._send_in_parts(upload, journal)
         whole = Block(1, 0, upload.source.stamp.size)
-        job = partial(
-            jobs.put_whole, upload.source, upload.expected(whole), upload.key, upload.condition, upload.metadata
-        )
+        rest = upload.expected(whole), upload.key, upload.condition, upload.metadata
         try:
             async with self._link.slot(self._lane, whole.length):
-                sha256 = await self._client.work("put", job)
+                sha256 = await self._read("put", whole, jobs.put_whole, upload.source, *rest)
         except Conflict:
             found = await self._client.stat(upload.key)
             if found is None or not upload.made(found):
@@ -124,9 +137,9 @@ class Mover:
         """Make the block a part of the upload, by a copy on the server if it can. Gives its hash and its receipt."""
         stored = copied = await self._copy_block(upload, begun, block)
         if stored is None:
-            job = partial(jobs.put_part, upload.source, block, upload.expected(block), upload.key, begun)
+            rest = block, upload.expected(block), upload.key, begun
             async with self._link.slot(self._lane, block.length):
-                stored = await self._client.work("put_part", job)
+                stored = await self._read("put_part", block, jobs.put_part, upload.source, *rest)
         self._count(block.length, sent=copied is None)
         return stored
 

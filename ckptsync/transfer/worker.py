@@ -63,6 +63,7 @@ def serve(parent: Connection, asks: Connection) -> None:
 
 if __name__ == "__main__":
     gc.set_threshold(50_000)  # At the default, a fifth of the start-up goes on searching the imports for garbage.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Or importing NumPy starts a thread for each of the machine's cores.
     for ignored in IGNORED_SIGNALS:
         signal.signal(ignored, signal.SIG_IGN)
     # With no handler the SDKs' warnings go to stderr, and they can hold signed URLs.

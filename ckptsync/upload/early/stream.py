@@ -3,7 +3,6 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 from ckptsync.base.tasks import each
 from ckptsync.disk.scan import Stamp
@@ -13,7 +12,6 @@ from ckptsync.history import pending_work
 from ckptsync.history.pending_work import PendingWork
 from ckptsync.history.repository import Repository
 from ckptsync.stores.base import MAX_PARTS, MIN_PART_SIZE, Expect, StoreError
-from ckptsync.transfer import jobs
 from ckptsync.transfer.jobs import Source, SourceChanged
 from ckptsync.transfer.journal import Journal
 from ckptsync.transfer.mover import Upload
@@ -94,7 +92,7 @@ class Stream:
             if sending := self._sending.get(block.number):
                 await asyncio.wait([sending])
             sent = self.sent.get(block.number)
-            if sent and await self._client.work(None, partial(jobs.hash_block, source, block)) == sent[0]:
+            if sent and await self._repo.mover.hash_at_once(source, block) == sent[0]:
                 journal.sent(self.key, upload, block.number, *sent)
 
         await each(cut(size), keep_if_unchanged, self._repo.link.slots)

@@ -1,0 +1,49 @@
+"""Commands for a run that has diverged."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from ckptsync.cli.frame import command, shown_progress
+from ckptsync.cli.options import MOVING, READING, Dest, Json, Named, Step
+from ckptsync.errors import UsageError
+from ckptsync.settings import Settings
+
+
+@command(*MOVING, *READING)
+def inspect(
+    settings: Settings,
+    dest: Dest = None,
+    step: Step = None,
+    checkpoint: Named = None,
+    compare: Annotated[
+        str | None,
+        typer.Option(metavar="N|ID|PATH", help="An earlier step or checkpoint: show what has blown up since."),
+    ] = None,
+    only: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Just the files that match.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List the tensors of the newest checkpoint, or another, or compare two.
+
+    It reads the files back from the destination, through the temporary directory.
+    """
+    from ckptsync.base.log import log
+    from ckptsync.cli import listing, tensor_tables
+
+    with shown_progress(settings) as progress, listing.destination(settings, progress) as stored:
+        chosen = stored.get(step, name=checkpoint)
+        other = None if compare is None else tensor_tables.counterpart(stored, chosen, compare)
+        found = chosen.inspect(only or ())
+        if only and not found.tensors and not found.unread:
+            raise UsageError(f"--only {', '.join(only)} matches no file of {chosen.path!r} that has tensors")
+        changes = found.compare(other.inspect(only or ())) if other else None
+    if as_json:
+        document = {"checkpoint": listing.as_json(chosen, settings.location)} | tensor_tables.as_json(found, changes)
+        print(json.dumps(document | ({"compared_with": listing.as_json(other, settings.location)} if other else {})))
+        return
+    tensor_tables.print_tensors(found) if changes is None else tensor_tables.print_changes(changes)
+    for file, why in found.unread.items():
+        log.warning("a file could not be scanned", file=file, cause=why)
+    if not found.tensors:
+        log.warning("found no tensors", checkpoint=chosen.path)
