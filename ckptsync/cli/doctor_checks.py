@@ -6,10 +6,12 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Final, Literal, TypeVar
 
 from ckptsync.base.tasks import each, wait_at_most
 from ckptsync.base.units import shown_size
+from ckptsync.cli.doctor_contract import Scratch, versions
 from ckptsync.errors import CkptsyncError, Damaged
 from ckptsync.format import keys
 from ckptsync.format.blocks import Block, cut
@@ -28,6 +30,8 @@ from ckptsync.stores.base import (
     StoreError,
     UploadGone,
 )
+from ckptsync.stores.contract import CLAUSES, copies, uploads
+from ckptsync.stores.contract.trial import Clause, Lacking
 from ckptsync.stores.probe import UNVERIFIED, examine
 from ckptsync.stores.spec import Scheme, StoreSpec
 from ckptsync.transfer.client import StoreClient
@@ -36,13 +40,15 @@ T = TypeVar("T")
 Outcome = Literal["ok", "warning", "failed", "skipped"]
 
 _TOLERABLE_SKEW: Final = 5.0
-_TIME_TO_CLEAR_UP: Final = 10.0
+_TIME_TO_CLEAR_UP: Final = 60.0
+_CLAUSES_AT_ONCE: Final = 4
 _METADATA: Final = {"ckptsync_kind": "doctor"}
 _PROXIES: Final = "HTTPS_PROXY https_proxy HTTP_PROXY http_proxy NO_PROXY no_proxy"
 # Only their names are ever shown.
 _VARIABLES: Final[dict[Scheme, str]] = {
     "s3": "AWS_ACCESS_KEY_ID AWS_SESSION_TOKEN AWS_PROFILE AWS_SHARED_CREDENTIALS_FILE AWS_WEB_IDENTITY_TOKEN_FILE "
-    f"AWS_CONTAINER_CREDENTIALS_FULL_URI AWS_ENDPOINT_URL AWS_DEFAULT_REGION AWS_CA_BUNDLE {_PROXIES}",
+    f"AWS_CONTAINER_CREDENTIALS_FULL_URI AWS_ENDPOINT_URL AWS_ENDPOINT_URL_S3 AWS_REGION AWS_DEFAULT_REGION "
+    f"AWS_CONFIG_FILE AWS_USE_FIPS_ENDPOINT AWS_USE_DUALSTACK_ENDPOINT AWS_CA_BUNDLE {_PROXIES}",
     "gs": f"STORAGE_EMULATOR_HOST GOOGLE_APPLICATION_CREDENTIALS REQUESTS_CA_BUNDLE {_PROXIES}",
     "az": "AZURE_STORAGE_CONNECTION_STRING AZURE_STORAGE_ACCOUNT AZURE_STORAGE_KEY AZURE_STORAGE_SAS_TOKEN "
     f"AZURE_CLIENT_ID AZURE_FEDERATED_TOKEN_FILE REQUESTS_CA_BUNDLE {_PROXIES}",
@@ -85,21 +91,24 @@ class Doctor:
         name = f"doctor-{client.runtime.token()}"
         # Among the versioned keys, so that it is listed, and is given the storage class.
         self._small = f"{keys.versioned_prefix(name)}small"
-        self._large, self._copy, self._abandoned = (f"{SCRATCH}{name}-{part}" for part in ("large", "copy", "parts"))
+        self._large = f"{SCRATCH}{name}-large"
+        self._scratch = Scratch(client, spec)
         self._part = os.urandom(MIN_PART_SIZE)
 
-    async def examine(self, size: int, *, read_only: bool) -> None:
-        """`size` bytes go up and come down, to measure the speed."""
+    async def examine(self, size: int, *, read_only: bool, full: bool = False) -> None:
+        """`size` bytes go up and come down, to measure the speed. `full` adds the whole of the store contract."""
+        if full:
+            self._tell(Finding("versions", "ok", versions(self._spec.location.scheme)))
         await self._check("environment", self._environment)
         await self._check("read", self._read)
         await self._check("run", self._run, after="read")
         # A store that is down would fail every check, but one missing permission says nothing of the others.
         await self._check("list", self._list, after=None if self._may_not_read else "read")
         if not read_only:
-            await self._examine_writing(cut(max(size, MIN_PART_SIZE + 1), MIN_PART_SIZE))
+            await self._examine_writing(cut(max(size, MIN_PART_SIZE + 1), MIN_PART_SIZE), full)
         await self._check("steadiness", self._steadiness, after="read")
 
-    async def _examine_writing(self, blocks: list[Block]) -> None:
+    async def _examine_writing(self, blocks: list[Block], full: bool) -> None:
         try:
             await self._check("write", self._write, after=None if self._may_not_read else "read")
             await self._check("conditional writes", self._conditions, after="write")
@@ -107,27 +116,53 @@ class Doctor:
             await self._check("clock", self._clock, after="metadata")
             await self._check("upload", lambda: self._upload(blocks), after="write")
             await self._check("download", lambda: self._download(blocks), after="upload")
-            await self._check("copy", self._copy_large, after="upload")
-            await self._check("abort", self._abort, after="write")
+            await self._check("conditional upload", self._conditional_upload, after="conditional writes")
+            await self._check("copy", self._copy, after="conditional upload")
+            await self._check("abort", self._abort, after="conditional upload")
             await self._check("delete", self._delete, after="write")
+            if full:
+                await self._examine_contract()
         finally:
             if "write" in self._passed:
                 await wait_at_most(_TIME_TO_CLEAR_UP, self._clear_up())
 
-    async def _check(self, name: str, trial: Callable[[], Awaitable[str]], after: str | None = None) -> None:
+    async def _examine_contract(self) -> None:
+        async def kept(clause: Clause) -> str:
+            await self._scratch.hold_to(clause, self._spec)
+            return ""
+
+        if "delete" not in self._passed:  # Or a thousand objects would stay.
+            return await self._check("contract", self._delete, after="delete")
+        await each(
+            CLAUSES,
+            lambda clause: self._check("contract", partial(kept, clause), about=clause.promise),
+            _CLAUSES_AT_ONCE,
+        )
+        return await self._check("clean-up", self._clear_scratch)
+
+    async def _clear_scratch(self) -> str:
+        await self._scratch.clear()
+        return f"removed all under {self._scratch.location}"
+
+    async def _check(
+        self, name: str, trial: Callable[[], Awaitable[str]], after: str | None = None, about: str = ""
+    ) -> None:
         if after and after not in self._passed:
             return self._tell(Finding(name, "skipped", f"it needs the check {after!r} to pass"))
         try:
             finding = Finding(name, "ok", await trial())
-        except _Concern as concern:
-            finding = Finding(name, "warning", str(concern))
+        except (_Concern, Lacking) as concern:
+            finding = Finding(name, "warning", self._with_permission(name, concern))
         except CkptsyncError as error:
-            needed = isinstance(error, Denied) and _PERMISSIONS.get(name, {}).get(self._spec.location.scheme)
-            return self._tell(
-                Finding(name, "failed", f"{error}; this takes {needed}" if needed else str(error), error.exit_code)
-            )
-        self._passed.add(name)
-        return self._tell(finding)
+            finding = Finding(name, "failed", self._with_permission(name, error), error.exit_code)
+        if finding.outcome != "failed":
+            self._passed.add(name)
+        return self._tell(replace(finding, detail=": ".join(filter(None, (about, finding.detail)))))
+
+    def _with_permission(self, name: str, error: Exception) -> str:
+        is_denied = isinstance(error, Denied) or isinstance(error.__cause__, Denied)
+        needed = is_denied and _PERMISSIONS.get(name, {}).get(self._spec.location.scheme)
+        return f"{error}; this takes {needed}" if needed else str(error)
 
     async def _call(self, call: Callable[[Store], T]) -> T:
         """On a store of our own, since the runtime's learns the quirks only from a probe that passes in full."""
@@ -216,18 +251,17 @@ class Doctor:
             raise StoreError(str(error)) from error  # Exit code 6 would say that the run is damaged.
         return self._speed(blocks, began)
 
-    async def _copy_large(self) -> str:
-        seen = await self._stat(self._large)
-        await self._call(lambda store: store.copy(self._large, seen, self._copy, Expect.ANYTHING, {}))
-        return "the store copies a large object by itself"
+    async def _conditional_upload(self) -> str:
+        await self._scratch.hold_to(uploads.completion_honours_its_condition, self._spec)
+        return "checked by a read, because of --single-writer" if self._spec.single_writer else "honoured"
+
+    async def _copy(self) -> str:
+        await self._scratch.hold_to(copies.a_copy_has_the_bytes_and_its_own_metadata, self._spec)
+        await self._scratch.hold_to(copies.copied_and_sent_parts_join_into_one_object, self._spec)
+        return f"the store copies a large object by itself{', and parts of one' if self._store.copies_parts else ''}"
 
     async def _abort(self) -> str:
-        upload = await self._call(lambda store: store.begin(self._abandoned, {}))
-        receipt = await self._put_part(self._abandoned, upload, Block(1, 0, 1))
-        await self._call(lambda store: store.discard(self._abandoned))
-        with suppress(UploadGone):
-            await self._call(lambda store: store.complete(self._abandoned, upload, [receipt], Expect.ANYTHING, {}))
-            raise _Concern("an abandoned upload could not be found, and would stay billed: add a lifecycle rule")
+        await self._scratch.hold_to(uploads.discard_ends_the_uploads_of_one_key_and_no_others, self._spec)
         return "an abandoned upload can be cleared"
 
     async def _delete(self) -> str:
@@ -246,7 +280,9 @@ class Doctor:
             with suppress(StoreError):
                 await self._call(lambda store: store.delete(key))
 
-        await each((self._small, self._large, self._copy, self._abandoned), clear)
+        await each((self._small, self._large), clear)
+        with suppress(StoreError):
+            await self._scratch.clear()
 
     def _adopt(self, spec: StoreSpec) -> None:
         self._spec, self._store = spec, open_store(spec)

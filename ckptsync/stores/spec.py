@@ -1,7 +1,7 @@
 """Where a store is and how to talk to it: plain values, which a worker process can be given."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Final, Literal, Self
 from urllib.parse import unquote
@@ -81,6 +81,11 @@ class Location:
         root = self.bucket if self.scheme == "file" else f"{self.scheme}://{self.bucket}"
         account = f"@{self.account_host}" if self.account_host else ""
         return f"{root}{account}/{self.prefix}{key}".rstrip("/")
+
+    def below(self, path: str) -> Self:
+        if self.scheme == "file":
+            return replace(self, bucket=f"{self.bucket}/{path}")
+        return replace(self, prefix=f"{self.prefix}{path}/")
 
     def __str__(self) -> str:
         return self.url()

@@ -84,6 +84,9 @@ def doctor(
     settings: Settings,
     dest: Dest = None,
     read_only: Annotated[bool, typer.Option("--read-only", help="Try only what a restore needs.")] = False,
+    full: Annotated[
+        bool, typer.Option("--full", help="Also try all that ckptsync relies on in a store. Do this on a new kind.")
+    ] = False,
     size: Annotated[str, typer.Option("--size", metavar="SIZE", help="How much to send to measure the speed.")] = "64M",
     as_json: Json = False,
 ) -> None:
@@ -100,6 +103,8 @@ def doctor(
     from ckptsync.daemon.machine import connected
     from ckptsync.disk.files import Disk
 
+    if full and read_only:
+        raise UsageError("--full writes scratch objects, so it cannot go with --read-only")
     amount = _bytes_in(size)
     defaults = {name: value for name, value in _IMPATIENT.items() if name not in settings.given}
     settings = replace(settings, **defaults)
@@ -114,7 +119,8 @@ def doctor(
             print(f"{outcome:9}{finding.check:20}{shown(finding.detail)}", flush=True)
 
     with connected(settings.location, settings, Progress(), Disk()) as client:
-        complete(Doctor(client, settings.store_spec(settings.location), tell).examine(amount, read_only=read_only))
+        examiner = Doctor(client, settings.store_spec(settings.location), tell)
+        complete(examiner.examine(amount, read_only=read_only, full=full))
     if as_json:
         print(json.dumps([{"check": each.check, "outcome": each.outcome, "detail": each.detail} for each in findings]))
     if code := max(finding.exit_code for finding in findings):
