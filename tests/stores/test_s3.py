@@ -79,6 +79,14 @@ def test_a_store_with_quirks_is_sent_md5_and_bare_etags(s3_proxy: Proxy) -> None
     assert {'"' in value for name, value in sent if name.endswith("if-match")} == {False}
 
 
+def test_md5_stands_in_where_only_an_upload_in_parts_takes_no_crc32c(s3_proxy: Proxy) -> None:
+    s3_proxy.rule = lambda request: Refuse(501) if "x-amz-checksum-algorithm" in request.headers else None
+    store = s3_proxy.bucket.open()
+    store.complete("key", *send_parts(store, "key", LARGE), Expect.ABSENT, {})
+    assert read(store, "key") == LARGE
+    assert ["content-md5" in request.headers for request in s3_proxy.requests if is_part(request)] == [True] * 3
+
+
 def test_a_single_writer_sends_no_conditional_header(s3_proxy: Proxy) -> None:
     store = s3_proxy.bucket.open(single_writer=True)
     version = put(store, "key", LARGE, put(store, "key", b"old", Expect.ABSENT))

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Final
 
+import boto3
 from botocore import UNSIGNED
 from botocore.awsrequest import AWSPreparedRequest
 from botocore.config import Config
@@ -50,7 +51,9 @@ class S3Client:
         # Parsing dates is most of what a listing costs, and only `doctor` looks at one.
         session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
         try:
-            client = session.create_client("s3", endpoint_url=spec.endpoint_url, verify=ca_bundle, config=_config(spec))
+            client = boto3.Session(botocore_session=session).client(
+                "s3", endpoint_url=spec.endpoint_url, verify=ca_bundle, config=_config(spec)
+            )
         except BotoCoreError:
             raise
         except ValueError:

@@ -147,7 +147,12 @@ class S3Store:
             return self._begin(key, attributes)
         if copying and not self._is_express:
             return _BY_MD5 + self._begin(key, attributes)
-        return self._begin(key, attributes | {"ChecksumAlgorithm": "CRC32C"})
+        try:
+            return self._begin(key, attributes | {"ChecksumAlgorithm": "CRC32C"})
+        except StoreError as error:
+            if type(error) is not StoreError or self._is_express:
+                raise
+        return _BY_MD5 + self._begin(key, attributes)  # A store may check the CRC32C of whole objects only.
 
     def put_part(self, key: str, upload: str, number: int, body: Body) -> str:
         body, kind = (_with_md5(body), "md5") if upload.startswith(_BY_MD5) else (body, self.checksum_kind)
