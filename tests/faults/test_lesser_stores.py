@@ -22,9 +22,9 @@ def is_copy(request):
 
 
 def lists_uploads(request):
-    """As each cloud's `discard` begins. Azure asks the same before it completes an upload, and needs the answer."""
+    """As each cloud's `discard` does."""
     is_on_gcs = "/store/parts/" in request.query.get("prefix", "")
-    return request.method == "GET" and ("uploads" in request.query or is_on_gcs)
+    return request.method == "GET" and ("uploads" in request.query or "blocklisttype" in request.query or is_on_gcs)
 
 
 def always(fault, when):
@@ -46,7 +46,7 @@ def proxy(request):
     [
         ("s3", 501),
         pytest.param("gcs", 403, marks=slow),
-        ("azure", 403),
+        pytest.param("azure", 403, marks=slow),
         pytest.param("s3", 412, marks=slow),
         pytest.param("azure", 412, marks=slow),
     ],
@@ -112,7 +112,8 @@ def test_a_copy_through_this_machine_keeps_both_conditions(s3_proxy):
     ("proxy", "fault"),
     [
         ("s3", Refuse(403)),
-        ("s3", Refuse(501)),
+        pytest.param("s3", Refuse(501), marks=slow),
+        ("azure", Refuse(501)),
         pytest.param("gcs", Refuse(501), marks=slow),
         pytest.param("s3", Refuse(503), marks=slow),
         pytest.param("s3", Hang(), marks=slow),

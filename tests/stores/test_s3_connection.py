@@ -106,6 +106,14 @@ def test_a_large_body_that_is_refused_unread_is_not_taken_for_an_outage(request,
         replace(bucket, env=bucket.env | {"AWS_SECRET_ACCESS_KEY": "wrong"}).open().put("new", body, Expect.ABSENT, {})
 
 
+def test_a_refused_write_does_not_break_the_next_request(s3_https_bucket):
+    store = s3_https_bucket.open()
+    put(store, "key", b"first")
+    for _ in range(60):
+        with pytest.raises(Conflict):
+            put(store, "key", b"second", Expect.ABSENT)
+
+
 @contextmanager
 def raw_server(reply):
     """Gives this to the first bytes of each connection. Then it reads no more, and hangs up only if it said so."""

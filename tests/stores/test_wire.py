@@ -90,7 +90,8 @@ def test_each_call_tries_once_and_says_what_went_wrong(store: Store, relay: Rela
         relay.calls.clear()
         with pytest.raises(StoreError) as raised:
             call()
-        assert (number, Denied if raised.type is Forbidden else raised.type, len(relay.calls)) == (number, kind, 1)
+        sent = [(each.method, each.path, each.query) for each in relay.calls]
+        assert (number, Denied if raised.type is Forbidden else raised.type, sent.count(sent[0])) == (number, kind, 1)
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped"])

@@ -42,8 +42,7 @@ def seaweedfs(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
     command += ["-master.volumeSizeLimitMB=2048", "-volume.max=100", "-s3", "-s3.port.iceberg=0"]
     server = ServerProcess(
         [*command, *(f"-{name}={port}" for name, port in ports.items())],
-        # Left to make seven volumes at once, a new server holds up the first writes for 20 s.
-        {"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"},
+        {"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY},
         directory / "log",
         lambda: accepts(ports["s3.port"]) and takes_an_object(),
     )

@@ -27,6 +27,7 @@ from ckptsync.stores.base import (
     Condition,
     Conflict,
     Expect,
+    Forbidden,
     KeyRefused,
     Listed,
     Metadata,
@@ -113,7 +114,7 @@ class AzureStore:
         # The ids depend only on what is copied, so that a second try finds the blocks that the first one staged.
         content = hashlib.sha256(repr((source, seen.version, block_size)).encode()).digest()[:16]
         blocks = {_block_id("c" * 16, at // block_size + 1, content): at for at in range(0, seen.size, block_size)}
-        staged = self._staged(target)
+        staged = self._staged_if_listed(target) or set()
 
         def copy_block(block: str) -> None:
             length = min(block_size, seen.size - blocks[block])
@@ -156,7 +157,8 @@ class AzureStore:
         self, key: str, upload: str, receipts: Sequence[str], condition: Condition, metadata: Metadata
     ) -> Version:
         # A commit alone also takes blocks that are already committed and, on Azurite, blocks that were discarded.
-        if not set(receipts) <= self._staged(key):
+        staged = self._staged_if_listed(key)
+        if staged is not None and not set(receipts) <= staged:
             raise UploadGone(f"{self._url(key)}: a part of the upload no longer exists")
         with self._conditional(key, condition) as expected, self._calling(key) as blob:
             blocks = [BlobBlock(receipt) for receipt in receipts]
@@ -192,6 +194,15 @@ class AzureStore:
         with suppress(NotFound), self._calling(key) as blob:
             return {block.id for block in blob.get_block_list("uncommitted")[1]}
         return set()
+
+    def _staged_if_listed(self, key: str) -> Set[str] | None:
+        """None if the service will not say. A commit checks its blocks anyway."""
+        try:
+            return self._staged(key)
+        except StoreError as error:
+            if type(error) not in (StoreError, Forbidden):
+                raise
+        return None
 
     def _read_intact(self, key: str, seen: Stat) -> bytes:
         """A bit flipped on the way here would otherwise go back up under a checksum that vouches for it."""

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Final
+from weakref import proxy
 
 import boto3
 from botocore import UNSIGNED
-from botocore.awsrequest import AWSPreparedRequest
+from botocore.awsrequest import AWSPreparedRequest, AWSResponse
 from botocore.config import Config
 from botocore.credentials import CredentialResolver
 from botocore.exceptions import BotoCoreError
@@ -59,6 +61,8 @@ class S3Client:
         except ValueError:
             raise StoreError("the S3 endpoint is not like https://host:port: check --endpoint-url") from None
         client.meta.events.register("before-send.s3", _drop_needless_expect)
+        for operation in ("PutObject", "UploadPart"):
+            client.meta.events.register(f"after-call.s3.{operation}", partial(_hang_up_if_refused, proxy(client)))
         return client
 
 
@@ -81,6 +85,12 @@ def _config(spec: StoreSpec) -> Config:
         user_agent_extra="ckptsync",
         **unsigned,
     )
+
+
+def _hang_up_if_refused(client: Any, http_response: AWSResponse, **_: object) -> None:
+    """A server that refused a body unread may hang up unannounced, and the next request would meet that."""
+    if 400 <= http_response.status_code < 429:
+        client.close()  # Only its idle connections.
 
 
 def _drop_needless_expect(request: AWSPreparedRequest, **_: object) -> None:
