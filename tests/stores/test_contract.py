@@ -9,7 +9,7 @@ from ckptsync.stores.base import Body, Conflict, Expect, Stat, Transient
 from ckptsync.stores.contract import CLAUSES
 from ckptsync.stores.contract.copies import a_copy_has_the_bytes_and_its_own_metadata
 from ckptsync.stores.contract.objects import a_listing_has_every_page, only_winner
-from ckptsync.stores.contract.trial import SMALL, Breach, Trial
+from ckptsync.stores.contract.trial import SMALL, Lacking, Trial
 from ckptsync.stores.probe import probe
 from ckptsync.stores.spec import Quirks
 from tests.conftest import STORES
@@ -44,7 +44,7 @@ def quirks(request, bucket):
 def test_clause(request, bucket, quirks, clause):
     if "testbench" in request.node.callspec.id and clause is a_copy_has_the_bytes_and_its_own_metadata:
         reason = "the testbench merges a rewrite's metadata into its source's"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=Breach, strict=True))
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=Lacking, strict=True))
     trial = Trial(bucket.spec(quirks=quirks))
     clause(trial)
     trial.clear()

@@ -6,7 +6,17 @@ from dataclasses import replace
 from typing import Final
 
 from ckptsync.stores.base import MIN_PART_SIZE, BadChecksum, CannotCopy, Conflict, Expect, NotFound, Span, Stat
-from ckptsync.stores.contract.trial import METADATA, OLD_METADATA, SMALL, Trial, large, optional, refused, require_equal
+from ckptsync.stores.contract.trial import (
+    METADATA,
+    OLD_METADATA,
+    SMALL,
+    Lacking,
+    Trial,
+    large,
+    optional,
+    refused,
+    require_equal,
+)
 
 SENT_AGAIN: Final = "the store does not copy, so the bytes will pass through this machine"
 _ODD_KEY: Final = "a +%é?&#/source"
@@ -18,12 +28,16 @@ def _first_block(seen: Stat) -> Span:
 
 @optional(SENT_AGAIN)
 def a_copy_has_the_bytes_and_its_own_metadata(trial: Trial) -> None:
+    merges = False
     for number, data in enumerate((b"", SMALL, large())):
         source, target = f"{_ODD_KEY}{number}", f"b/{_ODD_KEY}{number}"
         seen = trial.put(source, data, metadata=OLD_METADATA)
         version = trial.store.copy(source, seen, target, Expect.ABSENT, METADATA)
-        trial.require_holds(target, data, Stat(len(data), version, METADATA))
+        merges = trial.stat(target) == Stat(len(data), version, OLD_METADATA | METADATA)
+        trial.require_holds(target, data, None if merges else Stat(len(data), version, METADATA))
         require_equal("what is said of the source", trial.stat(source), seen)
+    if merges:
+        raise Lacking("a copy keeps its source's metadata beside its own; ckptsync goes by its own")
 
 
 @optional(SENT_AGAIN)
