@@ -14,6 +14,7 @@ from ckptsync.base.progress import Progress
 from ckptsync.base.tasks import race
 from ckptsync.daemon import watcher
 from ckptsync.daemon.report import report
+from ckptsync.detect.model import Ending
 from ckptsync.errors import CkptsyncError
 from ckptsync.format.verdict import Verdict
 from ckptsync.history.choose import Ask
@@ -34,7 +35,7 @@ async def _serve(parent: Connection, parent_id: int, run_dir: Path, settings: Se
             succeeded = False
             with suppress(EOFError, OSError):
                 succeeded = parent.poll() and parent.recv()
-            writer.stop(trainer_succeeded=succeeded)
+            writer.stop(Ending(is_success=True) if succeeded else None)
             await asyncio.Future()
 
         async def work() -> Verdict:

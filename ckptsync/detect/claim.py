@@ -49,6 +49,8 @@ class Claim:
     """As in `Save`. On a follower: node 0's signal speaks for the files here."""
     alone: bool = False
     """Its name is not that of one file among several."""
+    is_part: bool = False
+    """It has no weights. That is no flaw if another series has them."""
     unproven: str = ""
     """Why it is not finished, unless another save of its series shows what a whole one looks like."""
     step: int | None = None

@@ -7,9 +7,9 @@ from typing import Final, NamedTuple
 
 from ckptsync.detect import rewrite
 from ckptsync.detect.claim import Candidate, Claim, some
-from ckptsync.detect.draft import Draft, own_files
+from ckptsync.detect.draft import GUESSED_LAYOUTS, Draft, own_files
 from ckptsync.detect.model import Context, Known
-from ckptsync.detect.names import base, is_essential, is_helper, is_payload, is_table, join, parent
+from ckptsync.detect.names import base, is_essential, is_helper, is_payload, is_table, is_training_state, join, parent
 from ckptsync.detect.numbers import guessed_step, numbers_in
 from ckptsync.detect.rewrite import Stamps
 from ckptsync.detect.shape import Shape
@@ -75,20 +75,23 @@ class CompletenessCheck:
         seen = self._memory.names[path].finished if path in self._memory.names else None
         return seen if seen and (not committed or seen.finished_ns > committed.finished_ns) else committed
 
-    def draft(self, candidate: Candidate) -> Draft:
+    def draft(self, candidate: Candidate, *, is_newest: bool) -> Draft:
         memory = self._memory.names.setdefault(candidate.path, NameMemory())
         committed = self._context.committed.get(candidate.path)
+        mends = False
         for known, reason in ((committed, "committed"), (memory.finished, memory.reason)):
             if known and rewrite.compare(self._disk, known) == "intact":
                 files = [path for path in known.files if path in self._disk.nodes]
                 draft = Draft(self._disk, candidate, files, "finished", reason, known)
-                if known is committed or not draft.stragglers():
+                may_grow = known is not committed or (is_newest and known.layout in GUESSED_LAYOUTS)
+                if not (may_grow and draft.stragglers()):
                     return draft
+                mends = True
         previous = self.previous(candidate.path)
         held = self._tables_in_doubt(candidate, previous, memory) if previous else ""
         is_copied = self._may_be_copied(candidate)
         files = own_files(self._disk, candidate, previous, self._settle_ns, is_copied, memory.logs)
-        return Draft(self._disk, candidate, files, held=held)
+        return Draft(self._disk, candidate, files, held=held, mends=mends)
 
     def _tables_in_doubt(self, candidate: Candidate, previous: Known, memory: NameMemory) -> str:
         """A table of the last save that changes after the marker is a log, or the first file of the next save."""
@@ -150,7 +153,7 @@ class CompletenessCheck:
         if draft.reason:
             return
         if doubt and not self._is_explained(draft, later, memory):
-            draft.reason = doubt
+            draft.reason, draft.lacks_only_state = doubt, bool(model and _lacks_only_state(draft, model))
             if not memory.held or memory.held.finished_ns <= draft.finished_ns:
                 memory.held = Sighting(draft.shape, draft.finished_ns)
             if later and _is_like(draft, later[0].shape):
@@ -159,6 +162,7 @@ class CompletenessCheck:
         evidence = self._evidence(draft, draft.shape if doubt else model, later, memory)
         if evidence:
             draft.state, draft.reason = "finished", evidence
+            draft.is_guess = not (draft.claim.signal or draft.claim.alone or (model and _measures_up(draft, model)))
         else:
             draft.state, draft.reason = "settling", f"waiting for {self._settle:g} s of quiet"
             self._wake_at(draft.changed_at + self._settle)
@@ -349,6 +353,20 @@ def _is_written_once(draft: Draft, old: list[str], memory: NameMemory) -> bool:
 
 def _is_like(draft: Draft, other: Shape) -> bool:
     return other.matches(draft.shape) and not draft.shrunk(other)
+
+
+def _measures_up(draft: Draft, model: Shape) -> bool:
+    """Whether it has every file of the last save, and none that could have been cut short unnoticed."""
+    smaller = (path for path in draft.shape.smaller_than(model) if is_payload(path) and path in draft.verdicts)
+    return model.matches(draft.shape) and all(draft.verdicts[path].state == "whole" for path in smaller)
+
+
+def _lacks_only_state(draft: Draft, model: Shape) -> bool:
+    missing = model.missing_from(draft.shape)
+    has_state = any(map(is_training_state, draft.files))
+    is_rest_whole = not (draft.claim.unproven or draft.shrunk(model))
+    data = [name for name in missing if is_payload(name)]
+    return is_rest_whole and not has_state and bool(data) and all(map(is_training_state, data))
 
 
 def _grew(draft: Draft, before: Shape) -> bool:

@@ -32,6 +32,11 @@ def describe(draft: Draft) -> Save:
         metrics={**metrics_in(base(candidate.path)), **claim.metrics},
         expects=_expects(draft),
         vouches=claim.vouches,
+        is_marked=claim.signal is not None,
+        is_guess=draft.is_guess,
+        is_part=claim.is_part,
+        mends=draft.mends,
+        lacks_only_state=draft.lacks_only_state,
     )
 
 

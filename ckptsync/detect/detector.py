@@ -13,6 +13,7 @@ from ckptsync.detect.find import Finder
 from ckptsync.detect.links import linked
 from ckptsync.detect.model import Context, Detected, Known, Opener, Rules, Save, TrainerPointer
 from ckptsync.detect.names import base, is_payload
+from ckptsync.detect.neighbours import among_others
 from ckptsync.detect.numbers import guessed_step
 from ckptsync.detect.pointers import Places, links_into_saves, read_pointer
 from ckptsync.detect.tree import Disk, Readings
@@ -48,8 +49,10 @@ class Detector:
         candidates, leftovers = self._candidates(disk, context, check)
 
         by_series: dict[str, list[Draft]] = defaultdict(list)
+        ranked = sorted(candidates, key=lambda candidate: guessed_step(base(candidate.path)) or 0)
+        newest = {candidate.series: candidate for candidate in ranked}
         for candidate in candidates:
-            by_series[candidate.series].append(check.draft(candidate))
+            by_series[candidate.series].append(check.draft(candidate, is_newest=newest[candidate.series] is candidate))
         for series, drafts in by_series.items():
             drafts.sort(key=_age)
             check.decide(series, drafts)
@@ -86,7 +89,8 @@ class Detector:
     ) -> tuple[list[Candidate], list[Draft]]:
         """What is to be checked, and what is left of finished saves that are being deleted."""
         known = [*self._newest.values(), *context.series.values()]
-        found = {c.path: c for c in Finder(disk, self._rules.markers, self._globs, known, context.offered).candidates()}
+        finder = Finder(disk, self._rules.markers, self._globs, known, context)
+        found = {candidate.path: candidate for candidate in among_others(list(finder.candidates()), known)}
         newest_by_name = {path: candidate.path for candidate in found.values() for path in candidate.files}
         leftovers = []
         for path in sorted({*context.committed, *self._memory.names}):
@@ -173,14 +177,15 @@ def _is_stripped(draft: Draft, previous: Known | None) -> bool:
 
 
 def _is_resumable(draft: Draft) -> bool:
-    return draft.state in ("finished", "settling") and role_of(draft) == "resume" and not draft.is_weights_only()
+    is_checkpoint = role_of(draft) == "resume" and not draft.claim.is_part
+    return draft.state in ("finished", "settling") and is_checkpoint and not draft.is_weights_only()
 
 
 def _is_final_model(draft: Draft, previous: Known | None, resumable_ns: int | None) -> bool:
     """A `model.pt` beside checkpoints. One that is saved again with no checkpoint in between is the checkpoint."""
     if resumable_ns is None or (previous and previous.finished_ns > resumable_ns):
         return False
-    return draft.is_weights_only()
+    return draft.is_weights_only() and not draft.claim.is_part
 
 
 def _with_strays(disk: Disk, save: Save, committed: Known | None, taken: Container[str]) -> Save:

@@ -15,6 +15,7 @@ from ckptsync.detect.names import (
     LATEST_WORDS,
     base,
     is_essential,
+    is_export,
     is_helper,
     is_payload,
     is_table,
@@ -31,6 +32,8 @@ from ckptsync.disk.scan import Stamp
 
 # State that follows a save by longer than this was added by someone else.
 _AFTERTHOUGHT_NS: Final = 600 * 10**9
+GUESSED_LAYOUTS: Final = ("directory", "files", "file", "accelerate")
+"""Those with no marker."""
 
 
 @dataclass
@@ -44,6 +47,9 @@ class Draft:
     """The finished save that it still is."""
     held: str = ""
     """Why it cannot be checked yet."""
+    is_guess: bool = False
+    mends: bool = False
+    lacks_only_state: bool = False
 
     @property
     def claim(self) -> Claim:
@@ -90,11 +96,15 @@ class Draft:
             path
             for path in self.candidate.files
             if path not in self.stamps
-            and is_essential(base(path))
+            and (is_essential(base(path)) or (self._was_guessed and _is_data(base(path))))
             and not is_by_product(self.name(path))
             and self.disk.is_file(path)
             and self.disk.nodes[path].mtime_ns - self.finished_ns < _AFTERTHOUGHT_NS
         ]
+
+    @property
+    def _was_guessed(self) -> bool:
+        return (self.known or self.claim).layout in GUESSED_LAYOUTS
 
     def name(self, path: str) -> str:
         return name_within(self.candidate.path, path)
@@ -237,3 +247,7 @@ def own_files(
 
 def _precedes_a_signal(disk: Disk, candidate: Candidate, path: str) -> bool:
     return any(claim.signal and disk.nodes[path].mtime_ns <= claim.signal.mtime_ns for claim in candidate.claims)
+
+
+def _is_data(name: str) -> bool:
+    return is_payload(name) and not is_export(name)

@@ -1,6 +1,6 @@
 """Which directories and files of a scan are checkpoints, finished or not."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Final
 
@@ -9,7 +9,7 @@ from ckptsync.detect import follower, formats, layouts, names, side_by_side
 from ckptsync.detect.claim import Candidate, Claim
 from ckptsync.detect.flags import Globs
 from ckptsync.detect.layouts import accelerate, explicit, huggingface, keras, marked, nemo, tensorflow
-from ckptsync.detect.model import Known
+from ckptsync.detect.model import Context, Known
 from ckptsync.detect.names import base, is_counted, is_helper, is_payload, join, kind_of, parent, words
 from ckptsync.detect.numbers import numbers_in, pattern, serial_number, series_now, series_of, split_suffix
 from ckptsync.detect.shape import is_by_product
@@ -23,12 +23,13 @@ _SHORTER_THAN_A_HEADER: Final = 512
 
 class Finder:
     def __init__(
-        self, disk: Disk, markers: Sequence[str], globs: Globs, known: Iterable[Known], offered: Mapping[str, bool]
+        self, disk: Disk, markers: Sequence[str], globs: Globs, known: Iterable[Known], context: Context
     ) -> None:
         self._disk = disk
         self._markers = markers
         self._globs = globs
-        self._offered = offered
+        self._offered = offered = context.offered
+        self._companions = set(context.companions)
         self._certain = {"" if path == "." else path for path in offered}
         """Checkpoints whatever their names and the flags say: node 0 has offered them, or the API saved them."""
         self._certain.update(parent(path) for path in disk.nodes if path.endswith(explicit.MARKER))
@@ -37,6 +38,8 @@ class Finder:
         self._file_series: dict[str, str] = {}
         """By the pattern of any file of a save: `optim_*.pt` belongs to `model_*.pt`."""
         for save in known:
+            if save.layout == "companion":
+                self._companions.add(save.series)
             if save.path in save.files:
                 self._file_series |= {series_of(path): save.series for path in save.files}
             else:
@@ -200,7 +203,7 @@ class Finder:
         files = [path for path in disk.below(directory) if not is_by_product(path[skip:])]
         payload = files if self._globs else [path for path in files if is_payload(path)]
         if not payload or (not self._globs and all(map(is_helper, payload))):
-            return Claim("directory", "has no weights yet")
+            return Claim("directory", "has no weights yet", is_part=bool(payload))
         if huggingface.may_be_begun(disk, directory):
             return Claim("directory", unproven="trainer_state.json is missing")
         if accelerate.may_be_begun(disk, directory):
@@ -239,6 +242,7 @@ class Finder:
         if (
             self._globs.match(path)
             or path in self._certain
+            or series_of(path) in self._companions
             or (is_payload(name) and series_of(path) in self._file_series)
         ):
             return True
@@ -275,7 +279,9 @@ class Finder:
         main = files[0]
         claim = next((found for layout in layouts.FILES_LAYOUTS if (found := layout(self._disk, files))), None)
         if claim is None and all(map(is_helper, files)):
-            claim = Claim("files", "has no weights beside it")
+            claim = Claim("files", "has no weights beside it", is_part=True)
+        elif claim is None and all(series_of(path) in self._companions for path in files):
+            claim = Claim("companion", listed=files, is_part=True)
         elif claim is None:
             is_alone = len(files) == 1 and not side_by_side.is_part(base(main))
             claim = Claim("file" if len(files) == 1 else "files", alone=is_alone, listed=files)

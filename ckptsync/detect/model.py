@@ -30,6 +30,18 @@ class Rules:
 
 
 @dataclass(frozen=True)
+class Ending:
+    """How the trainer stopped, where that is known. Times are by the steady clock."""
+
+    is_success: bool = False
+    """It exited 0 by itself."""
+    died_at: float | None = None
+    """When it failed or was killed."""
+    signalled_at: float | None = None
+    """When it was told to stop, unless it was then killed outright."""
+
+
+@dataclass(frozen=True)
 class TrainerPointer:
     """A small file or a symlink, outside any checkpoint, that tells the trainer where to resume."""
 
@@ -73,6 +85,16 @@ class Save:
     """The layout's list of every rank's files, here or not, each with its size if stated; None if it has none."""
     vouches: bool = False
     """Its marker or pointer is written only once every rank has finished."""
+    is_marked: bool = False
+    """A marker or a pointer of the trainer's says that it is whole."""
+    is_guess: bool = False
+    """Nothing but time says that it is finished: no marker does, and no earlier save is like it."""
+    is_part: bool = False
+    """Training state whose weights lie elsewhere."""
+    mends: bool = False
+    """It counted as finished, and has since been given more files."""
+    lacks_only_state: bool = False
+    """It has whole weights, and not the optimizer that the last save had. So has a final model."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +127,8 @@ class Context:
     """`stopped`: nothing is writing, so there is no need to wait for quiet. `succeeded`: and it exited 0."""
     pointers: frozenset[str] = frozenset()
     """The paths of committed trainer pointers. Torn, one of these may no longer show that it is one."""
+    companions: frozenset[str] = frozenset()
+    """The series of large files that have moved with each save, whatever their names say."""
     share: Share = "whole"
     offered: Mapping[str, bool] = field(default_factory=dict)
     """For a follower: the path of each save that node 0 has offered, and its `Save.vouches`."""

@@ -74,6 +74,8 @@ _ARCHIVE_SUFFIXES: Final = _set(".h5 .hdf5 .bin .pkl .pickle .npz .npy .msgpack 
 
 _WORD: Final = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _METRIC: Final = re.compile(r"(?:(?:val|eval|test|train)[-_]?)?[A-Za-z]+[=_]?-?[0-9]+\.[0-9]+")
+_SCRATCH: Final = r"(?:tmp|temp(?![-_=]?[0-9]*\.[0-9])|partial|incomplete|in[-_]?progress|staging|writing|saving)"
+_TEMPORARY_WORD: Final = re.compile(rf"\A[._]?{_SCRATCH}[-_.]|[-_.]{_SCRATCH}(?![a-z])", re.IGNORECASE)
 
 Kind = Literal["weights", "binary", "config", "text", "dump", "log"]
 """`binary` and `text` may be part of a checkpoint, but do not show that there is one."""
@@ -162,6 +164,17 @@ def is_essential(name: str) -> bool:
 def is_helper(path: str) -> bool:
     said = stem_words(base(path))
     return bool(said & HELPER_WORDS) and not said & (CHECKPOINT_WORDS | {"model"}) and not _is_opt_model(said)
+
+
+def is_training_state(path: str) -> bool:
+    said = stem_words(base(path))
+    return is_helper(path) or (bool(said & {"state", "states"}) and not said & {"dict", *_MODEL_WORDS})
+
+
+def without_temporary_word(name: str) -> str | None:
+    """`step40` for `step40-tmp`; None if the name has no such word. In `temp_0.7` it is a temperature."""
+    stripped = _TEMPORARY_WORD.sub("", name, 1)
+    return None if stripped == name else stripped
 
 
 def _is_opt_model(said: frozenset[str]) -> bool:

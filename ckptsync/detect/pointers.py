@@ -9,7 +9,7 @@ from typing import Final
 from ckptsync.base.paths import parents
 from ckptsync.detect import names
 from ckptsync.detect.find import NOT_SEARCHED
-from ckptsync.detect.layouts import megatron, ray, tensorflow
+from ckptsync.detect.layouts import ray, tensorflow
 from ckptsync.detect.model import TrainerPointer
 from ckptsync.detect.names import base, join, kind_of, parent
 from ckptsync.detect.numbers import guessed_step, series_of, split_suffix
@@ -69,7 +69,7 @@ def read_pointer(disk: Disk, path: str, places: Places, was_one: bool) -> Traine
         else:
             # Rewritten since the scan. Taken for loose, it would be mirrored with whatever it names by then.
             is_changing = disk.has_failed_reads and path not in disk.denied
-            named = () if is_changing and (was_one or name == megatron.TRACKER or _is_known(name)) else None
+            named = () if is_changing and (was_one or _is_known(name)) else None
     else:
         return None
     if named is None or any(name in NOT_SEARCHED for name in path.split("/")):
@@ -136,8 +136,6 @@ def _named(disk: Disk, path: str, text: str, places: Places, was_one: bool) -> t
         listing = disk.read(path, ray.snapshot)
         listed = tuple(join(directory, entry) for entry in listing.names) if listing else ()
         return listed if listed and places.exactly(listed[0]) else ()
-    if name == megatron.TRACKER:
-        return _one(places.exactly(join(directory, megatron.directory_named(text) or name)))
     if name == tensorflow.TRACKER and (index := tensorflow.index_named(text)):
         return _one(places.find(directory, index))
     is_known = _is_known(name)

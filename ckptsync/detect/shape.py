@@ -38,15 +38,23 @@ class Shape:
         short = {blank for blank, found in self.sizes.items() if len(found) > len(other.sizes.get(blank, ()))}
         return [name for name in self.names - other.names if _blank(name) in short] if short else []
 
+    def smaller_than(self, other: "Shape") -> Iterator[str]:
+        return (path for path, size, usual in self._beside(other) if size < usual)
+
     def shorter_than(self, other: "Shape") -> Iterator[str]:
         """The paths here of files that look cut short beside their counterparts."""
+        for path, size, usual in self._beside(other):
+            # A write that is killed ends with a whole page.
+            is_short = size < (usual if size % _PAGE == 0 else usual * (1 - _USUAL_VARIATION))
+            if is_short and usual >= _LEAST_COMPARED:
+                yield path
+
+    def _beside(self, other: "Shape") -> Iterator[tuple[str, int, int]]:
+        """Each path here, with its size and its counterpart's."""
         for blank, found in self.sizes.items():
             theirs = other.sizes.get(blank, ())
             for (size, path), (usual, _) in zip(found, theirs, strict=True) if len(found) == len(theirs) else ():
-                # A write that is killed ends with a whole page.
-                is_short = size < (usual if size % _PAGE == 0 else usual * (1 - _USUAL_VARIATION))
-                if is_short and usual >= _LEAST_COMPARED:
-                    yield path
+                yield path, size, usual
 
 
 def name_within(save: str, path: str) -> str:

@@ -1,7 +1,7 @@
 """Which files of one directory make one save: `model_100.pt` and `optim_100.pt`, but not `last.pt` and `best.pt`."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Final
@@ -70,7 +70,8 @@ def _split(members: list[str]) -> list[list[str]]:
     if numbers_in(members[0]).counters:
         # Two validations in one epoch differ only in their metric.
         unranked = [name for name in members if not numbers_in(name).ranked]
-        is_repeated = len(set(map(pattern, unranked))) < len(unranked)
+        patterns = Counter(map(pattern, unranked))
+        is_repeated = bool(patterns) and min(patterns.values()) > 1
         return [[name] for name in members] if is_repeated else [members]
     # A fixed name that does not sound like a part, such as `pretrained.pt`, is a save of its own.
     parts = [name for name in members if is_part(name)]

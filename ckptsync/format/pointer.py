@@ -1,6 +1,6 @@
 """The pointer, the one object that decides. A checkpoint is committed exactly when the pointer lists it."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Final, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -29,6 +29,8 @@ Reach = tuple[int, int]
 Outcome = Literal["done", "skipped", "failed"]
 """What an evaluator made of a checkpoint. One that `failed` is not delivered again, and is not acknowledged either."""
 
+MOST_ROLES: Final = 128
+
 
 def reach_of(path: str, step: int | None) -> Reach | None:
     """Some trainers count their steps from 0 in each epoch. None for `ckpt_9_200`, where either may be the step."""
@@ -47,7 +49,7 @@ class PointerRef(Amendable):
 
 
 class StoredTrainerPointer(Document):
-    """A trainer's own pointer, as it was when it named one checkpoint."""
+    """A trainer's own pointer, as it was when it named one checkpoint; or a state file, as it was after one save."""
 
     path: RelativePath
     kind: Literal["file", "symlink"]
@@ -72,6 +74,41 @@ class StoredTrainerPointer(Document):
             mtime_ns=found.mtime_ns,
             names=found.names,
         )
+
+
+class Point(Amendable):
+    """A restore point: what belongs with one checkpoint, as it all stood when the trainer had finished that save."""
+
+    parts: tuple[Id, ...] = ()
+    """The other checkpoints of the save."""
+    files: tuple[PointerRef, ...] = ()
+    """The small files that change with the saves."""
+    kept: tuple[CheckpointPath, ...] = ()
+    """Older checkpoints that the trainer had kept on purpose."""
+    gone: tuple[str, ...] = ()
+    """Series of which it had deleted every checkpoint."""
+
+    def amended_by(self, seen: "Point") -> "Point":
+        """For a process that came later, and may see less."""
+        files = {ref.path: ref for ref in (*self.files, *seen.files)}
+        parts, kept = (tuple(dict.fromkeys(both)) for both in (self.parts + seen.parts, self.kept + seen.kept))
+        return self.but(parts=parts, kept=kept, files=tuple(files.values()))
+
+
+class Habit(Amendable):
+    """What one save was made of. A role is a path with a `*` for each number."""
+
+    began_ns: Nanoseconds
+    roles: Annotated[tuple[str, ...], Field(max_length=MOST_ROLES)]
+    """In the order in which they were written."""
+    files: tuple[str, ...] = ()
+    """Those that are small files."""
+    sure: tuple[str, ...] = ()
+    """Those that carry the save's step, or are plainly training state."""
+    optional: tuple[str, ...] = ()
+    """Those that are never waited for."""
+    pause: Annotated[float, Field(ge=0)] = 0.0
+    """The longest between two of them, in seconds."""
 
 
 class Entry(Amendable):
@@ -101,6 +138,16 @@ class Entry(Amendable):
     """Left behind by a rollback. It comes back only by name."""
     successor: Order | None = None
     """Where its series went on, if retention has removed that save. A rollback to this one cuts there."""
+    point: Point | None = None
+    """Of a save's checkpoints, on the one that a trainer is given. Format 1 has none."""
+    lead: Id | None = None
+    """On each of the others: which that is."""
+    held: bool = False
+    """It is stored, but the rest of its save is not, or was never written. No resume chooses it."""
+    cut_short: bool = False
+    """It is held because the trainer died just after it."""
+    continues: str | None = None
+    """The series that it carries on, in the folder of an earlier launch."""
 
     @field_validator("series")
     @classmethod
@@ -199,6 +246,8 @@ class Pointer(Document, Amendable):
     restores: Timing = Timing()
     restored_in: Count | None = None
     """The last epoch whose restore is counted."""
+    habits: Annotated[tuple[Habit, ...], Field(max_length=64)] = ()
+    """The last saves, so that the next writer knows what to wait for."""
     checkpoint: Entry | None = None
     history: tuple[Entry, ...] = ()
     pages: Annotated[tuple[PageRef, ...], Field(max_length=10_000)] = ()

@@ -1,12 +1,19 @@
 """A run as one reading of the pointer shows it, and the changes that an update can make to it. No I/O."""
 
+from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Final
 
 from ckptsync.base import paths
+from ckptsync.detect.names import parent
 from ckptsync.detect.numbers import pattern, serial_number
-from ckptsync.format.pointer import Entry, Order, Outcome, Pointer, PointerRef, Pruned
+from ckptsync.detect.runs import lineage_of, run_of
+from ckptsync.format.pointer import Entry, Habit, Order, Outcome, Point, Pointer, PointerRef, Pruned
+
+_ONE_BURST_NS: Final = 10 * 10**9
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,27 @@ class Run:
     @cached_property
     def live(self) -> list[Entry]:
         return [entry for entry in self.oldest_first if not entry.abandoned]
+
+    @cached_property
+    def settled(self) -> "Run":
+        """As a resume sees it: what is held counts as abandoned."""
+        return self.abandoning([entry.id for entry in self.live if entry.held])
+
+    @cached_property
+    def state_roles(self) -> frozenset[str]:
+        """Of the small files that are known to change with the saves."""
+        habits = self.pointer.habits
+        times = Counter(role for habit in habits for role in habit.files)
+        return frozenset(role for role in times if times[role] > 1 or any(role in habit.sure for habit in habits))
+
+    def whole_save(self, entry: Entry) -> list[Entry]:
+        """The checkpoints that were saved with it and are still listed, the lead first."""
+        lead = self.by_id.get(entry.lead or "", entry)
+        return [lead, *(self.by_id[each] for each in (lead.point.parts if lead.point else ()) if each in self.by_id)]
+
+    def is_whole_save_listed(self, entry: Entry) -> bool:
+        lead, *parts = self.whole_save(entry)
+        return not lead.lead and not entry.held and len(parts) == len(lead.point.parts if lead.point else ())
 
     @cached_property
     def saves_of(self) -> dict[str, list[Entry]]:
@@ -79,11 +107,34 @@ class Run:
         """Whether its files may take their mirrored keys. A delete sent for a name once listed may yet land."""
         return path not in self.newest_by_name and not self.is_retired(path, series, step)
 
+    def successor_of(self, base: Entry) -> Order | None:
+        """The order of the next save of its series."""
+        orders = self._orders_by_series.get(base.series, [])
+        following = orders[bisect_right(orders, base.order) :][:1]
+        return min((order for order in (*following, base.successor or base.order) if order > base.order), default=None)
+
+    @cached_property
+    def _orders_by_series(self) -> dict[str, list[Order]]:
+        orders: dict[str, list[Order]] = {}
+        for entry in (entry for entry in self.oldest_first if entry.role != "archive"):
+            orders.setdefault(entry.series, []).append(entry.order)
+        return orders
+
     def cutoff(self, base: Entry, others: Iterable[Order] = ()) -> Order | None:
-        """Where the run moved on from `base`: the order of its successor in its series, among `others` too."""
-        series = (entry.order for entry in self.entries if entry.series == base.series and entry.role != "archive")
-        orders = (*series, *others, base.successor or base.order)
-        return min((order for order in orders if order > base.order), default=None)
+        """Where the run moved on from the save of `base`: where the next began, among `others` too."""
+        own = self.whole_save(base)
+        end = max(entry.order for entry in own)
+        cutoff = min(
+            (each for each in (*filter(None, map(self.successor_of, own)), *others) if each > end), default=None
+        )
+        first = bisect_right(self.oldest_first, end, key=lambda entry: entry.order)
+        last = bisect_left(self.oldest_first, cutoff, key=lambda entry: entry.order) if cutoff else None
+        later = [entry for entry in self.oldest_first[first:last] if entry.role != "archive"]
+        cutoff = next((entry.order for entry in later if _is_of_a_later_save(entry, own)), cutoff)
+        # A best model with no step may be written just before the checkpoint that it belongs to.
+        exports = (entry.order for entry in later if entry.role == "export" and entry.step is None)
+        early = (each for each in exports if cutoff and each < cutoff and _is_just_before(each, cutoff, end))
+        return min(early, default=cutoff)
 
     def but(self, entries: Iterable[Entry] | None = None, **changes: object) -> "Run":
         return Run(self.pointer.but(**changes), self.entries if entries is None else tuple(entries))
@@ -96,8 +147,54 @@ class Run:
         # An update whose reply was lost is tried again, and by then `prune` may have deleted the files.
         if self.has_listed(entry.id):
             return self
-        latest = entry if displaces(entry, self.latest) else self.latest
+        entry = entry.but(continues=self._series_continued_by(entry))
+        latest = entry if displaces(entry, self.latest) and not entry.held else self.latest
         return self.but((*self.entries, entry), checkpoint=latest, commits=self.pointer.commits.plus(seconds))
+
+    def _series_continued_by(self, entry: Entry) -> str | None:
+        """The run resumed from the folder of an earlier launch, and this one's first save goes on from that step."""
+        if head := self.newest_by_series.get(entry.series):
+            return head.continues
+        base = self.by_id.get(self.pointer.base or "")
+        for head in self.newest_by_series.values() if base and entry.role == "resume" else ():
+            is_resumed = base and run_of(head.path) == run_of(base.path) and head.order[0] < entry.order[0]
+            is_further = entry.reach and head.reach and entry.reach > head.reach
+            if is_resumed and is_further and lineage_of(head.series) == lineage_of(entry.series):
+                return head.continues or head.series
+        return None
+
+    def with_point(self, lead_id: str, point: Point, mended: Collection[str], habits: tuple[Habit, ...]) -> "Run":
+        """Makes one save of its checkpoints, and one that a resume may choose. `mended` were parts of it."""
+        if any(each not in self.by_id or self.by_id[each].abandoned for each in (lead_id, *point.parts)):
+            return self
+        changed = {entry.id: entry.but(lead=None) for entry in self.whole_save(self.by_id[lead_id])[1:]}
+        changed |= {each: self.by_id[each].but(abandoned=True, held=True) for each in mended if each in self.by_id}
+        changed |= {each: self.by_id[each].but(point=None, lead=lead_id, held=False) for each in point.parts}
+        changed[lead_id] = lead = self.by_id[lead_id].but(point=point, lead=None, held=False, cut_short=False)
+        is_latest = self.latest is not None and self.latest.id in (*point.parts, *mended)
+        is_latest = is_latest or any(displaces(changed[each], self.latest) for each in (lead_id, *point.parts))
+        if all(self.by_id[each] == entry for each, entry in changed.items()) and (not is_latest or self.latest == lead):
+            return self
+        # Where every save is one checkpoint alone, there is nothing to remember.
+        habits = habits if any(len(habit.roles) > 1 for habit in habits) else ()
+        return self.but(checkpoint=lead if is_latest else self.latest, habits=habits)._replacing(changed)
+
+    def holding(self, ids: Collection[str], *, cut_short: bool) -> "Run":
+        """For checkpoints that have turned out to be a part of a save that was never finished."""
+        held = {each: self.by_id[each].but(held=True, cut_short=cut_short) for each in ids if each in self.by_id}
+        if all(self.by_id[each] == entry for each, entry in held.items()):
+            return self
+        run = self._replacing(held)
+        return run._choosing_latest() if run.latest and run.latest.held else run
+
+    def abandoning(self, ids: Collection[str]) -> "Run":
+        return self._replacing({each: self.by_id[each].but(abandoned=True) for each in ids}) if ids else self
+
+    def _choosing_latest(self) -> "Run":
+        def fitness(each: Entry) -> tuple[object, ...]:
+            return not each.abandoned, each.role == "resume", not each.lead, each.rank
+
+        return self.but(checkpoint=max((each for each in self.entries if not each.held), key=fitness, default=None))
 
     def with_restore(self, seconds: float) -> "Run":
         if self.pointer.restored_in == self.pointer.epoch:
@@ -128,7 +225,8 @@ class Run:
             return entry.id in damaged or is_later or (not damaged and _outruns(entry, base))
 
         changed = {entry.id: entry.but(abandoned=True) for entry in self.live if is_left_behind(entry)}
-        changed[base.id] = base.but(abandoned=False)
+        own = (entry for entry in self.whole_save(base) if entry.id not in damaged)
+        changed |= {entry.id: entry.but(abandoned=False, held=False, cut_short=False) for entry in (*own, base)}
         pruned = tuple(
             gone.but(abandoned=True) if gone.finished_ns > base.finished_ns else gone for gone in self.pointer.pruned
         )
@@ -151,12 +249,7 @@ class Run:
         """For checkpoints whose objects somebody else has deleted. Those that are still on disk are stored again."""
         ids = {entry.id for entry in lost}
         run = self.but(entry for entry in self.entries if entry.id not in ids)
-        if self.latest and self.latest.id in ids:
-            best = max(
-                run.entries, key=lambda each: (not each.abandoned, each.role == "resume", each.rank), default=None
-            )
-            run = run.but(checkpoint=best)
-        return run
+        return run._choosing_latest() if self.latest and self.latest.id in ids else run
 
     def _predecessors_of(self, ids: Collection[str]) -> dict[str, Entry]:
         """Each save that stays while its successor goes, with a note of where that was."""
@@ -170,6 +263,20 @@ class Run:
     def _replacing(self, changed: dict[str, Entry]) -> "Run":
         latest = self.latest and changed.get(self.latest.id, self.latest)
         return self.but((changed.get(entry.id, entry) for entry in self.entries), checkpoint=latest)
+
+
+def _is_of_a_later_save(entry: Entry, own: Collection[Entry]) -> bool:
+    """Of one that follows the checkpoints `own`. Format 1 does not say what was saved together, so its steps do."""
+    if all(run_of(entry.path) != run_of(each.path) for each in own):
+        return False
+    if entry.point or entry.lead or entry.held:
+        return any(each.point or each.lead for each in own)
+    steps = [each.step for each in own if each.step is not None and parent(each.path) == parent(entry.path)]
+    return entry.step is not None and bool(steps) and entry.step > max(steps)
+
+
+def _is_just_before(order: Order, following: Order, before: Order) -> bool:
+    return order[0] == following[0] and following[1] - order[1] < min(order[1] - before[1], _ONE_BURST_NS)
 
 
 def _outruns(entry: Entry, base: Entry) -> bool:

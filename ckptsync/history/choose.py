@@ -1,4 +1,4 @@
-"""Which checkpoint was asked for, and which others must come back with it."""
+"""Which checkpoint was asked for, and which others it links to."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,9 +11,8 @@ from ckptsync.detect.links import linked
 from ckptsync.errors import Damaged, NoCheckpoint, UsageError
 from ckptsync.format import keys
 from ckptsync.format.manifest import Manifest
-from ckptsync.format.pointer import Entry, Pruned, StoredTrainerPointer
+from ckptsync.format.pointer import Entry, Pruned
 from ckptsync.format.run import Run
-from ckptsync.history.trainer_pointers import TrainerPointers
 from ckptsync.settings import values
 from ckptsync.stores.spec import Location
 from ckptsync.transfer.client import StoreClient
@@ -49,9 +48,9 @@ class Ask:
 
 
 def find(run: Run | None, ask: Ask, where: Location) -> Entry:
-    if run is None or run.latest is None:
+    if run is None or not (run.latest or (run.entries and ask)):
         raise NoCheckpoint(f"{where} has no checkpoint yet")
-    if not ask:
+    if not ask and run.latest:
         return run.latest
     matches = list(filter(ask.matches, run.oldest_first))
     if not matches:
@@ -59,11 +58,28 @@ def find(run: Run | None, ask: Ask, where: Location) -> Entry:
         why = ", as retention has removed it" if any(map(ask.matches, run.pointer.pruned)) else ""
         raise NoCheckpoint(f"{where} has no checkpoint {wanted}{why}; `ckptsync ls` lists those that it has")
     if ask.best is None:
-        return max(matches, key=lambda entry: (not entry.abandoned, entry.role == "resume", entry.rank))
-    live = [entry for entry in matches if not entry.abandoned]
+        return max(matches, key=_fitness)
+    live = [entry for entry in matches if not (entry.abandoned or entry.held)]
     if scored := best_first(live, ask.best):
         return scored[0]
     raise NoCheckpoint(f"no checkpoint in {where} has the metric {ask.best.metric!r}; {known_metrics(live)}")
+
+
+def _fitness(entry: Entry) -> tuple[object, ...]:
+    return not entry.held, not entry.abandoned, entry.role == "resume", not entry.lead, entry.rank
+
+
+def find_point(run: Run | None, ask: Ask, where: Location) -> Entry:
+    """For a rollback. Only somebody who names the checkpoint itself gets it without the rest of its save."""
+    entry = find(run, ask, where)
+    assert run is not None
+    if not run.is_whole_save_listed(entry):
+        why = "the rest of its save was never stored" if entry.held else "retention has removed the rest of its save"
+        if ask.checkpoint is None:
+            way_on = f"choose another, or give --checkpoint {entry.id} to resume from it all the same"
+            raise NoCheckpoint(f"{shown(entry.path)} in {where} is no point to resume from: {why}; {way_on}")
+        log.warning("resuming from a part of a save", checkpoint=entry.path, cause=why)
+    return entry
 
 
 def best_first(entries: Iterable[Entry], rule: values.Best) -> list[Entry]:
@@ -82,32 +98,9 @@ def known_metrics(entries: Iterable[Entry]) -> str:
 
 def before(run: Run, entry: Entry) -> list[Entry]:
     """What a trainer could resume from in its place, newest first."""
-    return [other for other in reversed(run.live) if other.rank < entry.rank and other.role in ("resume", entry.role)]
-
-
-@dataclass(frozen=True)
-class Company:
-    entries: list[Entry]
-    pointers: list[StoredTrainerPointer]
-
-
-async def company_of(client: StoreClient, run: Run) -> Company:
-    """`latest` first; then the newest of each other series, and whatever they or a trainer pointer name."""
-    live = {entry.path: entry for entry in run.live}
-    pointers = await TrainerPointers(client).choose(run.live, live)
-    wanted = {entry.path: entry for entry in (run.latest, *reversed(run.newest_by_series.values())) if entry}
-    if run.latest:
-        wanted[run.latest.path] = run.latest
-    named = [path for entry in wanted.values() for path in entry.needs]
-    for path in (*named, *(name for pointer in pointers for name in pointer.names)):
-        if path in live:
-            wanted.setdefault(path, live[path])
-    entries = await with_linked(client, run, wanted.values())
-    for entry, path in (
-        (each, path) for each in entries for path in each.links or () if path not in run.newest_by_name
-    ):
-        log.error("a checkpoint links to one that is not stored", checkpoint=entry.path, links_to=path)
-    return Company(entries, pointers)
+    own = run.whole_save(entry)
+    older = (other for other in reversed(run.live) if other.rank < entry.rank and other.role in ("resume", entry.role))
+    return [other for other in older if other not in own and not other.lead and run.is_whole_save_listed(other)]
 
 
 async def with_linked(client: StoreClient, run: Run, entries: Iterable[Entry]) -> list[Entry]:

@@ -92,9 +92,9 @@ class Feed:
         return is_open and save.id not in self._given and not save.abandoned
 
     async def _choose(self, history: History, run: Run) -> Entry | None:
-        due = list(filter(self._is_due, run.live))
+        due = list(filter(self._is_due, run.settled.live))
         if self.newest and (
-            skipped := {entry.id for entry in due} - {head.id for head in run.newest_by_series.values()}
+            skipped := {entry.id for entry in due} - {head.id for head in run.settled.newest_by_series.values()}
         ):
             log.info("skipping a backlog", checkpoints=len(skipped))
             if self.consumer:
@@ -130,7 +130,7 @@ async def wait(
 
 def _at_step(run: Run, step: int) -> Sequence[Entry | Pruned]:
     """The newest of each series. An evaluator's ack may have let retention take it before we looked."""
-    listed = list({entry.series: entry for entry in run.live if entry.step == step}.values())
+    listed = list({entry.series: entry for entry in run.settled.live if entry.step == step}.values())
     gone = [save for save in run.pointer.pruned if save.step == step and not save.abandoned]
     return [entry for entry in listed if entry.role == "resume"] or gone[-1:] or listed
 

@@ -188,7 +188,7 @@ class History:
     def _adopt(self, pointer: Pointer, version: Version) -> None:
         self._pages = {ref.id: self._pages[ref.id] for ref in pointer.pages}
         run = Run(pointer, (*(entry for page in self._pages.values() for entry in page), *pointer.history))
-        if (run.entries or run.latest) and (run.latest is None or run.latest.id not in run.by_id):
+        if run.latest.id not in run.by_id if run.latest else any(not entry.held for entry in run.entries):
             raise Damaged(
                 f"{self.client.location.url(keys.POINTER)} does not have its newest checkpoint in its history"
             )
@@ -252,4 +252,7 @@ class History:
 def _size_of(entries: tuple[Entry, ...]) -> int:
     """Roughly, in bytes of JSON."""
     names = ((*entry.metrics, *entry.needs, *(entry.links or ()), *entry.acks) for entry in entries)
-    return sum(len(name) + 24 for each in names for name in each) + sum(200 * len(each.pointers) for each in entries)
+    refs = sum(
+        len(each.pointers) + (len(each.point.files) + len(each.point.kept) if each.point else 0) for each in entries
+    )
+    return sum(len(name) + 24 for each in names for name in each) + 200 * refs

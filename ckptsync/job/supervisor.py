@@ -11,7 +11,8 @@ from typing import Final
 
 from ckptsync.base import signals
 from ckptsync.base.log import log
-from ckptsync.base.tasks import Pulse, race, wait_at_most
+from ckptsync.base.tasks import Pulse, race, steady_now, wait_at_most
+from ckptsync.detect.model import Ending
 from ckptsync.errors import CkptsyncError, NotOurs, NotSafe
 from ckptsync.format.run import Run
 from ckptsync.format.verdict import Verdict
@@ -37,6 +38,7 @@ _TIME_FOR_A_REQUEST: Final = 10.0
 # The trainer may hear of a warning, and save, before we do.
 _HEAD_START: Final = 5.0
 _TICK: Final = 0.2
+_KILLED_OUTRIGHT: Final = tuple(128 + each for each in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT))
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,12 @@ class Supervisor:
         self._command: Command | None = None
         self._received: list[int] = []
         self._signalled = Pulse()
+        self._signalled_at: float | None = None
+        """When the command was first warned or told to stop, by the steady clock."""
 
     def on_signal(self, number: int) -> None:
         self._received.append(number)
+        self._signalled_at = self._signalled_at or steady_now()
         self._signalled.fire()
         if self._command:
             self._command.relay(number)
@@ -109,6 +114,7 @@ class Supervisor:
         self._command = command = Command(self._job.argv, env, self._job.open_files)
         joined, watcher, succeeded = self._repo.history.run, Watcher(self._repo, self._workspace, self._settings), False
         log.info("started the command")
+        ending, self._signalled_at = None, None
         try:
             with closing(command):
                 instead = await self._attend(command, watcher)
@@ -116,10 +122,12 @@ class Supervisor:
                 succeeded = code == 0 and instead is None and not self._received
                 (log.info if code == 0 else log.warning)("the command exited", code=code)
                 await command.clear_up(grace)
+                signalled_at = None if code in _KILLED_OUTRIGHT else self._signalled_at
+                ending = Ending(succeeded, None if code == 0 else steady_now(), signalled_at)
         finally:
             self._command = None
             # Only now does the drain's clock start: the time that the trainer took to save is not ours.
-            verdict = await watcher.drain(trainer_succeeded=succeeded)
+            verdict = await watcher.drain(ending)
             self._report(verdict)
         # Whatever the command's own code, 4 tells a restart policy that this node is not where the trouble is.
         if watcher.is_fenced or watcher.group_ended.is_set():
@@ -152,6 +160,7 @@ class Supervisor:
             reasons.append(self._until_stalled(self._settings.stall_timeout))
         instead: int | None = await race(*reasons)
         if instead is not None:
+            self._signalled_at = self._signalled_at or steady_now()
             await command.stop(self._settings.grace)
         return instead
 

@@ -7,6 +7,7 @@ from typing import Final
 from ckptsync.base.log import log
 from ckptsync.base.tasks import race, wait_at_most
 from ckptsync.daemon import flush_requests, watcher
+from ckptsync.detect.model import Ending
 from ckptsync.errors import CkptsyncError, GroupEnded, NotOurs
 from ckptsync.format.verdict import Verdict
 from ckptsync.history.repository import Repository
@@ -28,13 +29,13 @@ class Watcher:
         self._settings = settings
         self._writer = Writer(repo, workspace, settings)
         self._stopping = asyncio.Event()
-        self._trainer_succeeded = False
+        self._ending: Ending | None = None
         self._watching = asyncio.ensure_future(self._keep_watching())
 
-    async def drain(self, *, trainer_succeeded: bool) -> Verdict:
-        self._trainer_succeeded = trainer_succeeded
+    async def drain(self, ending: Ending | None) -> Verdict:
+        self._ending = ending
         self._stopping.set()
-        self._writer.stop(trainer_succeeded=trainer_succeeded)
+        self._writer.stop(ending)
         return await self._watching
 
     async def _keep_watching(self) -> Verdict:
@@ -61,7 +62,7 @@ class Watcher:
             pause = min(2 * pause, _LONGEST_PAUSE)
             self._writer = Writer(self._repo, self._workspace, self._settings)
             if self._stopping.is_set():
-                self._writer.stop(trainer_succeeded=self._trainer_succeeded)
+                self._writer.stop(self._ending)
 
     async def _rest(self, seconds: float | None, cause: str) -> None:
         progress = self._repo.progress

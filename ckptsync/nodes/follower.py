@@ -261,7 +261,7 @@ class Follower(NodeRole):
             if has_chosen or self._match(call) is not waiting or waiting.is_pinning or not waiting.is_confirmed:
                 raise StartOver
         progress, backlog = self._repo.progress, self._admission.backlog
-        backlog.start(waiting)
+        backlog.start(waiting, self._repo.history.run)
         progress.transfer = Transfer("uploading", waiting.save.path, waiting.size)
         try:
             attempt = Attempt(self._repo, self._workspace.group, self._attempts, self._bases, waiting, call)

@@ -2,10 +2,12 @@
 
 from contextlib import suppress
 
+from ckptsync.base.log import log
 from ckptsync.errors import Damaged, NoCheckpoint, UsageError
 from ckptsync.format.pointer import Entry
 from ckptsync.format.run import Run
-from ckptsync.history.choose import Ask, before, company_of, find
+from ckptsync.history.choose import Ask, before, find
+from ckptsync.history.company import company_of
 from ckptsync.history.pointer_store import History
 from ckptsync.restore.checkpoints import Filter, Restorer
 from ckptsync.restore.loose_files import LooseRestorer
@@ -22,17 +24,27 @@ async def download(
     """Gives the chosen checkpoint; None if the run has only loose files, which are then restored."""
     restorer = Restorer(history, mover, target, only)
     run, chosen = await _restore_chosen(history, mover, restorer, ask)
-    pointers = []
+    pointers, company = [], None
+    if run and not chosen and everything:
+        await restorer.companions(run, reversed(run.newest_by_name.values()))
     if run and chosen:
         as_then = run.rolled_back(chosen, run.cutoff(chosen)) if ask else run
-        company = await company_of(history.client, as_then)
+        company = await company_of(history.client, as_then, to_resume=False)
         await restorer.companions(
-            as_then, [*company.entries, *(reversed(run.newest_by_name.values()) if everything else ())]
+            as_then.settled, [*company.entries, *(reversed(run.newest_by_name.values()) if everything else ())]
         )
         if only is None:
-            pointers = [each for each in company.pointers if all(name in restorer.restored for name in each.names)]
+            recorded = {each.path: each for each in (*company.pointers, *company.state)}.values()
+            pointers = [each for each in recorded if all(name in restorer.restored for name in each.names)]
     loose = LooseRestorer(history.client, mover, target, extends=True, everything=everything)
-    await loose.restore(run, restorer.restored, {*restorer.files, *(each.path for each in pointers)}, only)
+    taken = {*restorer.files, *(each.path for each in pointers)}
+    await loose.restore(run, restorer.restored, taken, only, None if everything or only else company)
+    if (
+        run
+        and not (ask or everything)
+        and (held := [each.path for each in run.live if each.held and (not chosen or each.rank > chosen.rank)])
+    ):
+        log.warning("leaving out a part of a save that is not whole; --all brings it", checkpoint=held[-1])
     if restorer.files or loose.found:
         await restorer.finish(pointers)
     elif only and chosen:

@@ -20,9 +20,10 @@ from ckptsync.errors import CkptsyncError, Damaged, cause_of
 from ckptsync.format import keys
 from ckptsync.format.blocks import MAX_FILE_SIZE, cut, digest_of
 from ckptsync.format.labels import Label
-from ckptsync.format.pointer import Entry
+from ckptsync.format.pointer import Entry, Order
 from ckptsync.format.run import Run
 from ckptsync.history import deleted_files
+from ckptsync.history.company import Company
 from ckptsync.history.nested_runs import refuse_parent_of_runs, without_other_runs
 from ckptsync.restore.checkpoints import Filter
 from ckptsync.restore.target import Obstructed, Target
@@ -45,6 +46,10 @@ class _Stored:
     kind: Kind
     stat: Stat
     label: Label
+
+    @property
+    def written(self) -> Order:
+        return self.label.epoch, self.label.mtime_ns or 0
 
 
 class LooseRestorer:
@@ -75,9 +80,14 @@ class LooseRestorer:
         self.damaged: list[str] = []
 
     async def restore(
-        self, run: Run | None, present: Collection[str], taken: Collection[str], only: Filter | None
+        self,
+        run: Run | None,
+        present: Collection[str],
+        taken: Collection[str],
+        only: Filter | None,
+        company: Company | None,
     ) -> None:
-        """`present` are the checkpoints that are here, and `taken` their files."""
+        """`present` are the checkpoints that are here, and `taken` their files. `company` says what is too late."""
         listed = await self._client.list(self._prefix)
         if run is None:
             refuse_parent_of_runs(self._client, listed)
@@ -109,12 +119,11 @@ class LooseRestorer:
         if left_out:
             log.info("leaving out files that the trainer had deleted; `ckptsync restore` brings them", files=left_out)
         found = [stored for stored in await each(wanted, self._look_up) if stored and not _is_outdated(run, stored)]
+        found = [each for each in found if not (company and company.is_later(each.path, each.written))]
         # With no label, it is probably the trainer pointer itself, and names a save that may be absent.
         found = [stored for stored in found if stored.label.kind == "loose" or stored.path not in pointers]
         # A name that was a file and then a link has an object for each.
-        newest = {
-            each.path: each for each in sorted(found, key=lambda each: (each.label.epoch, each.label.mtime_ns or 0))
-        }
+        newest = {each.path: each for each in sorted(found, key=lambda each: each.written)}
         self.found = len(newest)
         coming = list(newest.values()) if self._extends else self._fitting(run, newest.values())
         # Links last, and one at a time, so that nothing is on its way below one.
@@ -238,9 +247,7 @@ def _is_outdated(run: Run | None, stored: _Stored) -> bool:
     newest_by_name = (
         run.newest_by_name[parent] for parent in paths.parents(stored.path) if parent in run.newest_by_name
     )
-    return any(
-        (stored.label.epoch, stored.label.mtime_ns or 0) < newest_of_name.order for newest_of_name in newest_by_name
-    )
+    return any(stored.written < newest_of_name.order for newest_of_name in newest_by_name)
 
 
 def _is_of_absent_save(run: Run, present: Collection[str], path: str) -> bool:

@@ -1,5 +1,6 @@
 """Makes a run directory ready for the trainer, and takes the run over. It assumes that no trainer is running."""
 
+from collections.abc import Awaitable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,10 +12,11 @@ from ckptsync.errors import CkptsyncError, Damaged, UsageError
 from ckptsync.format import keys
 from ckptsync.format.documents import Document
 from ckptsync.format.manifest import Manifest, Member
-from ckptsync.format.pointer import Entry, Order, StoredTrainerPointer
+from ckptsync.format.pointer import Entry
 from ckptsync.format.run import Run
 from ckptsync.history import pending_work
-from ckptsync.history.choose import Ask, Company, before, company_of, find, with_linked
+from ckptsync.history.choose import Ask, before, find, find_point, with_linked
+from ckptsync.history.company import Company, company_of
 from ckptsync.history.heartbeat import LONGEST_WAIT, Heart
 from ckptsync.history.pending_work import PendingWork
 from ckptsync.history.pointer_store import History
@@ -24,7 +26,9 @@ from ckptsync.nodes.on_disk import borrowed_from, left_behind, parts_on_disk
 from ckptsync.restore.checkpoints import Restorer
 from ckptsync.restore.loose_files import LooseRestorer
 from ckptsync.restore.target import Target
+from ckptsync.resume.left_on_disk import look_at
 from ckptsync.resume.plan import Choice, Plan, plan_resume
+from ckptsync.resume.small_files import SmallFiles
 from ckptsync.settings import NodeSettings
 from ckptsync.stores.base import Expect
 from ckptsync.transfer.client import StoreClient
@@ -50,8 +54,13 @@ class _BaseDamaged(Damaged):
     """The checkpoint that the epoch opened on cannot be restored."""
 
 
-async def resume(repo: Repository, workspace: Workspace, settings: NodeSettings, ask: Ask) -> ResumePoint | None:
-    """None on a first start. In a group it returns only once every node has the same checkpoint."""
+async def resume(
+    repo: Repository, workspace: Workspace, settings: NodeSettings, ask: Ask, *, everything: bool = False
+) -> ResumePoint | None:
+    """None on a first start. In a group it returns only once every node has the same checkpoint.
+
+    `everything` brings the older checkpoints too.
+    """
     workspace.borrow({})
     repo.history.member = None
     plan = await (
@@ -59,10 +68,27 @@ async def resume(repo: Repository, workspace: Workspace, settings: NodeSettings,
         if workspace.group.rank
         else _resume_node_0(repo, workspace, settings, ask)
     )
+    if everything and workspace.group.rank not in workspace.group.sharing:
+        plan = await _bring_older(repo, workspace, settings, plan)
     point = await _point(repo.history, workspace, plan)
     # Last of all: a restore that was cut short must not pass for done, or the trainer would start from step 0.
     workspace.state.keep_record(plan.record.but(resuming=None, run=repo.history.run.pointer.run))
     return point
+
+
+async def _bring_older(repo: Repository, workspace: Workspace, settings: NodeSettings, plan: Plan) -> Plan:
+    run = plan.opened.settled
+    target = Target(workspace.root, workspace.state, f"epoch-{run.pointer.epoch}")
+    restorer = Restorer(repo.history, repo.mover, target, view=partial(_view, workspace.group, settings))
+    older = (entry for entry in run.newest_by_name.values() if not entry.abandoned and not target.node(entry.path))
+    await race(restorer.companions(run, list(older)), *_signs_of_life(repo, workspace, settings))
+    await restorer.finish(())
+    borrowed = await borrowed_from(repo, workspace, list(restorer.restored.values()), [])
+    return replace(plan, record=plan.record.but(borrowed={**plan.record.borrowed, **borrowed}))
+
+
+def _signs_of_life(repo: Repository, workspace: Workspace, settings: NodeSettings) -> list[Awaitable[object]]:
+    return [] if workspace.group.rank else [Heart(repo.history, settings.heartbeat).keep_beating()]
 
 
 async def _point(history: History, workspace: Workspace, plan: Plan) -> ResumePoint | None:
@@ -107,7 +133,7 @@ async def _resume_node_0(repo: Repository, workspace: Workspace, settings: NodeS
     record = workspace.state.record()
     if run := await history.refresh():
         if ask:
-            find(run, ask, where)  # A mistyped step must end nobody's group.
+            find_point(run, ask, where)  # A mistyped step must end nobody's group.
         await request_restart(repo.client, run)
     if beat := await Heart(repo.history, settings.heartbeat).predecessor(
         record.member if record else None, LONGEST_WAIT
@@ -214,7 +240,7 @@ async def _plan(repo: Repository, workspace: Workspace, run: Run | None, choice:
         )
     else:
         stored = await parts_on_disk(repo.history, workspace.group, scanned, scanned.detected.saves)
-    plan = plan_resume(workspace, run, record, scanned, stored, choice)
+    plan = plan_resume(workspace, run, record, scanned, stored, choice, await look_at(workspace, run, scanned))
     workspace.state.keep_record(plan.record)
     return plan, scanned
 
@@ -240,36 +266,46 @@ async def _carry_out(
     run = plan.opened
     repo.runtime.disk.make_dirs(workspace.root)
     target = Target(workspace.root, workspace.state, f"epoch-{run.pointer.epoch}")
-    company = await company_of(repo.client, run)
+    company = await company_of(repo.client, run, to_resume=True)
     wanted = [entry for entry in company.entries if not _is_superseded(entry, run, plan)]
     await repo.runtime.offload(partial(_clear_the_way, target, plan))
 
     restorer = Restorer(repo.history, repo.mover, target, view=partial(_view, workspace.group, settings))
     if run.latest and plan.local_point is None:
         try:
-            await restorer.checkpoint(run.latest)
+            for entry in (run.latest, *(entry for entry in run.whole_save(run.latest) if entry != run.latest)):
+                await restorer.checkpoint(entry)
         except Damaged as error:
             raise _BaseDamaged(str(error)) from error
     needed = (*plan.local_point.needs, *plan.local_point.links) if plan.local_point else ()
     named = await with_linked(
         repo.client, run, (run.newest_by_name[path] for path in needed if path in run.newest_by_name)
     )
-    await restorer.companions(run, [*wanted, *(entry for entry in named if entry.path not in plan.staying)])
+    await restorer.companions(run.settled, [*wanted, *(entry for entry in named if entry.path not in plan.staying)])
 
     present = {path: each.order for path, each in plan.staying.items()}
     present |= {path: entry.order for path, entry in restorer.restored.items()}
     loose = LooseRestorer(repo.client, repo.mover, target, extends=False, rank=workspace.group.rank)
-    await loose.restore(run, present, restorer.files, lambda path: not workspace.excludes(path))
-    pointers, dangling = _settle_pointers(company, plan, scanned, present)
-    for path in dangling:
-        target.move_aside(path, "it names a checkpoint that is not here")
-    await restorer.finish(pointers)
+    company = company if workspace.group.rank == 0 else _as_on_another_node(company)
+    small = SmallFiles(company, plan, scanned, present)
+    taken = {*restorer.files, *(file.path for file in small.state)}
+    await loose.restore(
+        run, present, taken, lambda path: not workspace.excludes(path), None if plan.local_point else company
+    )
+    for path, why in small.leaving():
+        target.move_aside(path, why)
+    await restorer.finish(pointers := small.to_write())
     # Not the commit that a newer save on disk has replaced, or that save's own files would be hidden as borrowed.
     newest_by_name = (run.newest_by_name[path] for path in plan.staying if path in run.newest_by_name)
     here = [*restorer.restored.values(), *(entry for entry in newest_by_name if entry.order >= present[entry.path])]
     # One node, too, borrows from a run that had several: it may never write their shards again.
     borrowed = await borrowed_from(repo, workspace, here, pointers)
     return replace(plan, record=plan.record.but(borrowed=borrowed))
+
+
+def _as_on_another_node(company: Company) -> Company:
+    """Its own files of those names may have other bytes, and stay loose."""
+    return replace(company, state=[], roles=frozenset())
 
 
 def _view(group: Group, settings: NodeSettings, manifest: Manifest) -> list[Member]:
@@ -282,7 +318,8 @@ def _view(group: Group, settings: NodeSettings, manifest: Manifest) -> list[Memb
 
 def _is_superseded(entry: Entry, run: Run, plan: Plan) -> bool:
     """Whether a newer save on disk stands in for it."""
-    is_only_newest_of_series = run.newest_by_series.get(entry.series) == entry
+    is_kept = any(entry.path in each.point.kept for each in run.newest_by_series.values() if each.point)
+    is_only_newest_of_series = run.settled.newest_by_series.get(entry.series) == entry and not is_kept
     return any(
         each.order > entry.order
         and (each.save.path == entry.path or (is_only_newest_of_series and each.save.series == entry.series))
@@ -303,18 +340,3 @@ def _tops(save: Save, spared: set[str]) -> list[str]:
     return sorted(
         (path for path in files if files.isdisjoint(paths.parents(path))), key=lambda path: path not in save.markers
     )
-
-
-def _settle_pointers(
-    company: Company, plan: Plan, scanned: ScanResult, present: dict[str, Order]
-) -> tuple[list[StoredTrainerPointer], list[str]]:
-    """The trainer pointers to have, each naming the newest that it can; and those on disk that can name nothing."""
-    local = [*scanned.detected.pointers, *(plan.local_point.pointers if plan.local_point else ())]
-    chosen: dict[str, StoredTrainerPointer] = {}
-    for pointer in (*(StoredTrainerPointer.of(found) for found in local if found.names), *company.pointers):
-        rival = chosen.get(pointer.path)
-        if all(name in present for name in pointer.names) and (
-            rival is None or present[pointer.names[0]] > present[rival.names[0]]
-        ):
-            chosen[pointer.path] = pointer
-    return list(chosen.values()), [found.path for found in scanned.detected.pointers if found.path not in chosen]

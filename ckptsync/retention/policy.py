@@ -1,5 +1,6 @@
 """Every reason to keep a checkpoint. One that has none may be deleted. No I/O."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from typing import Final, Self
 
 from ckptsync.base import paths
 from ckptsync.base.paths import shown
+from ckptsync.detect.names import parent
 from ckptsync.detect.numbers import has_time, has_unknown_label, unexplained_numbers
 from ckptsync.format.pointer import Entry
 from ckptsync.format.run import Run
@@ -64,12 +66,13 @@ def reasons_to_keep(run: Run, policy: Policy, references: References | None = No
     add(_whatever_the_rules(run, policy))
     series = defaultdict(list)
     for entry in run.oldest_first:
-        series[entry.series].append(entry)
+        series[entry.continues or entry.series].append(entry)
     for saves in series.values():
         add(_by_rules(saves, policy))
         add(_highest(saves))
         add(_perhaps_several_models(saves))
     add((run.by_id[save_id], f"{shown(name)} names it") for save_id, name in references.pointers.items())
+    add(_rest_of_their_saves(run, [run.by_id[save_id] for save_id in reasons]))
     # One level only: each of Ray's checkpoints names the one before it, and none would ever go.
     for entry in [run.by_id[save_id] for save_id in reasons]:
         add(
@@ -101,9 +104,10 @@ def expired(run: Run, reasons: Reasons) -> list[Entry]:
 def _whatever_the_rules(run: Run, policy: Policy) -> _Found:
     if run.latest:
         yield run.latest, "it is the latest"
-    yield from (
-        (head, "it is the newest of its series") for head in run.newest_by_series.values() if head != run.latest
-    )
+    heads = {each.continues or each.series: each for each in _live(run.live)}
+    yield from ((head, "it is the newest of its series") for head in heads.values() if head != run.latest)
+    held = (entry for entry in run.live if entry.held and (not run.latest or entry.rank > run.latest.rank))
+    yield from ((entry, "the rest of its save may yet come") for entry in {each.series: each for each in held}.values())
     if base := run.by_id.get(run.pointer.base or ""):
         yield base, "the run last resumed from it"
     # The metric may be misspelt, and the best checkpoint would be gone before anyone noticed.
@@ -111,8 +115,26 @@ def _whatever_the_rules(run: Run, policy: Policy) -> _Found:
         yield from ((entry, f"no checkpoint has the metric {metric!r} yet") for entry in run.entries)
     # An abandoned checkpoint is never delivered to an evaluator, so none is waited for.
     for name in policy.wait_for:
-        awaited = (entry for entry in run.live if entry.acks.get(name) not in ("done", "skipped"))
+        awaited = (entry for entry in run.settled.live if entry.acks.get(name) not in ("done", "skipped"))
         yield from ((entry, f"--wait-for {shown(name)}") for entry in awaited)
+
+
+def _rest_of_their_saves(run: Run, kept: Iterable[Entry]) -> _Found:
+    """Without them a rollback would give a directory that never was."""
+    written_over: dict[str, dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
+    for entry in _live(run.live):
+        if not any(map(str.isdigit, paths.name(entry.path))):
+            written_over[parent(entry.path)][entry.path].append(entry)
+    for entry in (entry for entry in kept if entry.point or entry.lead):
+        lead, *_ = own = run.whole_save(entry)
+        yield from ((other, f"it was saved with {shown(entry.path)}") for other in own if other is not entry)
+        named = (run.newest_by_name.get(path) for path in (lead.point.kept if lead.point else ()))
+        yield from ((other, f"the trainer kept it beside {shown(lead.path)}") for other in named if other)
+        others = [saves for path, saves in written_over[parent(lead.path)].items() if all(path != o.path for o in own)]
+        cutoff = run.cutoff(lead) if others and not entry.abandoned else None
+        for saves in others:
+            if cutoff and (count := bisect_left(saves, cutoff, key=lambda each: each.order)):
+                yield saves[count - 1], f"it stood beside {shown(lead.path)}"
 
 
 def _highest(saves: Sequence[Entry]) -> _Found:
@@ -137,12 +159,12 @@ def _perhaps_several_models(saves: Sequence[Entry]) -> _Found:
 
 
 def _live(saves: Iterable[Entry]) -> list[Entry]:
-    return [entry for entry in saves if not entry.abandoned and entry.role != "archive"]
+    return [entry for entry in saves if not (entry.abandoned or entry.held) and entry.role != "archive"]
 
 
 def _by_rules(series: Sequence[Entry], policy: Policy) -> _Found:
     whole = [entry for entry in series if entry.role != "archive"] or series
-    live = [entry for entry in whole if not entry.abandoned]
+    live = [entry for entry in whole if not (entry.abandoned or entry.held)]
     has_steps = policy.keep_every and any(entry.step is not None for entry in live)
     if not (live and (policy.keep_last or has_steps or any(best_first(live, rule) for rule in policy.keep_best))):
         yield from _by_default(series, policy.saves_of_a_name)
@@ -178,7 +200,7 @@ def _by_default(series: Sequence[Entry], count: int | None) -> _Found:
     """A checkpoint with a name of its own is kept for ever; of a name that is overwritten, the newest few."""
     names = defaultdict(list)
     for entry in series:
-        if count is None or entry.abandoned:
+        if count is None or (entry.abandoned and not entry.held):
             yield entry, "no rule applies to its series"
         else:
             names[entry.path].append(entry)

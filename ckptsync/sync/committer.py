@@ -21,6 +21,7 @@ from ckptsync.upload.admission import Admission
 from ckptsync.upload.attempt import Attempt, Attempts, StaleCopy, StartOver, Stored, record_pointer
 from ckptsync.upload.backlog import Waiting, is_ahead
 from ckptsync.upload.early.sender import EarlySender
+from ckptsync.upload.recorder import Recorder
 from ckptsync.upload.reuse import Bases
 from ckptsync.upload.unfinished import Unfinished
 from ckptsync.workspace.workspace import Workspace
@@ -34,6 +35,7 @@ class Committer(NodeRole):
         bases: Bases,
         policy: Policy,
         admission: Admission,
+        recorder: Recorder,
         unfinished: Unfinished,
         node_0: Node0 | None,
         changed: Pulse,
@@ -45,6 +47,7 @@ class Committer(NodeRole):
         self._bases = bases
         self._ruled_metrics = {rule.metric for rule in policy.keep_best}
         self._admission = admission
+        self._recorder = recorder
         self._backlog = admission.backlog
         self._changed = changed
         self._attempts = Attempts(workspace.state)
@@ -57,7 +60,7 @@ class Committer(NodeRole):
     @property
     def is_idle(self) -> bool:
         has_chores = self._admission.dropped or self._admission.late_pointers
-        return not has_chores and self._cleanup.is_idle and self._early.is_idle
+        return not has_chores and self._cleanup.is_idle and self._early.is_idle and self._recorder.is_idle
 
     async def take_stock(self, on_disk: Collection[str]) -> None:
         for signature in self._attempts.ids.keys() - on_disk:
@@ -88,7 +91,11 @@ class Committer(NodeRole):
         # In a group a save's id comes with node 0's call, which is too late for an early start.
         alongside = self._node_0.keep_offering() if self._node_0 else self._early.keep_sending()
         await together(
-            self._commit_in_turn(), self._keep_recording_pointers(), self._cleanup.keep_cleaning(), alongside
+            self._commit_in_turn(),
+            self._keep_recording_pointers(),
+            self._recorder.keep_recording(),
+            self._cleanup.keep_cleaning(),
+            alongside,
         )
 
     async def _commit_in_turn(self) -> NoReturn:
@@ -129,7 +136,7 @@ class Committer(NodeRole):
 
     async def _try(self, waiting: Waiting) -> None:
         progress = self._repo.progress
-        self._backlog.start(waiting)
+        self._backlog.start(waiting, self._history.run)
         progress.transfer = transfer = Transfer("uploading", waiting.save.path, waiting.size)
         try:
             attempt = Attempt(
@@ -180,7 +187,7 @@ class Committer(NodeRole):
                 return self._admission.done(waiting, committed=False)
             # It mends damage, or other nodes wait for it. In a new place, it could take `latest` back.
             waiting.order, waiting.behind = after(before.order), self._history.run.by_id.get(before.behind or "")
-        committed = await attempt.commit(stored)
+        committed = await attempt.commit(stored, self._recorder)
         entry, progress = committed.entry, self._repo.progress
         self._workspace.index.remember(entry, committed.manifest, waiting.nodes)
         self._attempts.forget(waiting.signature)

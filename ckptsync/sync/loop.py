@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Final, NoReturn
 
 from ckptsync.base.log import log
-from ckptsync.base.tasks import Pulse, race, together, wait_at_most
+from ckptsync.base.tasks import Pulse, race, steady_now, together, wait_at_most
+from ckptsync.detect.model import Ending
 from ckptsync.disk.glance import MOST_FILES, Glance
 from ckptsync.format.verdict import Verdict, unsafe
 from ckptsync.history.heartbeat import Heart
@@ -21,11 +22,12 @@ from ckptsync.sync.mirror import Mirror
 from ckptsync.sync.status import SyncStatus
 from ckptsync.upload.admission import Admission
 from ckptsync.upload.pinner import Pinner
+from ckptsync.upload.recorder import Recorder
 from ckptsync.upload.reuse import Bases
 from ckptsync.upload.unfinished import Unfinished
 from ckptsync.workspace.index import signature
 from ckptsync.workspace.state import EpochRecord
-from ckptsync.workspace.workspace import ScanResult, Trainer, Workspace
+from ckptsync.workspace.workspace import ScanResult, Workspace
 
 # However busy the trainer, scanning takes at most a fifth of a core.
 _REST_FACTOR: Final = 4
@@ -44,7 +46,7 @@ class SyncLoop:
         settings: Settings,
         record: EpochRecord,
         rescan: asyncio.Event,
-        trainer: Callable[[], Trainer],
+        ending: Callable[[], Ending | None],
     ) -> None:
         """Anyone may set `rescan` to say that the disk has probably changed."""
         self._repo = repo
@@ -52,10 +54,11 @@ class SyncLoop:
         self._settings = settings
         self._runtime = repo.runtime
         self._rescan = rescan
-        self._trainer = trainer
+        self._ending = ending
         self._changed = changed = Pulse()
         self._admission = Admission(repo, workspace, settings, record, changed, rescan)
         self._pinner = Pinner(workspace, self._admission, changed)
+        self._recorder = Recorder(repo.history, workspace, self._admission.backlog, record.inherited, changed)
         self._mirror = Mirror(repo, workspace, settings, changed, rescan)
         self._unfinished = Unfinished(repo, workspace, settings)
         bases = Bases(repo.history, repo.mover, workspace.group.rank, is_on=not settings.no_reuse)
@@ -69,12 +72,12 @@ class SyncLoop:
         else:
             policy = Policy.of(settings)
             self._role = self._committer = Committer(
-                repo, workspace, bases, policy, self._admission, self._unfinished, self._node_0, changed
+                repo, workspace, bases, policy, self._admission, self._recorder, self._unfinished, self._node_0, changed
             )
         self._mender = Mender(
             repo, workspace, self._admission, self._mirror, self._committer.republish if self._committer else None
         )
-        self._status = SyncStatus(repo, workspace, self._admission, self._mirror, self._mender)
+        self._status = SyncStatus(repo, workspace, self._admission, self._recorder, self._mirror, self._mender)
         self._scanned: ScanResult | None = None
         self._catching_up = 0
         self._scans_before_drain: int | None = None
@@ -160,8 +163,14 @@ class SyncLoop:
         while True:
             self._rescan.clear()
             self._admission.scans_begun += 1
-            scanned = await self._workspace.scan(trainer=self._trainer())
+            began, ending = steady_now(), self._ending()
+            scanned = await self._workspace.scan(
+                trainer="unknown" if ending is None else "succeeded" if ending.is_success else "stopped"
+            )
+            if self._committer:
+                await self._recorder.saw(scanned, began, ending)
             await self._admission.update(scanned)
+            self._recorder.place()
             self._mirror.update(scanned.scan, scanned.detected.loose)
             self._status.saw(scanned)
             self._scanned, self._admission.scans_done = scanned, self._admission.scans_begun
@@ -176,15 +185,18 @@ class SyncLoop:
                 self._workspace.comparer.write()
             await asyncio.sleep(min(_LONGEST_REST, max(_SHORTEST_REST, _REST_FACTOR * (now - scanned.scan.at))))
             # Scans do nothing for loose files that are already on their way, and would slow thousands of them down.
-            awaits_a_save = self._catching_up and (self._admission.unfinished or not self._admission.is_caught_up)
+            is_saving = self._admission.unfinished or self._recorder.is_expecting
+            awaits_a_save = self._catching_up and (is_saving or not self._admission.is_caught_up)
             poll = min(self._settings.poll, _POLL_WHILE_AWAITED if awaits_a_save else float("inf"))
             due = min(now + poll, scanned.detected.recheck_at or float("inf"))
+            if undecided_until := self._recorder.undecided_until:
+                poll = min(poll, undecided_until - steady_now())
             # Never past the poll, or no scan would come until a clock that was set back had caught up.
             await wait_at_most(min(poll, due - self._runtime.now()), self._rescan.wait())
             if (
                 len(scanned.scan.nodes) > MOST_FILES
                 and scanned.detected.recheck_at is None
-                and not self._rescan.is_set()
+                and not (self._rescan.is_set() or undecided_until)
             ):
                 await race(self._rescan.wait(), self._glance_while_idle(scanned))
 
@@ -210,6 +222,8 @@ class SyncLoop:
         def is_done() -> bool:
             if self._runtime.now() >= deadline:
                 self._admission.stop_expecting()
+            elif self._recorder.is_expecting:
+                return False
             return self._admission.is_caught_up and self._mirror.is_caught_up and not self._admission.is_expecting()
 
         self._catching_up += 1
@@ -243,6 +257,7 @@ class SyncLoop:
 
     async def _keep_unfinished(self) -> None:
         assert self._scanned is not None
+        self._status.is_ending = True
         if self._committer:
             self._committer.stop_guessing()
         await self._unfinished.keep(self._scanned)

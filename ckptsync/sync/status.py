@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 
 from ckptsync.base.log import log
 from ckptsync.base.paths import shown
+from ckptsync.base.tasks import steady_now
 from ckptsync.format.verdict import Finding, Verdict, unsafe
 from ckptsync.history.ordering import Setback
 from ckptsync.history.repository import Repository
@@ -11,6 +12,7 @@ from ckptsync.sync.mender import Mender
 from ckptsync.sync.mirror import Mirror
 from ckptsync.upload.admission import Admission, last_change
 from ckptsync.upload.backlog import Waiting, is_ahead
+from ckptsync.upload.recorder import Recorder
 from ckptsync.workspace.group import named
 from ckptsync.workspace.workspace import ScanResult, Workspace
 
@@ -19,17 +21,26 @@ _STUCK_AFTER = 60.0
 
 class SyncStatus:
     def __init__(
-        self, repo: Repository, workspace: Workspace, admission: Admission, mirror: Mirror, mender: Mender
+        self,
+        repo: Repository,
+        workspace: Workspace,
+        admission: Admission,
+        recorder: Recorder,
+        mirror: Mirror,
+        mender: Mender,
     ) -> None:
         self._repo = repo
         self._workspace = workspace
         self._admission = admission
+        self._recorder = recorder
         self._mirror = mirror
         self._mender = mender
         self._unproven: dict[str, float] = {}
         self._unreadable: dict[str, tuple[float, str]] = {}
         self._stuck: set[str] = set()
         self._newest_step: int | None = None
+        self.is_ending = False
+        """No more scans are to come."""
 
     def saw(self, scanned: ScanResult) -> None:
         scan, unfinished = scanned.scan, self._admission.unfinished
@@ -78,6 +89,8 @@ class SyncStatus:
         since += [at for at, _ in self._unreadable.values()]
         self._unproven = {path: at for path, at in self._unproven.items() if at * 1e9 > self._latest_ns()}
         since += self._unproven.values()
+        held = self._recorder.held()
+        since += [self._repo.runtime.now() - (steady_now() - burst.end) for burst in held]
         since += filter(None, (self._admission.skipped_since(), self._mender.damage and self._mender.damage[0]))
         progress.unsafe_since = min(since, default=None)
         progress.lag_bytes = sum(waiting.size for waiting in backlog) + sum(change.node.size for change in changes)
@@ -86,6 +99,7 @@ class SyncStatus:
         progress.waiting_checkpoints = len(backlog)
         progress.settling_checkpoints = sum(save.state == "settling" for save in self._admission.unfinished.values())
         progress.unfinished = {path: save.reason for path, save in self._admission.unfinished.items()}
+        progress.unfinished |= {burst.lead.path: burst.lacks for burst in held if burst.lead.is_whole}
         progress.local_step = self._newest_step
         progress.steps_behind = setback.steps if (setback := self._setback()) else 0
         if run.latest:
@@ -94,7 +108,18 @@ class SyncStatus:
 
     def verdict(self, *, everything: bool, kept: Collection[str] = ()) -> Verdict:
         """Of all that is on disk, or only of what was awaited. `kept` are the unfinished saves that were stored."""
-        return Verdict.of([*self._stored(kept), *self._unsafe(everything)])
+        return Verdict.of([*self._stored(kept), *self._unsafe(everything), *self._final_models(kept)])
+
+    def _final_models(self, kept: Collection[str]) -> Iterator[Finding]:
+        """A last save of weights alone looks like one that was cut short. Only somebody who saw the trainer can tell."""
+        saves = [(save.path, save.reason) for save in self._admission.unfinished.values() if save.lacks_only_state]
+        saves = [(path, cause) for path, cause in saves if path in kept and self._recorder.is_newest(path)]
+        saves += [
+            (each.lead.path, each.lacks) for each in self._recorder.held() if each.lacks_only_state and self.is_ending
+        ]
+        for path, cause in () if self._recorder.knows_ending else saves:
+            way_on = "if training has ended and this is the final model, run `ckptsync sync --finished`"
+            yield unsafe(f"it {cause}, so no restore brings it; {way_on}", path, "checkpoint")
 
     def _stored(self, kept: Collection[str]) -> Iterator[Finding]:
         run, where = self._repo.history.run, self._repo.client.location
@@ -109,6 +134,10 @@ class SyncStatus:
             if save.state != "unreadable":
                 fate = f"its files are kept under _epochs/{run.pointer.epoch}/" if path in kept else "not stored"
                 yield Finding(state="unfinished", path=path, cause=f"({shown(save.reason)}); {fate}")
+        for burst in self._recorder.held():
+            for move in (move for move in burst.saves if move.is_whole):
+                cause = f"({shown(burst.lacks)}); it is no point to resume from"
+                yield Finding(state="unfinished", path=move.path, cause=cause)
 
     def _what_it_lacks(self, waiting: Waiting) -> str:
         if self._repo.progress.missing_nodes:

@@ -7,6 +7,7 @@ from typing import Final, NoReturn
 
 from ckptsync.base.log import log
 from ckptsync.base.tasks import race, together, wait_at_most
+from ckptsync.detect.model import Ending
 from ckptsync.disk.full import is_full, no_room
 from ckptsync.errors import CkptsyncError, NotOurs
 from ckptsync.format.verdict import Verdict
@@ -25,7 +26,7 @@ from ckptsync.resume.takeover import ResumePoint, resume
 from ckptsync.settings import Settings
 from ckptsync.sync.loop import SyncLoop
 from ckptsync.sync.shared_disk import HANDED_OVER, SharedDiskNode
-from ckptsync.workspace.workspace import Trainer, Workspace
+from ckptsync.workspace.workspace import Workspace
 
 _TIME_FOR_LAST_WORD: Final = 2.0
 
@@ -43,22 +44,22 @@ class Writer:
         """Anyone may set it, to say that the disk has probably changed."""
         self.is_writer = asyncio.Event()
         self.stopping = asyncio.Event()
-        self._trainer_succeeded = False
+        self._ending: Ending | None = None
         self._has_group_ended = False
         self._loop: Loop | None = None
 
-    def stop(self, *, trainer_succeeded: bool = False) -> None:
-        """Begin the drain. A second call is the same shutdown."""
-        self._trainer_succeeded |= trainer_succeeded
+    def stop(self, ending: Ending | None = None) -> None:
+        """Begin the drain. A second call is the same shutdown. `ending` is for a trainer that is known to be gone."""
+        self._ending = self._ending or ending
         self.stopping.set()
 
-    async def resume(self, ask: Ask) -> ResumePoint | None:
+    async def resume(self, ask: Ask, *, everything: bool = False) -> ResumePoint | None:
         """None on a first start."""
 
         async def restore() -> ResumePoint | None:
             await self._probe()
             try:
-                return await resume(self.repo, self.workspace, self.settings, ask)
+                return await resume(self.repo, self.workspace, self.settings, ask, everything=everything)
             except OSError as error:
                 if not is_full(error):
                     raise
@@ -112,7 +113,9 @@ class Writer:
 
         return await self._write(outlast_refusals)
 
-    async def sync(self) -> Verdict:
+    async def sync(self, *, is_finished: bool = False) -> Verdict:
+        """`is_finished`: the user says that the trainer has ended by itself."""
+        self._ending = self._ending or (Ending(is_success=True) if is_finished else None)
         return await self._write(lambda sync_loop: sync_loop.sync())
 
     async def flush(self) -> Verdict:
@@ -120,9 +123,6 @@ class Writer:
         await self.is_writer.wait()
         assert self._loop is not None
         return await self._loop.flush()
-
-    def _trainer(self) -> Trainer:
-        return "succeeded" if self._trainer_succeeded else "unknown"
 
     async def _probe(self) -> None:
         await self.repo.client.retrying("probe", self.repo.runtime.probe)
@@ -169,7 +169,7 @@ class Writer:
         own = (
             None
             if group.rank in group.sharing
-            else SyncLoop(self.repo, self.workspace, self.settings, record, self.rescan, self._trainer)
+            else SyncLoop(self.repo, self.workspace, self.settings, record, self.rescan, lambda: self._ending)
         )
         has_a_part = group.rank == 0 or group.rank in group.others
         self._loop = sync_loop = (

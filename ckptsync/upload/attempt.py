@@ -17,19 +17,21 @@ from ckptsync.format.documents import TooLarge
 from ckptsync.format.labels import Label
 from ckptsync.format.manifest import MAX_FILES, Listing, LocalName, Manifest, Member
 from ckptsync.format.messages import Call, Part, answer_key
-from ckptsync.format.pointer import Entry, PointerRef, StoredTrainerPointer
+from ckptsync.format.pointer import Entry, StoredTrainerPointer
 from ckptsync.format.run import Run
 from ckptsync.history import pending_work
 from ckptsync.history.evaluators import MOST_METRIC_BYTES
 from ckptsync.history.pending_work import PendingSave, PendingWork
 from ckptsync.history.pointer_store import History
 from ckptsync.history.repository import Repository
+from ckptsync.history.trainer_pointers import store_pointer
 from ckptsync.stores.base import MIN_PART_SIZE, Conflict, Expect, KeyRefused, StoreError
 from ckptsync.transfer.jobs import Source
 from ckptsync.transfer.journal import Journal
 from ckptsync.transfer.mover import Upload
 from ckptsync.upload.backlog import Waiting
 from ckptsync.upload.early.sender import EarlySender
+from ckptsync.upload.recorder import Recorder
 from ckptsync.upload.reuse import Bases
 from ckptsync.workspace.group import Group
 from ckptsync.workspace.state import State
@@ -149,7 +151,7 @@ class Attempt:
             return contents((await self._repo.history.manifest(entry)).files) == contents(members)
         return False
 
-    async def commit(self, stored: Stored) -> Committed:
+    async def commit(self, stored: Stored, recorder: Recorder) -> Committed:
         """`latest` only ever names a manifest whose files are all stored."""
         save, parts = self._save, sorted(stored.parts.items())
         members = [*stored.own, *(member for _, part in parts for member in part.files)]
@@ -197,6 +199,7 @@ class Attempt:
             pointers=tuple(pointers),
             links=linked(manifest.symlinks, save.path, {*save.links, *self._repo.history.run.newest_by_name}),
             behind=self._waiting.behind.id if self._waiting.behind else None,
+            held=recorder.is_part_of_a_save(self._waiting.version),
             **dict(listing),
         )
 
@@ -207,7 +210,7 @@ class Attempt:
             return run.with_commit(entry, entry.committed_at - self._waiting.seen_at)
 
         self._repo.history.remember(manifest)
-        await self._repo.history.update(add)
+        await self._repo.history.update(await recorder.with_commit(entry, add))
         return Committed(entry, manifest)
 
     def _listed_metrics(self) -> dict[str, float]:
@@ -314,13 +317,6 @@ def _require_no_stale_copy(members: list[Member], earlier: Sequence[Member]) -> 
             raise StaleCopy(
                 f"node {member.node} has another node's {member.path!r} of the save before; delete it there, or resume"
             )
-
-
-async def store_pointer(history: History, save_id: str, found: StoredTrainerPointer) -> PointerRef:
-    data = found.encode_within_limit(found.path)
-    ref = PointerRef(path=found.path, mtime_ns=found.mtime_ns, sha256=hashlib.sha256(data).hexdigest())
-    await history.client.write(keys.trainer_pointer(save_id, ref.sha256), data, Expect.ANYTHING)
-    return ref
 
 
 async def record_pointer(history: History, save_id: str, found: TrainerPointer) -> None:

@@ -7,6 +7,7 @@ from ckptsync.detect.model import Save, TrainerPointer
 from ckptsync.disk.scan import Node, Scan
 from ckptsync.format.pointer import Entry, Order
 from ckptsync.format.run import Run
+from ckptsync.points.move import Version
 from ckptsync.upload.pins import Pin
 
 
@@ -23,6 +24,10 @@ class Waiting:
     """As they were when they named it. On a slow link they have moved on by the time it commits."""
     behind: Entry | None = None
     """A checkpoint of a higher step that the run already had."""
+    company: frozenset[Version] = frozenset()
+    """All the checkpoints of its save, itself among them."""
+    is_held: bool = False
+    """The trainer has not finished the rest of its save."""
     pin: Pin | None = None
     is_pinning: bool = False
     is_confirmed: bool = False
@@ -41,6 +46,10 @@ class Waiting:
     def rank(self) -> tuple[Order, int]:
         return self.order, self.save.step or 0
 
+    @property
+    def version(self) -> Version:
+        return self.save.path, self.save.finished_ns
+
     def is_unchanged_in(self, scan: Scan) -> bool:
         return all(
             (found := scan.nodes.get(path)) is not None and (node.kind != "file" or found.stamp == node.stamp)
@@ -53,6 +62,7 @@ class Backlog:
         self._waiting: dict[str, Waiting] = {}
         self._served: dict[str, int] = {}
         self._turns = 0
+        self._begun: Version | None = None
         self.in_flight: Waiting | None = None
 
     def __iter__(self) -> Iterator[Waiting]:
@@ -74,24 +84,32 @@ class Backlog:
     def remove(self, waiting: Waiting) -> None:
         del self._waiting[waiting.signature]
 
-    def start(self, waiting: Waiting) -> None:
+    def start(self, waiting: Waiting, run: Run) -> None:
+        if waiting.company and is_ahead(waiting, run):
+            self._begun = waiting.version
         self.in_flight = waiting
         self._turns += 1
         self._served[waiting.save.series] = self._turns
 
+    def is_promised(self, waiting: Waiting) -> bool:
+        """Another checkpoint of its save has gone first. Were a newer one to overtake it, no save would be whole."""
+        return self._begun in waiting.company and self._begun != waiting.version
+
     def reset_turns(self) -> None:
         """Let the newest of all go next, whichever series last had the link."""
         self._served.clear()
+        self._begun = None
 
     def newest_of(self, series: str) -> Waiting | None:
         return max((each for each in self if each.save.series == series), key=lambda each: each.rank, default=None)
 
     def pressing(self, run: Run) -> set[Waiting]:
         """The saves that a restore would bring back, as against those that only fill in the history."""
-        newest_by_series: dict[str, Waiting] = {}
+        newest_by_series: dict[tuple[str, bool], Waiting] = {}
         for waiting in sorted(self, key=lambda each: each.rank):
             if is_ahead(waiting, run):
-                newest_by_series[waiting.save.series] = waiting
+                newest_by_series.pop((waiting.save.series, True), None)
+                newest_by_series[waiting.save.series, waiting.is_held] = waiting
         needed = {path for entry in run.newest_by_series.values() for path in entry.needs}
         for newest in newest_by_series.values():
             needed.update(
@@ -99,17 +117,18 @@ class Backlog:
             )
         return {
             *newest_by_series.values(),
+            *filter(self.is_promised, self),
             *(each for each in self if each.save.path in needed and each.save.path not in run.newest_by_name),
         }
 
     def by_priority(self, run: Run) -> list[Waiting]:
         """Each series' newest first, the series taking turns so that none starves; then the rest, newest first."""
         pressing = self.pressing(run)
-        ordered = sorted(self, key=lambda each: (each.save.role == "resume", each.rank), reverse=True)
+        ordered = sorted(self, key=lambda each: (each.save.role == "resume", not each.is_held, each.rank), reverse=True)
 
-        def group(each: Waiting) -> tuple[bool, bool, int]:
+        def group(each: Waiting) -> tuple[bool, bool, bool, int]:
             turn = self._served.get(each.save.series, 0) if each in pressing else 0
-            return not each.is_awaited, each not in pressing, turn
+            return not each.is_awaited, not self.is_promised(each), each not in pressing, turn
 
         ordered.sort(key=group)
         # What a save links to goes before it, or `latest` would name something that is not whole.

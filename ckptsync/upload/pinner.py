@@ -93,6 +93,8 @@ class Pinner:
                 other.save.path == save.path
                 and other.rank < waiting.rank
                 and other is not self._admission.backlog.in_flight
+                and not self._admission.backlog.is_promised(other)
+                and (other.is_held or not waiting.is_held)
             ):
                 self._admission.skip(other, "overwritten")
         return None

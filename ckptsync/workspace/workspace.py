@@ -1,8 +1,9 @@
 """One run directory as this node sees it: scans it, and finds its saves and which of them are stored."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import BinaryIO, Literal
 
 from ckptsync.detect import Detector
 from ckptsync.detect.model import Detected, Rules, Save
@@ -47,15 +48,17 @@ class Workspace:
         self.index = LocalIndex(repo.history, state, group, self.comparer)
         self.excludes = compile_excludes(settings.exclude)
         self.scanner = Scanner(self.runtime.disk, root, self.excludes)
+        self.companions: frozenset[str] = frozenset()
+        """The series of large files that have been seen to move with each save."""
         self._detector = self._new_detector()
         self._first_sync: bool | None = None
         self._first_found_ns: int | None = None
 
     def _new_detector(self) -> Detector:
-        return Detector(
-            Rules(self.settle, self._settings.marker, self._settings.checkpoint_glob),
-            lambda path: self.runtime.disk.open(f"{self.root}/{path}"),
-        )
+        return Detector(Rules(self.settle, self._settings.marker, self._settings.checkpoint_glob), self.open)
+
+    def open(self, path: str) -> AbstractContextManager[BinaryIO]:
+        return self.runtime.disk.open(f"{self.root}/{path}")
 
     def as_node_0(self) -> "Workspace":
         """For a node that shares node 0's directory."""
@@ -93,6 +96,7 @@ class Workspace:
             first_sync=self._first_sync,
             first_found_ns=self._first_found_ns,
             trainer=trainer,
+            companions=self.companions,
             share=self.group.share,
             offered=self.offered,
         )

@@ -138,13 +138,13 @@ class Process:
     def kill(self):
         self._exit(KILLED)
 
-    def stop(self):
-        """SIGTERM."""
+    def stop(self, ending=None):
+        """SIGTERM; or, with `ending`, the end of the command under `run`."""
         if self.writer is None:
             self.kill()
         elif self.is_alive:
             self.sim.trace(self.name, "is told to stop")
-            self.loop.call_soon(self.writer.stop)
+            self.loop.call_soon(self.writer.stop, ending)
 
     def prompt(self, delay):
         """A file event."""

@@ -15,6 +15,9 @@ _Words = Annotated[
     list[str] | None,
     typer.Argument(metavar="[DEST] -- CMD", help="The destination, as for `watch`, then the trainer's command line."),
 ]
+_Finished = Annotated[
+    bool, typer.Option("--finished", help="Training has ended by itself, so its last save is whole as it is.")
+]
 
 
 @command(*names_in(JobSettings), *(name for name in SYNCING if name not in ("resume", "take_over")), drains=True)
@@ -92,7 +95,7 @@ def watch(settings: Settings, run_dir: RunDir, dest: OptionalDest = None) -> Non
 
 
 @command(*SYNCING, drains=True)
-def sync(settings: Settings, run_dir: RunDir, dest: OptionalDest = None) -> None:
+def sync(settings: Settings, run_dir: RunDir, dest: OptionalDest = None, finished: _Finished = False) -> None:
     """Sync a run directory once."""
     from ckptsync.cli.writer import live
     from ckptsync.format.verdict import Verdict
@@ -107,7 +110,7 @@ def sync(settings: Settings, run_dir: RunDir, dest: OptionalDest = None) -> None
     async def task(writer: Writer) -> Verdict:
         if settings.resume:
             await writer.resume(Ask())
-        return await writer.sync()
+        return await writer.sync(is_finished=finished)
 
     conclude(settings, live(run_dir, settings, task))
 
@@ -120,6 +123,7 @@ def resume(
     step: Step = None,
     checkpoint: Named = None,
     best: BestBy = None,
+    everything: Annotated[bool, typer.Option("--all", help="Bring back the older checkpoints too.")] = False,
 ) -> None:
     """Make a run directory ready for the trainer; take the run over.
 
@@ -134,7 +138,7 @@ def resume(
     ask = Ask.of(step, checkpoint, best)
 
     async def task(writer: Writer) -> Path | None:
-        point = await writer.resume(ask)
+        point = await writer.resume(ask, everything=everything)
         await writer.hand_over()
         return Path(writer.workspace.root, point.path) if point else None
 

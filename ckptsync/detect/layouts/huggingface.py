@@ -14,6 +14,8 @@ from ckptsync.detect.tree import Disk
 _MARKER: Final = "trainer_state.json"
 _ARGUMENTS: Final = "training_args.bin"
 _INCOMPLETE: Final = "checkpoint-is-incomplete.txt"
+_SHARDED: Final = "pytorch_model_fsdp"
+"""With sharded weights it writes no `training_args.bin`."""
 _MOST_RANKS: Final = 1 << 18
 _NAME: Final = re.compile(r"checkpoint-[0-9]+")
 _RANK_FILE: Final = re.compile(r"rng_state_[0-9]+\.pth")
@@ -116,7 +118,9 @@ def _is_trainers(disk: Disk, directory: str, names: Collection[str]) -> bool:
 
 def may_be_begun(disk: Disk, directory: str) -> bool:
     """Whether it holds just what the Trainer writes before `training_args.bin` gives it away."""
-    names = disk.files(directory)
+    names, inner = disk.files(directory), disk.directories(directory)
+    if _NAME.fullmatch(base(directory)) and any(name.startswith(_SHARDED) for name in (*names, *inner)):
+        return True
     return (
         bool(_NAME.fullmatch(base(directory)))
         and any(name in names for name in _CONFIGS)

@@ -1,0 +1,213 @@
+"""Turns scans into moves: what has been written since the last one, and what each small file then held."""
+
+import io
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Final
+
+from ckptsync.base.paths import link_stays_inside, parents
+from ckptsync.detect import formats, names
+from ckptsync.detect.find import NOT_SEARCHED
+from ckptsync.detect.model import Detected, Opener, Save, TrainerPointer
+from ckptsync.detect.names import base, is_payload, kind_of
+from ckptsync.detect.runs import role_in_run
+from ckptsync.detect.shape import is_by_product
+from ckptsync.disk.scan import Node, Scan
+from ckptsync.format.pointer import Entry
+from ckptsync.points.move import Move
+
+LARGEST_STATE_FILE = 1 << 20
+MOST_STATE_FILES: Final = 64
+_MOST_READ_A_SCAN: Final = 256
+_ONE_WRITE: Final = 1.0
+_MOST_OPENED: Final = 4
+
+
+@dataclass(frozen=True)
+class Sight:
+    scan: Scan
+    detected: Detected
+    at: float
+    """When the scan began, by the steady clock."""
+    entry_of: Callable[[Save], Entry | None]
+
+
+@dataclass
+class News:
+    saves: list[Move] = field(default_factory=list)
+    files: list[Move] = field(default_factory=list)
+    undone: list[Move] = field(default_factory=list)
+    """Checkpoints that have turned out to be no new saves."""
+    chatter: set[str] = field(default_factory=set)
+
+
+class Observer:
+    def __init__(self, opener: Opener) -> None:
+        self.scans = 0
+        self.saves: dict[str, Move] = {}
+        """By path, the last move of each checkpoint on disk."""
+        self._opener = opener
+        self._earlier: dict[str, Move] = {}
+        self._files: dict[str, Move] = {}
+        self._nodes: Mapping[str, Node] = {}
+        self._last_at: float | None = None
+        self._last_save_at = 0.0
+
+    def look(self, sight: Sight, is_open: Callable[[Move], bool], noisy: Collection[str]) -> News:
+        """Blocks while it reads. `noisy` are the roles of files that are not worth reading."""
+        news = News()
+        here = {save.path: save for save in sight.detected.saves if save.role == "resume"}
+        for save in here.values():
+            self._look_at_save(sight, save, is_open, news)
+        gone = [move for path, move in self.saves.items() if path not in here]
+        exports = {save.path for save in sight.detected.saves} - here.keys()
+        news.undone += [move for move in gone if not move.is_whole or move.path in exports]
+        for move in gone:
+            del self.saves[move.path]
+            self._earlier.pop(move.path, None)
+        self._last_save_at = max([self._last_save_at, *(move.start for move in news.saves)])
+        self._look_at_files(sight, noisy, news)
+        self._nodes, self._last_at, self.scans = sight.scan.nodes, sight.at, self.scans + 1
+        return news
+
+    def _time_of(self, sight: Sight, mtime_ns: int) -> float:
+        """Within the time since the last scan, whatever a file server's clock says."""
+        age = sight.scan.at - mtime_ns / 1e9
+        return sight.at - (age if self._last_at is None else max(-_ONE_WRITE, min(age, sight.at - self._last_at)))
+
+    def _look_at_save(self, sight: Sight, save: Save, is_open: Callable[[Move], bool], news: News) -> None:
+        entry = sight.entry_of(save) if save.state == "finished" else None
+        mtime_ns, move = entry.finished_ns if entry else save.finished_ns, self.saves.get(save.path)
+        earlier = self._earlier.get(save.path)
+        if move and move.mtime_ns == mtime_ns:
+            move.save, move.is_whole = save, move.is_whole or save.state == "finished"
+            move.is_guess |= save.is_guess
+            return
+        if move and earlier and earlier.mtime_ns == mtime_ns:  # It was touched, or saved again with the same bytes.
+            news.undone.append(move)
+            self.saves[save.path] = self._earlier.pop(save.path)
+            return
+        nodes = [sight.scan.nodes[path] for path in save.files]
+        end = self._time_of(sight, mtime_ns)
+        if move and move.save and self._goes_on(move, move.save, save, is_open):
+            move.replaces = move.replaces or (move.version if move.is_whole else None)
+            move.end, move.mtime_ns, move.has_state, move.is_released = max(end, move.end), mtime_ns, None, False
+        else:
+            first_ns = min((node.mtime_ns for node in nodes if node.kind == "file"), default=mtime_ns)
+            if move and move.is_whole:
+                self._earlier[save.path] = move
+            move = Move(save.path, min(end, self._time_of(sight, first_ns)), end, mtime_ns, self.scans)
+            move.is_released, move.was_cut_short = bool(entry and not entry.held), bool(entry and entry.cut_short)
+            if part := self._earlier_part_of(save, sight):
+                move.replaces = part.version if part.is_whole else part.replaces
+                news.undone.append(part)
+            self.saves[save.path] = move
+            news.saves.append(move)
+        move.save, move.is_whole, move.size = save, save.state == "finished", sum(node.size for node in nodes)
+        move.is_guess = save.is_guess
+
+    def _earlier_part_of(self, save: Save, sight: Sight) -> Move | None:
+        """Of files side by side, the one that names the save may come last."""
+        part = next((self.saves[path] for path in save.files if path != save.path and path in self.saves), None)
+        if part is None or part.save is None:
+            return None
+        node, before = sight.scan.nodes[part.path], self._nodes.get(part.path)
+        return part if not part.is_whole or (before and before.stamp == node.stamp) else None
+
+    def _goes_on(self, move: Move, before: Save, save: Save, is_open: Callable[[Move], bool]) -> bool:
+        """Whether the change is more of one save, and not the next under the same name."""
+        has_grown = set(before.files) < set(save.files) and (save.mends or not move.is_whole)
+        if move.is_whole or before.state == "settling":
+            return has_grown or (not move.is_whole and move.number is not None)
+        return move.number is not None or is_open(move)
+
+    def _look_at_files(self, sight: Sight, noisy: Collection[str], news: News) -> None:
+        nodes, before = sight.scan.nodes, self._nodes
+        pointers = {pointer.path: pointer for pointer in sight.detected.pointers}
+        changed = [
+            path
+            for path in (*pointers, *sight.detected.loose)
+            if (node := nodes[path]) is not (old := before.get(path))
+            and (old is None or (old.stamp, old.target) != (node.stamp, node.target))
+            and (path in pointers or self._may_be_state(path, node))
+        ]
+        self._files = {path: move for path, move in self._files.items() if path in nodes or move.end > sight.at - 60}
+        roles = Counter(map(role_in_run, changed))
+        news.chatter = {role for role, count in roles.items() if count > MOST_STATE_FILES and self.scans}
+        changed.sort(key=lambda path: -nodes[path].mtime_ns)
+        changed = [path for path in changed if role_in_run(path) not in news.chatter][:_MOST_READ_A_SCAN]
+        for path in reversed(changed):
+            self._look_at_file(sight, path, pointers.get(path), role_in_run(path) not in noisy, news)
+        for path, pointer in pointers.items():
+            if (move := self._files.get(path)) and move.file and move.file.text == pointer.text:
+                move.file = pointer  # What it names may have come only now.
+
+    def _may_be_state(self, path: str, node: Node) -> bool:
+        name = base(path)
+        if node.kind == "dir" or kind_of(name) == "log" or names.is_media(name):
+            return False
+        if any(above in self.saves or base(above) in NOT_SEARCHED for above in parents(path)):
+            return False
+        if node.target is not None:
+            return link_stays_inside(path, node.target)
+        if node.size > LARGEST_STATE_FILE:
+            return kind_of(name) == "binary" and not is_by_product(role_in_run(path))
+        return not (is_by_product(role := role_in_run(path)) and "*" in role)
+
+    def _look_at_file(self, sight: Sight, path: str, pointer: TrainerPointer | None, reads: bool, news: News) -> None:
+        node, last = sight.scan.nodes[path], self._files.get(path)
+        at = self._time_of(sight, node.mtime_ns)
+        file, is_whole = self._read(path, node) if reads and node.size <= LARGEST_STATE_FILE else (None, True)
+        if pointer and file and pointer.text == file.text:
+            file = pointer
+        if not is_whole and file is None:
+            return  # It has changed again, as the next scan shows.
+        if file and not file.text and (pointer or (last and (last.size or not last.is_whole))):
+            is_whole = False
+        if last and self._is_one_write(last, node, file, at):
+            move = last
+        else:
+            move = self._files[path] = Move(path, at, at, node.mtime_ns, self.scans)
+            move.is_rewrite = bool(last and last.file and file and last.file.text == file.text)
+            news.files.append(move)
+        move.end, move.mtime_ns, move.size, move.file, move.is_whole = at, node.mtime_ns, node.size, file, is_whole
+        move.is_large = node.size > LARGEST_STATE_FILE
+
+    def _is_one_write(self, last: Move, node: Node, file: TrainerPointer | None, at: float) -> bool:
+        if node.size > LARGEST_STATE_FILE:
+            return node.size >= last.size and last.end >= self._last_save_at and at - last.end < 10 * _ONE_WRITE
+        is_longer = bool(last.file and file and file.text.startswith(last.file.text) and node.size > last.size)
+        return not last.is_whole or (is_longer and at - last.end < _ONE_WRITE and last.end >= self._last_save_at)
+
+    def _read(self, path: str, node: Node) -> tuple[TrainerPointer | None, bool]:
+        if node.target is not None:
+            return TrainerPointer(path, "symlink", node.target, node.mode, node.mtime_ns, ()), True
+        try:
+            with self._opener(path) as file:
+                data = file.read(node.size + 1)
+        except OSError:
+            return None, False
+        if len(data) != node.size:
+            return None, False
+        text = data.decode(errors="surrogateescape")
+        is_whole = formats.check(path, io.BytesIO(data), len(data)).state != "torn"
+        return TrainerPointer(path, "file", text, node.mode, node.mtime_ns, ()), is_whole
+
+    def look_for_state(self, moves: Iterable[Move]) -> None:
+        """Blocks. Sets `has_state`, by the names of a checkpoint's files or by what torch.save put in them."""
+        for move in moves:
+            if move.save and move.has_state is None and move.is_whole:
+                files = move.save.files
+                torch_files = [path for path in files if kind_of(base(path)) == "weights"][:_MOST_OPENED]
+                is_named = any(is_payload(path) and names.is_training_state(path) for path in files)
+                move.has_state = is_named or any(map(self._holds_an_optimizer, torch_files))
+
+    def _holds_an_optimizer(self, path: str) -> bool:
+        with suppress(OSError, formats.Malformed), self._opener(path) as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(0)
+            return formats.purpose(file, size) == "state"
+        return False

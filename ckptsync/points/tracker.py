@@ -1,0 +1,187 @@
+"""Follows the scans of one run directory, and says of each save whether it is a point to resume from."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Final
+
+from ckptsync.detect.model import Ending, Opener
+from ckptsync.detect.numbers import series_of
+from ckptsync.detect.runs import run_of
+from ckptsync.format.run import Run
+from ckptsync.points import grouping
+from ckptsync.points.burst import Burst
+from ckptsync.points.habits import Habits
+from ckptsync.points.move import Move
+from ckptsync.points.observer import News, Observer, Sight
+from ckptsync.points.timeline import Timeline
+from ckptsync.points.verdict import Judge
+
+_FOUND_LEARNT_FROM: Final = 3
+
+
+class Tracker:
+    def __init__(self, opener: Opener, settle: float, run: Run | None) -> None:
+        self.habits = Habits(run.pointer.habits if run else ())
+        self.closed: list[Burst] = []
+        """Whoever has recorded one takes it out."""
+        self.open: list[Burst] = []
+        self.companions: set[str] = set()
+        """The series of large files that move with each save, and so are to be stored as checkpoints are."""
+        self.observer = Observer(opener)
+        self._settle = settle
+        self._timelines: dict[str, Timeline] = {}
+        self._early_files = Timeline(settle)
+        self._groups_found: dict[str, list[list[Move]]] = {}
+        self._taught: dict[str, Habits] = {}
+        """By run, what the saves that were found there say. It serves to judge the newest of them, and no other."""
+        self._undecided: dict[Burst, list[Move]] = {}
+
+    @property
+    def bursts(self) -> list[Burst]:
+        return [*self.closed, *self.open]
+
+    def look(self, sight: Sight) -> News:
+        """Blocks, and changes nothing that the other methods give."""
+        moves = {move for timeline in self._timelines.values() for move in timeline.moves}
+        noisy = {role for timeline in (self._early_files, *self._timelines.values()) for role in timeline.noisy()}
+        news = self.observer.look(sight, moves.__contains__, noisy)
+        by_run = defaultdict(list)
+        for move in sorted({*moves, *news.saves}, key=lambda move: move.place):
+            by_run[run_of(move.path)].append(move)
+        for recent in (found[-8:] for found in by_run.values()):
+            if (
+                len({move.role for move in recent}) > 1
+                or self.habits.records
+                or recent[-1].is_guess
+                or recent[-1].was_cut_short
+            ):
+                self.observer.look_for_state(recent)
+        return news
+
+    def update(self, news: News, now: float, run: Run | None, ending: Ending | None, earlier: Collection[str]) -> None:
+        """`earlier` are the checkpoints on disk that were made before this writer epoch."""
+        judge = Judge(self.habits, self._settle, now, ending, ())
+        self._undo(news.undone)
+        for move in news.files:
+            self._add_file(move)
+        if self.observer.scans == 1:
+            self._take_stock(news.saves, judge, earlier)
+        else:
+            for move in sorted(news.saves, key=lambda move: (move.start, move.mtime_ns)):
+                timeline = self._timeline(run_of(move.path))
+                self._groups_found.pop(run_of(move.path), None)
+                self._close(timeline.add(move, self.habits), timeline, judge)
+        for burst, later in list(self._undecided.items()):
+            self._decide_closed(burst, later, judge)
+        self.open = []
+        for name, timeline in self._timelines.items():
+            timeline.chatter |= news.chatter
+            self.habits = self.habits.without(timeline.noisy())
+            self.open += self._decide_open(name, timeline, judge, run)
+
+    def is_undecided(self, burst: Burst) -> bool:
+        return burst in self._undecided
+
+    def files_after(self, burst: Burst) -> list[Move]:
+        """The small files that have changed since, and are no part of it."""
+        files = self._timeline(run_of(burst.lead.path)).files
+        return [move for move in files if move.end > burst.saves_end and move not in burst.files]
+
+    def _timeline(self, name: str) -> Timeline:
+        if name not in self._timelines:
+            files = [move for move in self._early_files.files if _is_seen_from(name, move)]
+            self._timelines[name] = Timeline(self._settle, files=files)
+        return self._timelines[name]
+
+    def _add_file(self, move: Move) -> None:
+        self._early_files.add_file(move)
+        for name, timeline in self._timelines.items():
+            if _is_seen_from(name, move):
+                timeline.add_file(move)
+
+    def _undo(self, moves: Sequence[Move]) -> None:
+        for timeline in self._timelines.values() if moves else ():
+            timeline.moves = [move for move in timeline.moves if move not in moves]
+        for name, groups in list(self._groups_found.items()):
+            if any(move in group for group in groups for move in moves):
+                del self._groups_found[name]
+
+    def _take_stock(self, found: Sequence[Move], judge: Judge, earlier: Collection[str]) -> None:
+        by_run = defaultdict(list)
+        for move in found:
+            by_run[run_of(move.path)].append(move)
+        for name, moves in by_run.items():
+            timeline, groups = self._timeline(name), grouping.split_found(moves, self.habits, self._settle)
+            # A new launch's first files must not be taken for the end of the save that it resumed from.
+            is_over = all(move.path in earlier for move in groups[-1])
+            timeline.moves, older = ([], groups) if is_over else (groups[-1], groups[:-1])
+            bursts = timeline.close(older, timeline.moves, self.habits) if older else []
+            taught = self.habits
+            for position, burst in enumerate(bursts):
+                later = [move for following in bursts[position + 1 : position + 3] for move in following.members]
+                later += [*timeline.moves, *timeline.files, *(bursts[-1].members if burst is not bursts[-1] else ())]
+                replace(judge, habits=self.habits).decide(burst, later, is_last=False)
+                if not self.habits.records and position >= len(bursts) - _FOUND_LEARNT_FROM:
+                    taught = taught.plus(burst.habit().but(**_of_checkpoints(burst)))
+            for burst in bursts[-1:] if is_over else ():
+                burst.lacks = ""  # The resume has judged it.
+            self.closed += [burst for burst in bursts if not burst.is_released]
+            self._groups_found[name], self._taught[name] = [] if is_over else groups[-1:], taught
+
+    def _close(self, bursts: Sequence[Burst], timeline: Timeline, judge: Judge) -> None:
+        for position, burst in enumerate(bursts):
+            later = [*(move for other in bursts[position + 1 :] for move in other.members), *timeline.moves]
+            self._decide_closed(burst, later + timeline.files, judge)
+            self.closed.append(burst)
+
+    def _decide_closed(self, burst: Burst, later: list[Move], judge: Judge) -> None:
+        """A checkpoint may count as finished only once the next has begun, or has ended."""
+        self._undecided.pop(burst, None)
+        is_certain = replace(judge, habits=self.habits).decide(burst, later, is_last=False)
+        if is_certain and not burst.is_released:
+            self.habits = self.habits.plus(burst.habit())
+            self._promote(burst)
+        elif any(not move.is_whole and self.observer.saves.get(move.path) is move for move in burst.saves):
+            self._undecided[burst] = later
+
+    def _decide_open(self, name: str, timeline: Timeline, judge: Judge, run: Run | None) -> list[Burst]:
+        found = self._groups_found.get(name)
+        bursts = timeline.open_bursts(self.habits, found)
+        judge = replace(judge, habits=self._taught[name] if found and not self.habits.records else self.habits)
+        for burst in bursts:
+            self._promote(burst)
+            later = self.files_after(burst)
+            doubted = _doubted(run, burst) if found else ()
+            replace(judge, doubted=doubted).decide(burst, later, is_last=burst is bursts[-1])
+            if large := [move.path for move in burst.files if series_of(move.path) in self.companions]:
+                burst.lacks = burst.lacks or f"{large[0]} is not finished"
+        return bursts
+
+    def _promote(self, burst: Burst) -> None:
+        habits = self.habits.before(burst.began_ns).records
+        for move in (move for move in burst.files if move.is_large):
+            is_brief = move.end - move.start <= max(self._settle, 2 * (burst.saves_end - burst.start))
+            is_usual = any(move.role in habit.roles for habit in habits) and is_brief
+            if is_usual or any(map(move.is_twin_of, burst.saves)):
+                self.companions.add(series_of(move.path))
+
+
+def _is_seen_from(run: str, move: Move) -> bool:
+    """A file at the top of a sweep may belong to any trial's save."""
+    own = run_of(move.path)
+    return not own or f"{run}/".startswith(f"{own}/")
+
+
+def _of_checkpoints(burst: Burst) -> Mapping[str, object]:
+    """Of the files that are written in place, nothing is left to show whether they came with an earlier save."""
+    return {"roles": tuple(move.role for move in burst.saves if move.number is not None), "files": ()}
+
+
+def _doubted(run: Run | None, burst: Burst) -> set[str]:
+    """For a process that has not seen the trainer go on, such as a `sync` from cron."""
+    if run is None or run.latest is None:
+        return set()
+    versions = {move.version for move in burst.saves}
+    later = (entry for entry in run.live if entry.held and entry.order > max(run.latest.order, (run.pointer.epoch, 0)))
+    return {entry.series for entry in later if (entry.path, entry.finished_ns) not in versions}

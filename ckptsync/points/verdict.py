@@ -1,0 +1,115 @@
+"""Whether the trainer has finished a save as a whole, so that the directory after it is a point to resume from."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Final
+
+from ckptsync.detect.claim import some
+from ckptsync.detect.model import Ending
+from ckptsync.points.burst import Burst
+from ckptsync.points.habits import Habits, Lacks
+from ckptsync.points.move import Move
+
+_CUT_SHORT: Final = "the trainer died just after it, and nothing shows that it was finished"
+_MOMENT: Final = 0.25
+# An mtime is a tick behind, and the trainer may hear of a signal before we do.
+_SIGNAL_SLACK: Final = 0.02
+
+
+@dataclass(frozen=True)
+class Judge:
+    habits: Habits
+    settle: float
+    now: float
+    """By the steady clock, as the times of `ending` are."""
+    ending: Ending | None
+    doubted: Collection[str]
+    """The series whose last save was stored and is no point to resume from."""
+
+    def decide(self, burst: Burst, later: Sequence[Move], *, is_last: bool) -> bool:
+        """Sets its verdict. `later` is all that has moved since. False if we may have missed one of its members."""
+        burst.lacks, burst.decided_at = "", None
+        burst.is_disproved = burst.is_cut_short = burst.lacks_only_state = False
+        habits = self.habits.before(burst.began_ns)
+        members, lead = burst.members, burst.lead
+        roles, checkpoints = [move.role for move in members], [move.role for move in burst.saves]
+        if lead.save and lead.save.layout == "explicit" and lead.is_whole:
+            return True
+        if unfinished := [move for move in members if not move.is_whole and self._awaits(burst, move, habits)]:
+            burst.lacks = f"{some([move.path for move in unfinished])} is not finished"
+            is_first = not habits.records and any(move.replaces or self._has_twin(burst, move) for move in unfinished)
+            burst.is_disproved = is_first and (any(m.replaces for m in unfinished) or self._is_at_rest(burst))
+            return False
+        if burst.is_released:
+            return True
+        if any(move.was_cut_short for move in burst.saves):
+            burst.lacks, burst.is_cut_short = _CUT_SHORT, True
+            return False
+        if lead.is_part:
+            burst.lacks = "it has no weights"
+            return False
+        lacks = habits.lacks(roles, checkpoints)
+        last_scan = max(move.scan for move in members)
+        due = {*lacks.needed, *lacks.missing_before, *lacks.likely}
+        unseen = {move.role for move in later if move.role in due and (move.scan <= last_scan or not is_last)}
+        if missed := unseen & habits.usual(roles, checkpoints) - set(lacks.likely if last_scan else ()):
+            burst.lacks = f"{some(missed)} had been written again before it was seen"
+            return False
+        if self.ending and self.ending.is_success and is_last:
+            return True
+        self._compare(burst, lacks, is_last)
+        if is_last and not burst.lacks and self._may_be_cut_short(burst, lacks, habits):
+            burst.lacks = _CUT_SHORT
+            burst.is_cut_short = burst.is_disproved = True
+        return not unseen
+
+    def _awaits(self, burst: Burst, move: Move, habits: Habits) -> bool:
+        """Something new that stays torn must not hold good saves back."""
+        if move.is_result:
+            return False
+        if move.save and not any(other.is_whole and not other.is_part for other in burst.saves):
+            return True
+        is_habit = any(move.role in habit.roles and move.role not in habit.optional for habit in habits.records)
+        return is_habit or bool(move.replaces) or self._has_twin(burst, move)
+
+    def _has_twin(self, burst: Burst, move: Move) -> bool:
+        return move.save is not None and any(move.is_twin_of(other) for other in burst.saves if other is not move)
+
+    def _compare(self, burst: Burst, lacks: Lacks, is_last: bool) -> None:
+        was_doubted = burst.lead.save is not None and burst.lead.save.series in self.doubted
+        if lacks.needed and not was_doubted and not (is_last and self._is_made_on_a_signal(burst)):
+            burst.lacks = f"lacks {some(lacks.needed)}, which came with the last saves"
+            burst.is_cut_short = bool(is_last and self.ending and self.ending.died_at is not None)
+            files = {role for habit in self.habits.records for role in habit.files}
+            burst.lacks_only_state = not any(move.has_state for move in burst.saves) and not files >= set(lacks.needed)
+            return
+        doubts = [*lacks.needed, *lacks.missing_before]
+        if not is_last or not (doubts or lacks.likely):
+            return
+        is_brisk = burst.is_marked and not doubts
+        until = burst.end + (min(self.settle, 2 * lacks.pause + _MOMENT) if is_brisk else self.settle)
+        if self.now < until and self.ending is None:
+            burst.lacks, burst.decided_at = f"{some(doubts or lacks.likely)} may be still to come", until
+
+    def _may_be_cut_short(self, burst: Burst, lacks: Lacks, habits: Habits) -> bool:
+        died_at = self.ending and self.ending.died_at
+        if not died_at or self._is_made_on_a_signal(burst):
+            return False
+        if lacks.needed or lacks.missing_before:
+            return True
+        if died_at >= burst.end + self.settle:
+            return False
+        is_vouched = any(burst.is_named_by(move) and move.end >= burst.saves_end for move in burst.files)
+        is_guess = any(move.is_guess for move in burst.saves)
+        is_unmarked_and_short = not burst.is_marked and any(not move.is_whole for move in burst.saves)
+        return (is_guess and not is_vouched) or is_unmarked_and_short
+
+    def _is_made_on_a_signal(self, burst: Burst) -> bool:
+        """A trainer that goes on writing after a signal, and then ends by itself, has heard it and saved."""
+        signalled_at = self.ending and self.ending.signalled_at
+        return bool(signalled_at and burst.end > signalled_at - _SIGNAL_SLACK)
+
+    def _is_at_rest(self, burst: Burst) -> bool:
+        if self.ending is None and self.now < burst.end + self.settle:
+            burst.decided_at = burst.end + self.settle
+        return burst.decided_at is None

@@ -1,0 +1,54 @@
+"""What a trainer that is gone has left on this disk: which saves are whole, and which files are of one that is not."""
+
+from dataclasses import dataclass, field
+
+from ckptsync.base import paths
+from ckptsync.base.tasks import steady_now
+from ckptsync.detect.model import Ending, Save
+from ckptsync.disk.excludes import final_name
+from ckptsync.format.run import Run
+from ckptsync.points.observer import Sight
+from ckptsync.points.tracker import Tracker
+from ckptsync.workspace.workspace import ScanResult, Workspace
+
+
+@dataclass
+class LeftOnDisk:
+    lacking: dict[str, str] = field(default_factory=dict)
+    """By path, the finished checkpoints whose saves are not whole, and why."""
+    likely_whole: set[str] = field(default_factory=set)
+    """Those of them that lack nothing that we know of, and have an optimizer."""
+    leads: dict[str, Save] = field(default_factory=dict)
+    """By the path of each checkpoint of a whole save, the one to give the trainer."""
+    own_files: set[str] = field(default_factory=set)
+    """The small files of whole saves."""
+    later_files: set[str] = field(default_factory=set)
+    """Those that were written for a save that is not whole."""
+
+
+async def look_at(workspace: Workspace, run: Run | None, scanned: ScanResult) -> LeftOnDisk:
+    """By the very rules that a watcher goes by."""
+    left, scan, now = LeftOnDisk(), scanned.scan, steady_now()
+    if workspace.group.rank:
+        return left
+    tracker = Tracker(workspace.open, workspace.settle, run)
+    sight = Sight(scan, scanned.detected, now, lambda save: workspace.index.entry_of(save, scan))
+    tracker.update(await workspace.runtime.offload(lambda: tracker.look(sight)), now, run, Ending(), ())
+    has_temporaries = any(final_name(paths.name(path)) is not None for path in scan.excluded)
+    for burst in tracker.bursts:
+        if burst.lacks:
+            left.lacking |= {move.path: burst.lacks for move in burst.saves if not move.is_released}
+            left.later_files |= {move.path for move in burst.files}
+            if all(move.is_whole and move.was_cut_short for move in burst.saves) and burst.lead.has_state:
+                left.likely_whole |= {move.path for move in burst.saves}
+        elif burst.lead.save:
+            left.leads |= {move.path: burst.lead.save for move in burst.saves}
+            left.own_files |= {move.path for move in burst.files}
+    for burst in tracker.open:
+        for move in tracker.files_after(burst):
+            # One that only ever follows the checkpoints, and has changed alone, was edited by hand.
+            leads = any(True in tracker.habits.order_of(move.role, save.role) for save in burst.saves)
+            if leads or burst.lacks or has_temporaries or not move.is_whole:
+                left.later_files.add(move.path)
+    left.later_files -= left.own_files
+    return left

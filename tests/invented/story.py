@@ -1,0 +1,123 @@
+"""One invented trainer through its deaths and resumes, judged by the promise: what it reads is as it once really was."""
+
+import asyncio
+import random
+from dataclasses import dataclass
+
+from ckptsync.errors import NoCheckpoint
+from tests.invented.operations import Pause, Write
+from tests.invented.rig import Rig
+from tests.invented.trainer import Trainer
+from tests.simulation.loop import Violation, require
+
+# How long after a save the watcher may take to be sure of it, and to store it.
+_SURE_AFTER = 25.0
+
+
+class EarlyFault(Violation):
+    """A wrong resume before two saves had ended, when there was nothing to compare a save with."""
+
+
+@dataclass
+class Saved:
+    life: int
+    ended_at: float
+
+
+class Story:
+    def __init__(self, seed, echo=None):
+        self.rng = rng = random.Random(seed)
+        self.trainer = Trainer.invent(rng)
+        settings = {"keep_last": rng.choice([1, 2])} if rng.random() < 0.3 else {}
+        self.rig = Rig(seed, under=rng.choice(["watch", "run"]), echo=echo, **settings)
+        self.rig.sim.event_delay = rng.choice([0.05, 0.05, 0.05, None])
+        self.rig.sim.slowness = rng.choice([1, 1, 30])
+        self.saved = {}
+        """By step, the saves that have ended and were not left behind."""
+        self.seen = 0
+        """How many saves a watcher has had the time to store."""
+        self.resumes = self.early_resumes = 0
+        self._step = self._life = self._least = 0
+        self._may_roll_back = not settings
+
+    def run(self):
+        self.rig.sim.trace(self.trainer, self.rig.under, self.rig.sim.settings)
+        self.rig.run(self._tell)
+
+    async def _tell(self, rig):
+        await rig.start()
+        for self._life in range(2):
+            await rig.play([Write("config.yaml", b"lr: 0.1\n")])
+            count = self.rng.choice([0, 1, 2, 2, 2, 3, 3, 4] if self._life == 0 else [0, 1, 2])
+            for _ in range(count):
+                await self._save()
+            await self._die()
+            await self._resume()
+
+    async def _save(self, dies_after=None):
+        trainer, rig, step = self.trainer, self.rig, self._step + self.trainer.stride
+        await rig.play(trainer.train(step, self.rng))
+        if await rig.play([*trainer.rotate(step, before=True), *trainer.save(step, self._life)], dies_after=dies_after):
+            self.saved[step], self._step = Saved(self._life, rig.sim.clock.now), step
+            await rig.play(trainer.after_save(step, self._life))
+
+    async def _die(self):
+        rig, rng = self.rig, self.rng
+        if rng.random() < 0.75:
+            writes = [each for each in self.trainer.save(1, 0) if not isinstance(each, Pause)]
+            await self._save(dies_after=rng.randint(1, 3 * len(writes)))
+        else:
+            await asyncio.sleep(self.trainer.interval * rng.random() ** 2)
+        now, is_machine_lost = rig.sim.clock.now, rng.random() < 0.5
+        sure = [step for step, saved in self.saved.items() if saved.ended_at + _SURE_AFTER < now]
+        self._least = max([self._least, *sure]) if self._is_steady() else self._least
+        self.seen = max(self.seen, len(self.saved))
+        rig.sim.trace("trainer", "dies", "with its machine" * is_machine_lost)
+        await (rig.lose_machine() if is_machine_lost else rig.kill_trainer())
+
+    def _is_steady(self):
+        """Whether each save is on disk for long enough to be sure of it."""
+        return self.trainer.interval > _SURE_AFTER
+
+    async def _resume(self):
+        rig, rng, trainer = self.rig, self.rng, self.trainer
+        is_kept, back = rng.random() < 0.4, None
+        steps = {entry["step"] for entry in rig.stored()} & {step for step in self.saved if step <= self._least}
+        if self._may_roll_back and steps and rng.random() < 0.4:
+            back = rng.choice(sorted(steps))
+        # What the trainer would have gone on from without ckptsync.
+        usable = (
+            is_kept
+            and back is None
+            and self.saved
+            and not trainer.fault_in(rig, self._step, self.saved[self._step].life)
+        )
+        try:
+            printed = await rig.start(keeps_disk=is_kept, step=back)
+        except NoCheckpoint:
+            require(back is not None, "the resume fails")
+            back, printed = None, await rig.start(keeps_disk=is_kept)
+        is_early = self.seen < 2
+        self.resumes, self.early_resumes = self.resumes + (not is_early), self.early_resumes + is_early
+        if fault := self._fault(printed, back, self._step if usable else self._least):
+            raise (EarlyFault if is_early else Violation)(fault)
+
+    def _fault(self, printed, back, least):
+        rig, trainer = self.rig, self.trainer
+        faults = {step: trainer.fault_in(rig, step, saved.life) for step, saved in self.saved.items()}
+        step = next((step for step, fault in faults.items() if not fault), 0)
+        if not step and (printed or trainer.has_begun(rig)):
+            return f"mixed: the resume gives {printed}, and {list(faults.items())[-3:]}"
+        if back is not None and step != back:
+            return f"rollback: to step {back}, gives step {step}"
+        if back is None and step < least:
+            return f"behind: the resume gives step {step}, and the trainer had saved step {least}"
+        own = {
+            path.format(step) for member in trainer.members for path in (member.name, *(f.name for f in member.files))
+        }
+        if step and printed not in own and not any(path.startswith(f"{printed}/") for path in own):
+            return f"printed: {printed}, though the directory holds step {step}"
+        self.saved = {each: saved for each, saved in self.saved.items() if each <= step}
+        self._step, self._least = step, min(self._least, step)
+        self.seen = self.seen if step else 0
+        return ""
