@@ -32,6 +32,7 @@ from ckptsync.disk.scan import Stamp
 
 # State that follows a save by longer than this was added by someone else.
 _AFTERTHOUGHT_NS: Final = 600 * 10**9
+_STRUCTURED: Final = (".json", ".yaml", ".yml", ".toml")
 GUESSED_LAYOUTS: Final = ("directory", "files", "file", "accelerate")
 """Those with no marker."""
 
@@ -227,7 +228,7 @@ def own_files(
     state = {
         path
         for path in doubtful
-        if (kind_of(base(path)) != "text" or is_essential(base(path)))
+        if (kind_of(base(path)) != "text" or is_essential(base(path)) or (not signal and _is_data(base(path))))
         and not is_by_product(name_within(candidate.path, path))
     }
     ended_ns = signal.mtime_ns if signal else disk.newest([*certain, *state] or doubtful)
@@ -250,4 +251,4 @@ def _precedes_a_signal(disk: Disk, candidate: Candidate, path: str) -> bool:
 
 
 def _is_data(name: str) -> bool:
-    return is_payload(name) and not is_export(name)
+    return (is_payload(name) or name.endswith(_STRUCTURED)) and not is_export(name)

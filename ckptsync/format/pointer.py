@@ -103,6 +103,8 @@ class Habit(Amendable):
     """In the order in which they were written."""
     files: tuple[str, ...] = ()
     """Those that are small files."""
+    empty: tuple[str, ...] = ()
+    """Those of them that hold nothing. Any other is not whole while it is empty."""
     sure: tuple[str, ...] = ()
     """Those that carry the save's step, or are plainly training state."""
     optional: tuple[str, ...] = ()

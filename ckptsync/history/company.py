@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from ckptsync.base import paths
 from ckptsync.base.log import log
 from ckptsync.base.tasks import each
 from ckptsync.detect.names import base, is_export
@@ -61,6 +62,8 @@ async def company_of(client: StoreClient, run: Run, *, to_resume: bool) -> Compa
     roles = _roles_in_force(run)
     state = await _state_of(client, run, leads.values(), roles)
     state = [file for file in state if all(name in live for name in file.names)]
+    # A file may have been taken for state before its directory was known for a checkpoint.
+    state = [file for file in state if live.keys().isdisjoint((file.path, *paths.parents(file.path)))]
     pointers = await TrainerPointers(client).choose(run.live, live)
     if to_resume:
         runs = {run_of(entry.path) for entry in heads}

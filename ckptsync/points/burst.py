@@ -70,7 +70,14 @@ class Burst:
 
         def fitness(move: Move) -> tuple[object, ...]:
             is_large = move.size * _MUCH_LARGER >= largest
-            return not move.is_part, bool(move.has_state), is_large, move.is_called_latest, move.place
+            return (
+                not move.is_part,
+                not move.is_export,
+                bool(move.has_state),
+                is_large,
+                move.is_called_latest,
+                move.place,
+            )
 
         return max(self.saves, key=fitness)
 
@@ -90,6 +97,7 @@ class Burst:
             began_ns=self.began_ns,
             roles=tuple(move.role for move in members),
             files=tuple(dict.fromkeys(move.role for move in members if move.file)),
+            empty=tuple(dict.fromkeys(move.role for move in members if move.file and not move.size and move.is_whole)),
             sure=tuple(dict.fromkeys(move.role for move in members if self._surely_belongs(move))),
             optional=tuple(dict.fromkeys(move.role for move in members if self._is_optional(move))),
             pause=max([0.0, *(later.start - move.end for move, later in pairwise(essential))]),
@@ -103,6 +111,8 @@ class Burst:
         others = [other for other in self.saves if other is not move]
         if move.is_part or any(other.is_part for other in others):
             return True
+        if move.is_export:
+            return False
         is_telling = move.is_called_latest or move.is_called_a_part or not any(other.has_state for other in others)
         return is_telling and any(map(move.is_twin_of, others))
 

@@ -23,11 +23,13 @@ def where_next_begins(so_far: Sequence[Move], move: Move, habits: Habits) -> int
     if move.save.series in series:
         first = series.index(move.save.series)
         return first + longest_pause([*so_far[first:], move])[0]
-    if not so_far or move.is_twin_of(so_far[-1]):
-        return None
-    always_leads = habits.order_of(move.role, so_far[-1].role) == {True}
-    is_apart = move.start - so_far[-1].end > CONTRAST * habits.pause_with(move.role)
-    return len(so_far) if always_leads and is_apart else None
+    return len(so_far) if so_far and _begins_the_next(so_far[-1], move, habits) else None
+
+
+def _begins_the_next(last: Move, move: Move, habits: Habits) -> bool:
+    always_leads = habits.order_of(move.role, last.role) == {True}
+    is_apart = move.start - last.end > CONTRAST * habits.pause_with(move.role)
+    return always_leads and is_apart and not move.is_twin_of(last)
 
 
 def split(moves: Sequence[Move], habits: Habits, settle: float, gap: float | None) -> list[list[Move]]:
@@ -43,6 +45,8 @@ def split(moves: Sequence[Move], habits: Habits, settle: float, gap: float | Non
 
 def _goes_with(group: Sequence[Move], move: Move, habits: Habits, settle: float, gap: float | None) -> bool:
     last, pause = group[-1], move.start - max(other.end for other in group)
+    if _begins_the_next(last, move, habits):
+        return False
     if move.is_part or all(other.is_part for other in group) or any(map(move.is_twin_of, group)):
         return True
     is_habit = any(habits.order_of(move.role, other.role) for other in group)
@@ -54,7 +58,7 @@ def _goes_with(group: Sequence[Move], move: Move, habits: Habits, settle: float,
         return True
     if gap is None:
         return is_habit
-    are_two_runs = move.has_state and last.has_state and parent(move.path) != parent(last.path)
+    are_two_runs = move.has_state and last.has_state and not last.is_part and parent(move.path) != parent(last.path)
     return pause * CONTRAST < gap and not are_two_runs and not habits.has_one_without_the_other(move.role, last.role)
 
 

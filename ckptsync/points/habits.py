@@ -92,6 +92,15 @@ class Habits:
             orders.update(at < roles.index(other) for at, each in enumerate(roles) if each == role)
         return orders
 
+    def is_never_empty(self, role: str) -> bool:
+        return any(role in habit.files and role not in habit.empty for habit in self.records)
+
+    @property
+    def gist(self) -> set[tuple[tuple[str, ...], int]]:
+        """Changes only when something has been learnt."""
+        times = Counter(habit.roles for habit in self.records)
+        return {(roles, nth) for roles, count in times.items() if len(roles) > 1 for nth in range(min(count, 2))}
+
     def pause_with(self, role: str) -> float:
         return max((habit.pause for habit in self.records if role in habit.roles), default=0.0)
 

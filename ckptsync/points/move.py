@@ -15,6 +15,7 @@ Version = tuple[str, int]
 """A checkpoint's path and `finished_ns`, which tell one save of a name from the next."""
 
 _SAME_SIZE: Final = 0.02
+_MOST_LOOKED_AT: Final = 64
 
 
 @dataclass(eq=False)
@@ -32,6 +33,8 @@ class Move:
     file: TrainerPointer | None = None
     """What a small file held."""
     is_large: bool = False
+    is_new: bool = False
+    """A file that had not been there before."""
     is_rewrite: bool = False
     """A small file that got the bytes which it had."""
     is_released: bool = False
@@ -54,6 +57,11 @@ class Move:
         return guessed_step(base(self.path)) if self.save else number_in(self.path)
 
     @property
+    def roles_within(self) -> set[str]:
+        """A file may have moved on its own before it was known for a part of this checkpoint."""
+        return {role_in_run(path) for path in (self.save.files if self.save else ())[:_MOST_LOOKED_AT]} - {self.role}
+
+    @property
     def version(self) -> Version:
         return self.path, self.mtime_ns
 
@@ -65,6 +73,11 @@ class Move:
     def is_part(self) -> bool:
         """Of no use without the weights, which lie elsewhere."""
         return self.save is None or self.save.is_part
+
+    @property
+    def is_export(self) -> bool:
+        """It looks like a final model. If it comes with every save, it is the weights of each."""
+        return self.save is not None and self.save.role == "export"
 
     @property
     def is_called_latest(self) -> bool:

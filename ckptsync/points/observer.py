@@ -59,12 +59,16 @@ class Observer:
     def look(self, sight: Sight, is_open: Callable[[Move], bool], noisy: Collection[str]) -> News:
         """Blocks while it reads. `noisy` are the roles of files that are not worth reading."""
         news = News()
-        here = {save.path: save for save in sight.detected.saves if save.role == "resume"}
+        here = {save.path: save for save in sight.detected.saves if _may_be_in_a_save(save)}
         for save in here.values():
             self._look_at_save(sight, save, is_open, news)
         gone = [move for path, move in self.saves.items() if path not in here]
         exports = {save.path for save in sight.detected.saves} - here.keys()
-        news.undone += [move for move in gone if not move.is_whole or move.path in exports]
+        news.undone += [
+            move
+            for move in gone
+            if (move.save and move.save.state == "unfinished" and not move.is_whole) or move.path in exports
+        ]
         for move in gone:
             del self.saves[move.path]
             self._earlier.pop(move.path, None)
@@ -91,15 +95,18 @@ class Observer:
             self.saves[save.path] = self._earlier.pop(save.path)
             return
         nodes = [sight.scan.nodes[path] for path in save.files]
-        end = self._time_of(sight, mtime_ns)
         if move and move.save and self._goes_on(move, move.save, save, is_open):
             move.replaces = move.replaces or (move.version if move.is_whole else None)
-            move.end, move.mtime_ns, move.has_state, move.is_released = max(end, move.end), mtime_ns, None, False
+            move.end, move.mtime_ns, move.has_state, move.is_released = (
+                max(self._time_of(sight, mtime_ns), move.end),
+                mtime_ns,
+                None,
+                False,
+            )
         else:
-            first_ns = min((node.mtime_ns for node in nodes if node.kind == "file"), default=mtime_ns)
             if move and move.is_whole:
                 self._earlier[save.path] = move
-            move = Move(save.path, min(end, self._time_of(sight, first_ns)), end, mtime_ns, self.scans)
+            move = self._new_move(sight, save, mtime_ns)
             move.is_released, move.was_cut_short = bool(entry and not entry.held), bool(entry and entry.cut_short)
             if part := self._earlier_part_of(save, sight):
                 move.replaces = part.version if part.is_whole else part.replaces
@@ -108,6 +115,21 @@ class Observer:
             news.saves.append(move)
         move.save, move.is_whole, move.size = save, save.state == "finished", sum(node.size for node in nodes)
         move.is_guess = save.is_guess
+
+    def _new_move(self, sight: Sight, save: Save, mtime_ns: int) -> Move:
+        if (file := self._files.get(save.path)) and file.mtime_ns == mtime_ns:  # It had passed for a loose file.
+            return Move(save.path, file.start, file.end, mtime_ns, file.scan)
+        nodes, before = sight.scan.nodes, self._nodes
+        files = (path for path in save.files if nodes[path].kind == "file")
+        written = (
+            nodes[path].mtime_ns for path in files if path not in before or before[path].stamp != nodes[path].stamp
+        )
+        # It may have been filled under a temporary name, and have begun long before the last scan.
+        end = self._time_of(sight, mtime_ns)
+        start = end - max(0, mtime_ns - min(written, default=mtime_ns)) / 1e9
+        return Move(
+            save.path, max(start, min(end, self._last_save_at)) if self.scans else start, end, mtime_ns, self.scans
+        )
 
     def _earlier_part_of(self, save: Save, sight: Sight) -> Move | None:
         """Of files side by side, the one that names the save may come last."""
@@ -171,6 +193,7 @@ class Observer:
             move = last
         else:
             move = self._files[path] = Move(path, at, at, node.mtime_ns, self.scans)
+            move.is_new = last is None and path not in self._nodes
             move.is_rewrite = bool(last and last.file and file and last.file.text == file.text)
             news.files.append(move)
         move.end, move.mtime_ns, move.size, move.file, move.is_whole = at, node.mtime_ns, node.size, file, is_whole
@@ -211,3 +234,7 @@ class Observer:
             file.seek(0)
             return formats.purpose(file, size) == "state"
         return False
+
+
+def _may_be_in_a_save(save: Save) -> bool:
+    return save.role == "resume" or (save.role == "export" and not any(map(names.is_export, save.path.split("/"))))

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -36,8 +36,16 @@ class Timeline:
         self.files.append(move)
         del self.files[:-_MOST_FILE_MOVES]
 
+    def forget(self, paths: Collection[str]) -> None:
+        """For files that have turned out to be those of a checkpoint."""
+        self.files = [move for move in self.files if move.path not in paths]
+        self.state = {path: file for path, file in self.state.items() if path not in paths}
+
     def add(self, move: Move, habits: Habits) -> list[Burst]:
         """Gives the saves that it shows to be over."""
+        if self.moves and move.end < self.moves[-1].start and all(each.role != move.role for each in self.moves):
+            self.moves = sorted([*self.moves, move], key=lambda each: each.start)  # It was recognised late.
+            return []
         position = grouping.where_next_begins(self.moves, move, habits)
         if position is None and len(self.moves) >= _MOST_OPEN:
             position = longest_pause(self.moves)[0]
@@ -58,14 +66,15 @@ class Timeline:
         passed = [move for move in self.files if move.end < cut]
         given = {move for burst in bursts for move in burst.files}
         if any(move.scan for group in groups for move in group):
-            stray = {move.role for move in passed if move not in given and not move.is_rewrite and move.scan}
+            between = (move for move in passed if move.end > bursts[0].start and move.scan and not move.is_rewrite)
+            stray = {move.role for move in between if move not in given}
             self.chatter = self._busy(passed) | stray
         for burst in bursts:
             burst.files = [move for move in burst.files if move.role not in self.chatter]
         self._set_states(bursts, habits)
         self.state = {**bursts[-1].state, **self._newest_of(passed, bursts[-1].state)}
         self.moves, self.files = rest, self.files[len(passed) :]
-        self._leading = [move for move in following.files if move.end < following.start] if following else []
+        self._leading = [move for move in following.files if move.end < following.start] if following else None
         return bursts
 
     def open_bursts(self, habits: Habits, groups: Sequence[list[Move]] | None = None) -> list[Burst]:
@@ -90,7 +99,7 @@ class Timeline:
         noisy = self._busy(self.files) | (self.chatter if is_last_open else set())
         files = [move for move in self.files if move.role not in noisy]
         early = [move for move in files if move.end < bursts[0].start]
-        leading = self._chain(reversed(early), bursts[0].start) if self._leading is None else self._leading
+        leading = self._first_leading(early, bursts, habits) if self._leading is None else self._leading
         bursts[0].files = [move for move in early if move in leading or move.scan > bursts[0].saves[0].scan]
         for burst, following in zip(bursts, [*bursts[1:], None], strict=True):
             until = following.start if following else math.inf
@@ -101,6 +110,18 @@ class Timeline:
                 self._split_gap(burst, after, following, habits)
             elif is_last_open:
                 self._trail(burst, after, habits)
+
+    def _first_leading(self, early: Sequence[Move], bursts: Sequence[Burst], habits: Habits) -> list[Move]:
+        """With no save before it, there is no gap to find."""
+        first, newest = bursts[0], {move.path: move for move in early}.values()
+        reach = max(self.settle, (bursts[-1].start - first.saves_end) / (len(bursts) * grouping.CONTRAST))
+        known = (
+            move
+            for move in newest
+            if any(True in habits.order_of(move.role, save.role) or move.is_twin_of(save) for save in first.saves)
+            and (move.scan or not first.saves[0].scan)
+        )
+        return [*self._chain(reversed(early), first.start, reach), *known]
 
     def _split_gap(self, burst: Burst, files: list[Move], following: Burst, habits: Habits) -> None:
         if not files:

@@ -1,11 +1,13 @@
 """Follows the scans of one run directory, and says of each save whether it is a point to resume from."""
 
-from collections import defaultdict
+import math
+from collections import defaultdict, deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Final
 
 from ckptsync.detect.model import Ending, Opener
+from ckptsync.detect.names import is_training_state
 from ckptsync.detect.numbers import series_of
 from ckptsync.detect.runs import run_of
 from ckptsync.format.run import Run
@@ -35,6 +37,7 @@ class Tracker:
         self._groups_found: dict[str, list[list[Move]]] = {}
         self._taught: dict[str, Habits] = {}
         """By run, what the saves that were found there say. It serves to judge the newest of them, and no other."""
+        self._learnt: deque[int] = deque(maxlen=64)
         self._undecided: dict[Burst, list[Move]] = {}
 
     @property
@@ -44,7 +47,7 @@ class Tracker:
     def look(self, sight: Sight) -> News:
         """Blocks, and changes nothing that the other methods give."""
         moves = {move for timeline in self._timelines.values() for move in timeline.moves}
-        noisy = {role for timeline in (self._early_files, *self._timelines.values()) for role in timeline.noisy()}
+        noisy = set.intersection(*(each.noisy() for each in self._timelines.values() or [self._early_files]))
         news = self.observer.look(sight, moves.__contains__, noisy)
         by_run = defaultdict(list)
         for move in sorted({*moves, *news.saves}, key=lambda move: move.place):
@@ -63,7 +66,12 @@ class Tracker:
         """`earlier` are the checkpoints on disk that were made before this writer epoch."""
         judge = Judge(self.habits, self._settle, now, ending, ())
         self._undo(news.undone)
+        for timeline in (self._early_files, *self._timelines.values()) if news.saves else ():
+            timeline.forget({path for move in news.saves if move.save for path in move.save.files})
         for move in news.files:
+            move.is_whole &= bool(
+                move.size or not move.file or move.file.text or not self.habits.is_never_empty(move.role)
+            )
             self._add_file(move)
         if self.observer.scans == 1:
             self._take_stock(news.saves, judge, earlier)
@@ -71,7 +79,8 @@ class Tracker:
             for move in sorted(news.saves, key=lambda move: (move.start, move.mtime_ns)):
                 timeline = self._timeline(run_of(move.path))
                 self._groups_found.pop(run_of(move.path), None)
-                self._close(timeline.add(move, self.habits), timeline, judge)
+                if not self._joins_a_closed_one(move, timeline):
+                    self._close(timeline.add(move, self.habits), timeline, judge)
         for burst, later in list(self._undecided.items()):
             self._decide_closed(burst, later, judge)
         self.open = []
@@ -129,6 +138,18 @@ class Tracker:
             self.closed += [burst for burst in bursts if not burst.is_released]
             self._groups_found[name], self._taught[name] = [] if is_over else groups[-1:], taught
 
+    def _joins_a_closed_one(self, move: Move, timeline: Timeline) -> bool:
+        """A large file may be known for a companion only once the next save has begun."""
+        if not (move.is_part and timeline.moves and move.scan < self.observer.scans - 1):
+            return False
+        for burst in self.closed:
+            if any(file.version == move.version for file in burst.files):
+                burst.saves.append(move)
+                burst.files = [file for file in burst.files if file.version != move.version]
+                self._undecided[burst] = []
+                return True
+        return False
+
     def _close(self, bursts: Sequence[Burst], timeline: Timeline, judge: Judge) -> None:
         for position, burst in enumerate(bursts):
             later = [*(move for other in bursts[position + 1 :] for move in other.members), *timeline.moves]
@@ -139,10 +160,11 @@ class Tracker:
         """A checkpoint may count as finished only once the next has begun, or has ended."""
         self._undecided.pop(burst, None)
         is_certain = replace(judge, habits=self.habits).decide(burst, later, is_last=False)
-        if is_certain and not burst.is_released:
+        if is_certain and not burst.is_released and burst.began_ns not in self._learnt:
+            self._learnt.append(burst.began_ns)
             self.habits = self.habits.plus(burst.habit())
-            self._promote(burst)
-        elif any(not move.is_whole and self.observer.saves.get(move.path) is move for move in burst.saves):
+        self._promote(burst, judge.now)
+        if any(not move.is_whole and self.observer.saves.get(move.path) is move for move in burst.saves):
             self._undecided[burst] = later
 
     def _decide_open(self, name: str, timeline: Timeline, judge: Judge, run: Run | None) -> list[Burst]:
@@ -150,21 +172,26 @@ class Tracker:
         bursts = timeline.open_bursts(self.habits, found)
         judge = replace(judge, habits=self._taught[name] if found and not self.habits.records else self.habits)
         for burst in bursts:
-            self._promote(burst)
             later = self.files_after(burst)
             doubted = _doubted(run, burst) if found else ()
             replace(judge, doubted=doubted).decide(burst, later, is_last=burst is bursts[-1])
-            if large := [move.path for move in burst.files if series_of(move.path) in self.companions]:
-                burst.lacks = burst.lacks or f"{large[0]} is not finished"
+            self._promote(burst, judge.now)
         return bursts
 
-    def _promote(self, burst: Burst) -> None:
+    def _promote(self, burst: Burst, now: float) -> None:
+        """A large file that moves with the saves is a part of each. One that never rests is a log."""
         habits = self.habits.before(burst.began_ns).records
         for move in (move for move in burst.files if move.is_large):
-            is_brief = move.end - move.start <= max(self._settle, 2 * (burst.saves_end - burst.start))
-            is_usual = any(move.role in habit.roles for habit in habits) and is_brief
-            if is_usual or any(map(move.is_twin_of, burst.saves)):
+            if move.end - move.start > max(self._settle, 2 * (burst.saves_end - burst.start)):
+                continue
+            is_usual = any(move.role in habit.roles for habit in habits)
+            if is_usual or is_training_state(move.path) or any(map(move.is_twin_of, burst.saves)):
                 self.companions.add(series_of(move.path))
+                burst.lacks = burst.lacks or f"{move.path} is not finished"
+            elif move.is_new and move.scan and (burst.is_closed or now >= move.end + self._settle):
+                self.companions.add(series_of(move.path))
+            elif move.is_new and move.scan:
+                burst.decided_at = min(move.end + self._settle, burst.decided_at or math.inf)
 
 
 def _is_seen_from(run: str, move: Move) -> bool:

@@ -33,13 +33,17 @@ class Judge:
         habits = self.habits.before(burst.began_ns)
         members, lead = burst.members, burst.lead
         roles, checkpoints = [move.role for move in members], [move.role for move in burst.saves]
+        if habits.records:
+            roles += {role for move in burst.saves for role in move.roles_within}
         if lead.save and lead.save.layout == "explicit" and lead.is_whole:
             return True
         if unfinished := [move for move in members if not move.is_whole and self._awaits(burst, move, habits)]:
             burst.lacks = f"{some([move.path for move in unfinished])} is not finished"
             is_first = not habits.records and any(move.replaces or self._has_twin(burst, move) for move in unfinished)
             burst.is_disproved = is_first and (any(m.replaces for m in unfinished) or self._is_at_rest(burst))
-            return False
+            return all(move.save and move.save.state == "settling" for move in unfinished) and not self._unseen(
+                burst, later, habits.lacks(roles, checkpoints), is_last
+            )
         if burst.is_released:
             return True
         if any(move.was_cut_short for move in burst.saves):
@@ -50,8 +54,7 @@ class Judge:
             return False
         lacks = habits.lacks(roles, checkpoints)
         last_scan = max(move.scan for move in members)
-        due = {*lacks.needed, *lacks.missing_before, *lacks.likely}
-        unseen = {move.role for move in later if move.role in due and (move.scan <= last_scan or not is_last)}
+        unseen = self._unseen(burst, later, lacks, is_last)
         if missed := unseen & habits.usual(roles, checkpoints) - set(lacks.likely if last_scan else ()):
             burst.lacks = f"{some(missed)} had been written again before it was seen"
             return False
@@ -63,11 +66,16 @@ class Judge:
             burst.is_cut_short = burst.is_disproved = True
         return not unseen
 
+    def _unseen(self, burst: Burst, later: Sequence[Move], lacks: Lacks, is_last: bool) -> set[str]:
+        """What it lacks, and has been written since: that may have been for the second time."""
+        due, last_scan = {*lacks.needed, *lacks.missing_before, *lacks.likely}, max(move.scan for move in burst.members)
+        return {move.role for move in later if move.role in due and (move.scan <= last_scan or not is_last)}
+
     def _awaits(self, burst: Burst, move: Move, habits: Habits) -> bool:
         """Something new that stays torn must not hold good saves back."""
         if move.is_result:
             return False
-        if move.save and not any(other.is_whole and not other.is_part for other in burst.saves):
+        if move.save and not any(other.is_whole and not (other.is_part or other.is_export) for other in burst.saves):
             return True
         is_habit = any(move.role in habit.roles and move.role not in habit.optional for habit in habits.records)
         return is_habit or bool(move.replaces) or self._has_twin(burst, move)

@@ -82,7 +82,7 @@ class Restorer:
         """Trainer pointers go last, so that none ever names something absent."""
 
         def write() -> None:
-            for pointer in pointers:
+            for pointer in (pointer for pointer in pointers if pointer.path not in self.files):
                 self._target.write_pointer(pointer)
             # Only now, since whatever is put into a directory moves its mtime, and some trainers rotate by that.
             for member in sorted(self._directories, key=lambda member: member.path, reverse=True):

@@ -58,7 +58,7 @@ class SyncLoop:
         self._changed = changed = Pulse()
         self._admission = Admission(repo, workspace, settings, record, changed, rescan)
         self._pinner = Pinner(workspace, self._admission, changed)
-        self._recorder = Recorder(repo.history, workspace, self._admission.backlog, record.inherited, changed)
+        self._recorder = Recorder(repo.history, workspace, self._admission.backlog, record.inherited, changed, rescan)
         self._mirror = Mirror(repo, workspace, settings, changed, rescan)
         self._unfinished = Unfinished(repo, workspace, settings)
         bases = Bases(repo.history, repo.mover, workspace.group.rank, is_on=not settings.no_reuse)

@@ -111,7 +111,7 @@ class SyncStatus:
         return Verdict.of([*self._stored(kept), *self._unsafe(everything), *self._final_models(kept)])
 
     def _final_models(self, kept: Collection[str]) -> Iterator[Finding]:
-        """A last save of weights alone looks like one that was cut short. Only somebody who saw the trainer can tell."""
+        """A last save of weights alone looks like one that was cut short, unless we saw how the trainer ended."""
         saves = [(save.path, save.reason) for save in self._admission.unfinished.values() if save.lacks_only_state]
         saves = [(path, cause) for path, cause in saves if path in kept and self._recorder.is_newest(path)]
         saves += [

@@ -1,5 +1,6 @@
 """Records restore points. A checkpoint is held back from `latest` until all of its save is finished and stored."""
 
+import asyncio
 import hashlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from ckptsync.format.run import Run
 from ckptsync.history.pointer_store import History
 from ckptsync.history.trainer_pointers import store_pointer
 from ckptsync.points.burst import Burst
+from ckptsync.points.habits import Habits
 from ckptsync.points.kept import Kept
 from ckptsync.points.move import Move, Version
 from ckptsync.points.observer import MOST_STATE_FILES, Sight
@@ -39,19 +41,27 @@ class _Around:
 
 class Recorder:
     def __init__(
-        self, history: History, workspace: Workspace, backlog: Backlog, inherited: Collection[str], changed: Pulse
+        self,
+        history: History,
+        workspace: Workspace,
+        backlog: Backlog,
+        inherited: Collection[str],
+        changed: Pulse,
+        rescan: asyncio.Event,
     ) -> None:
         self._history = history
         self._workspace = workspace
         self._backlog = backlog
         self._inherited = inherited
         self._changed = changed
+        self._rescan = rescan
         self._tracker = Tracker(workspace.open, workspace.settle, history.run)
         self._kept = Kept()
         self._bursts: dict[Version, Burst] = {}
         self._around: dict[Version, _Around] = {}
         """By the lead of each save."""
         self._refs: dict[tuple[TrainerPointer, str], tuple[StoredTrainerPointer, PointerRef]] = {}
+        self._told: set[tuple[tuple[str, ...], int]] = set()
         self._said: set[Version] = set()
         self._checked: Run | None = None
         self.knows_ending = False
@@ -64,7 +74,7 @@ class Recorder:
 
     @property
     def is_idle(self) -> bool:
-        if self._checked is not self._history.run and self._next_due() is None:
+        if self._checked is not self._history.run and self._next_due() is None and not self._has_news():
             self._checked = self._history.run
         return self._checked is self._history.run
 
@@ -88,7 +98,9 @@ class Recorder:
         run, is_first = self._history.run, tracker.observer.scans == 1
         earlier = {save.path for save in scanned.detected.saves if is_first and self._is_earlier(save, sight)}
         tracker.update(news, at, run, ending, earlier)
-        workspace.companions |= tracker.companions
+        if not tracker.companions <= workspace.companions:
+            workspace.companions |= tracker.companions
+            self._rescan.set()
         self._kept.saw((*scanned.detected.saves, *scanned.pruned), run)
         self._look_around(scanned, run)
         self._checked, self.knows_ending = None, ending is not None
@@ -138,18 +150,23 @@ class Recorder:
             if burst in waited_for or self._tracker.is_undecided(burst) or self._change_for(burst, run)
         ]
         for burst in self.held():
-            is_lasting = burst.is_cut_short or steady_now() > burst.end + self._workspace.settle
+            is_lasting = burst.is_cut_short or steady_now() > burst.end + 2 * self._workspace.settle
             if is_lasting and burst.lead.version not in self._said:
                 self._said.add(burst.lead.version)
                 log.warning("a save is no point to resume from", checkpoint=burst.lead.path, cause=burst.lacks)
 
     def is_part_of_a_save(self, version: Version) -> bool:
-        return version in self._bursts
+        burst = self._bursts.get(version)
+        return burst is not None and any(self._is_awaited(move) for move in burst.saves if move.version == version)
+
+    def _is_awaited(self, move: Move) -> bool:
+        """A final model that follows the last checkpoint closely must not hold that back, nor be held back with it."""
+        return not move.is_export or any(move.role in habit.roles for habit in self._tracker.habits.records)
 
     async def with_commit(self, entry: Entry, commit: Change) -> Change:
         """`commit`, and with it the point, if that lacks nothing else: a lone checkpoint takes one update."""
         burst = self._bursts.get((entry.path, entry.finished_ns))
-        change = burst and await self._prepare(burst, self._history.run.with_commit(entry), entry)
+        change = burst and await self._prepare(burst, self._history.run.with_commit(entry))
         return (lambda run: change(commit(run))) if change else commit
 
     async def keep_recording(self) -> NoReturn:
@@ -161,14 +178,25 @@ class Recorder:
                 latest = (await self._history.update(change)).latest
                 if latest and latest.id != (before and before.id):
                     log.info("moved latest", checkpoint=latest.path, step=latest.step)
+            elif self._has_news():
+                await self._history.update(self._with_habits)
             self._changed.fire()
+
+    def _has_news(self) -> bool:
+        """The next writer must know what to wait for, even if no save has got as far as a point."""
+        return not self._tracker.habits.gist <= Habits(self._history.run.pointer.habits).gist | self._told
+
+    def _with_habits(self, run: Run) -> Run:
+        habits = self._tracker.habits
+        self._told |= habits.gist
+        return run if run.pointer.habits == habits.records else run.but(habits=habits.records)
 
     def _next_due(self) -> Burst | None:
         return next(
             (burst for burst in reversed(self._tracker.bursts) if self._change_for(burst, self._history.run)), None
         )
 
-    async def _prepare(self, burst: Burst, run: Run, new: Entry | None = None) -> Change | None:
+    async def _prepare(self, burst: Burst, run: Run) -> Change | None:
         if (change := self._change_for(burst, run)) is None or burst.lacks:
             return change
         lead = _entry_of(burst.lead, run)
@@ -176,7 +204,7 @@ class Recorder:
         stored = {ref.sha256 for ref in (*lead.pointers, *(lead.point.files if lead.point else ()))}
         files = [file for file, ref in self._files(burst) if ref.sha256 not in stored]
         refs = await each(files, lambda file: store_pointer(self._history, lead.id, file))
-        if refs and lead is not new and lead.id not in self._history.run.by_id:  # It was pruned meanwhile.
+        if refs and lead.id in self._history.run.pruned:  # It was pruned meanwhile.
             await each((keys.trainer_pointer(lead.id, ref.sha256) for ref in refs), self._history.client.tidy)
         return change
 
@@ -192,7 +220,11 @@ class Recorder:
             if wrong:
                 return lambda run: run.holding({entry.id for entry in wrong}, cut_short=burst.is_cut_short)
             return None
-        entries = [_entry_of(move, run) for move in burst.saves if move.is_whole]
+        entries = [
+            _entry_of(move, run)
+            for move in burst.saves
+            if move.is_whole and (self._is_awaited(move) or _entry_of(move, run))
+        ]
         lead = _entry_of(burst.lead, run)
         if lead is None or None in entries:
             return None
@@ -210,7 +242,8 @@ class Recorder:
         if lead.point == point and not (lead.held or mended) and all(entry.lead == lead.id for entry in parts):
             return None
         habits = self._tracker.habits if burst.is_closed else self._tracker.habits.plus(burst.habit())
-        return lambda run: run.with_point(lead.id, point, mended, habits.records)
+        change = partial(Run.with_point, lead_id=lead.id, point=point, mended=mended, habits=habits.records)
+        return None if change(run) is run else change
 
     def _files(self, burst: Burst) -> list[tuple[StoredTrainerPointer, PointerRef]]:
         newest = sorted(burst.state.values(), key=lambda file: (file.mtime_ns, file.path))[-MOST_STATE_FILES:]

@@ -33,13 +33,12 @@ def main():
             totals["wrong"] += 1
             if not isinstance(error, Violation) or error.__cause__:
                 traceback.print_exception(error, file=sys.stdout)
-            print(f"seed {seed}: {error}", flush=True)
+            print(f"seed {seed}{' fast' * (story.trainer.interval < 25)}: {error}", flush=True)
         totals.update(resumes=story.resumes, early_resumes=story.early_resumes)
     print(f"{len(options.seeds)} trainers, in {time.process_time():.0f} s of CPU")
     print(f"once two saves had ended: {totals['wrong']} wrong of {totals['resumes']} resumes")
-    print(
-        f"before that: {totals['early']} wrong of {totals['early_resumes']}, {totals['early, under run']} of them under `run`"
-    )
+    early, under_run = totals["early"], totals["early, under run"]
+    print(f"before that: {early} wrong of {totals['early_resumes']}, {under_run} of them under `run`")
     return 1 if totals["wrong"] else 0
 
 

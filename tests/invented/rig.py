@@ -60,7 +60,10 @@ class Rig:
 
     def stored(self):
         """The entries of the history."""
-        return json.loads(self.sim.bucket.data(".ckptsync/latest"))["history"]
+        return self.pointer()["history"]
+
+    def pointer(self):
+        return json.loads(self.sim.bucket.data(".ckptsync/latest"))
 
     async def start(self, *, keeps_disk=False, step=None, checkpoint=None):
         """Resumes, and leaves a watcher running. Gives the path that `resume` prints."""

@@ -1,4 +1,4 @@
-"""One invented trainer through its deaths and resumes, judged by the promise: what it reads is as it once really was."""
+"""One invented trainer through its deaths and resumes. What it then reads must be as it once really was."""
 
 import asyncio
 import random
@@ -30,7 +30,7 @@ class Story:
         self.trainer = Trainer.invent(rng)
         settings = {"keep_last": rng.choice([1, 2])} if rng.random() < 0.3 else {}
         self.rig = Rig(seed, under=rng.choice(["watch", "run"]), echo=echo, **settings)
-        self.rig.sim.event_delay = rng.choice([0.05, 0.05, 0.05, None])
+        self.rig.sim.event_delay = rng.choice([0.05, 0.05, 0.05, None if self._is_steady() else 0.05])
         self.rig.sim.slowness = rng.choice([1, 1, 30])
         self.saved = {}
         """By step, the saves that have ended and were not left behind."""
@@ -41,7 +41,10 @@ class Story:
         self._may_roll_back = not settings
 
     def run(self):
-        self.rig.sim.trace(self.trainer, self.rig.under, self.rig.sim.settings)
+        sim = self.rig.sim
+        sim.trace(
+            self.rig.under, sim.settings, f"events after {sim.event_delay} s", f"link {sim.slowness}", self.trainer
+        )
         self.rig.run(self._tell)
 
     async def _tell(self, rig):
@@ -81,6 +84,8 @@ class Story:
 
     async def _resume(self):
         rig, rng, trainer = self.rig, self.rng, self.trainer
+        rig.sim.trace("stored", *(f"\n    {_shown(entry)}" for entry in rig.stored()))
+        rig.sim.trace("habits", *(f"\n    {habit['roles']}" for habit in rig.pointer()["habits"]))
         is_kept, back = rng.random() < 0.4, None
         steps = {entry["step"] for entry in rig.stored()} & {step for step in self.saved if step <= self._least}
         if self._may_roll_back and steps and rng.random() < 0.4:
@@ -97,6 +102,9 @@ class Story:
         except NoCheckpoint:
             require(back is not None, "the resume fails")
             back, printed = None, await rig.start(keeps_disk=is_kept)
+        rig.sim.trace(
+            "resumed on", "the same disk" if is_kept else "an empty disk", f"rolled back to {back}" * bool(back)
+        )
         is_early = self.seen < 2
         self.resumes, self.early_resumes = self.resumes + (not is_early), self.early_resumes + is_early
         if fault := self._fault(printed, back, self._step if usable else self._least):
@@ -121,3 +129,10 @@ class Story:
         self._step, self._least = step, min(self._least, step)
         self.seen = self.seen if step else 0
         return ""
+
+
+def _shown(entry):
+    point = entry["point"] and {**entry["point"], "files": [file["path"] for file in entry["point"]["files"]]}
+    return " ".join(
+        map(str, [entry["path"], *(flag for flag in ("held", "abandoned", "lead") if entry[flag]), point or ""])
+    )

@@ -215,8 +215,8 @@ def trainer_pointers_are_recorded_with_their_save():
 def added_files_are_loose():
     """A checkpoint is whatever its directory holds."""
 
-    def draft(real, judge, candidate):
-        found = real(judge, candidate)
+    def draft(real, judge, candidate, **options):
+        found = real(judge, candidate, **options)
         if found.known and set(candidate.files) - set(found.files):
             return Draft(found.disk, candidate, candidate.files, "finished", "it has grown")
         return found

@@ -203,7 +203,8 @@ class Oracle:
         if not is_rebuilt:
             self._check_writer(sender, pointer["nonce"] != before.get("nonce"))
         newest = pointer["checkpoint"] and pointer["checkpoint"]["id"]
-        require(newest in self.listed or not (newest or self.listed), "P1: `latest` is not in the history")
+        is_all_held = all(entry["held"] for entry in wanted.values())
+        require(newest in self.listed or (is_all_held and not newest), "P1: `latest` is not in the history")
         rollbacks = sender.pod.machine.rollbacks if opens else ()
         if self.latest in harmed:
             self.latest = None
