@@ -33,7 +33,7 @@ from ckptsync.disk.scan import Stamp
 # State that follows a save by longer than this was added by someone else.
 _AFTERTHOUGHT_NS: Final = 600 * 10**9
 _STRUCTURED: Final = (".json", ".yaml", ".yml", ".toml")
-GUESSED_LAYOUTS: Final = ("directory", "files", "file", "accelerate")
+GUESSED_LAYOUTS: Final = ("directory", "files", "file", "accelerate", "lightning")
 """Those with no marker."""
 
 

@@ -50,6 +50,15 @@ class Habits:
 
         return Habits(tuple(map(cleared, self.records))) if roles else self
 
+    def sure_of(self, roles: Collection[str]) -> "Habits":
+        """For files that have come with the save under way too, which may never be finished."""
+
+        def amended(habit: Habit) -> Habit:
+            new = tuple(role for role in habit.files if role in roles and role not in habit.sure)
+            return habit.but(sure=habit.sure + new) if new else habit
+
+        return Habits((*self.records[:-1], *map(amended, self.records[-1:])))
+
     def before(self, began_ns: int) -> "Habits":
         return Habits(tuple(each for each in self.records if each.began_ns != began_ns))
 
@@ -99,7 +108,8 @@ class Habits:
     def gist(self) -> set[tuple[tuple[str, ...], int]]:
         """Changes only when something has been learnt."""
         times = Counter(habit.roles for habit in self.records)
-        return {(roles, nth) for roles, count in times.items() if len(roles) > 1 for nth in range(min(count, 2))}
+        kinds = {(roles, nth) for roles, count in times.items() if len(roles) > 1 for nth in range(min(count, 2))}
+        return kinds | {((role,), 0) for habit in self.records for role in habit.sure if role in habit.files}
 
     def pause_with(self, role: str) -> float:
         return max((habit.pause for habit in self.records if role in habit.roles), default=0.0)

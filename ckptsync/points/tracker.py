@@ -176,6 +176,10 @@ class Tracker:
             doubted = _doubted(run, burst) if found else ()
             replace(judge, doubted=doubted).decide(burst, later, is_last=burst is bursts[-1])
             self._promote(burst, judge.now)
+            if self.habits.before(burst.began_ns) == self.habits:
+                self.habits = self.habits.sure_of(
+                    {move.role for move in burst.files if move.scan and not move.is_result}
+                )
         return bursts
 
     def _promote(self, burst: Burst, now: float) -> None:
