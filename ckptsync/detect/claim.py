@@ -49,6 +49,7 @@ class Claim:
     """As in `Save`. On a follower: node 0's signal speaks for the files here."""
     alone: bool = False
     """Its name is not that of one file among several."""
+    is_temporary: bool = False
     is_part: bool = False
     """It has no weights. That is no flaw if another series has them."""
     unproven: str = ""

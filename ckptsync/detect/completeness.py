@@ -82,11 +82,11 @@ class CompletenessCheck:
         for known, reason in ((committed, "committed"), (memory.finished, memory.reason)):
             if known and rewrite.compare(self._disk, known) == "intact":
                 files = [path for path in known.files if path in self._disk.nodes]
-                draft = Draft(self._disk, candidate, files, "finished", reason, known)
+                draft = Draft(self._disk, candidate, files, "finished", reason, known, mends=mends)
                 may_grow = known is not committed or (is_newest and known.layout in GUESSED_LAYOUTS)
                 if not (may_grow and draft.stragglers()):
                     return draft
-                mends = True
+                mends |= known is committed
         previous = self.previous(candidate.path)
         held = self._tables_in_doubt(candidate, previous, memory) if previous else ""
         is_copied = self._may_be_copied(candidate)

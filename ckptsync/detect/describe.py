@@ -35,6 +35,7 @@ def describe(draft: Draft) -> Save:
         is_marked=claim.signal is not None,
         is_guess=draft.is_guess,
         is_part=claim.is_part,
+        is_temporary=claim.is_temporary,
         mends=draft.mends,
         lacks_only_state=draft.lacks_only_state,
     )

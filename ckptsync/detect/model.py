@@ -91,6 +91,8 @@ class Save:
     """Nothing but time says that it is finished: no marker does, and no earlier save is like it."""
     is_part: bool = False
     """Training state whose weights lie elsewhere."""
+    is_temporary: bool = False
+    """It is on its way to another name."""
     mends: bool = False
     """It counted as finished, and has since been given more files."""
     lacks_only_state: bool = False

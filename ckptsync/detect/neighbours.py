@@ -29,7 +29,7 @@ def among_others(candidates: Sequence[Candidate], known: Sequence[Known]) -> Ite
     for candidate in candidates:
         claim, final = candidate.claim, without_temporary_word(base(candidate.path))
         if final and (is_counted(final) or series_of(join(parent(candidate.path), final)) in series):
-            claim = replace(claim, lacks="it has a temporary name")
+            claim = replace(claim, lacks="it has a temporary name", is_temporary=True)
         elif claim.is_part and with_weights and candidate.series not in with_weights:
             claim = replace(claim, lacks="")
         yield candidate if claim is candidate.claim else replace(candidate, claim=claim)

@@ -95,7 +95,7 @@ class Observer:
             self.saves[save.path] = self._earlier.pop(save.path)
             return
         nodes = [sight.scan.nodes[path] for path in save.files]
-        if move and move.save and self._goes_on(move, move.save, save, is_open):
+        if move and move.save and self._goes_on(move, move.save, save, sight, is_open):
             move.replaces = move.replaces or (move.version if move.is_whole else None)
             move.end, move.mtime_ns, move.has_state, move.is_released = (
                 max(self._time_of(sight, mtime_ns), move.end),
@@ -139,12 +139,14 @@ class Observer:
         node, before = sight.scan.nodes[part.path], self._nodes.get(part.path)
         return part if not part.is_whole or (before and before.stamp == node.stamp) else None
 
-    def _goes_on(self, move: Move, before: Save, save: Save, is_open: Callable[[Move], bool]) -> bool:
+    def _goes_on(self, move: Move, before: Save, save: Save, sight: Sight, is_open: Callable[[Move], bool]) -> bool:
         """Whether the change is more of one save, and not the next under the same name."""
-        has_grown = set(before.files) < set(save.files) and (save.mends or not move.is_whole)
-        if move.is_whole or before.state == "settling":
-            return has_grown or (not move.is_whole and move.number is not None)
-        return move.number is not None or is_open(move)
+        if not (move.is_whole or before.state == "settling"):
+            return move.number is not None or is_open(move)
+        nodes, old = sight.scan.nodes, self._nodes
+        files = (path for path in before.files if old[path].kind == "file")
+        has_grown = set(before.files) < set(save.files) and all(old[path].stamp == nodes[path].stamp for path in files)
+        return has_grown or (not move.is_whole and move.number is not None)
 
     def _look_at_files(self, sight: Sight, noisy: Collection[str], news: News) -> None:
         nodes, before = sight.scan.nodes, self._nodes
@@ -203,7 +205,12 @@ class Observer:
         if node.size > LARGEST_STATE_FILE:
             return node.size >= last.size and last.end >= self._last_save_at and at - last.end < 10 * _ONE_WRITE
         is_longer = bool(last.file and file and file.text.startswith(last.file.text) and node.size > last.size)
-        return not last.is_whole or (is_longer and at - last.end < _ONE_WRITE and last.end >= self._last_save_at)
+        is_filled = not last.size and bool(node.size) and at - last.end < 10 * _ONE_WRITE
+        return (
+            not last.is_whole
+            or is_filled
+            or (is_longer and at - last.end < _ONE_WRITE and last.end >= self._last_save_at)
+        )
 
     def _read(self, path: str, node: Node) -> tuple[TrainerPointer | None, bool]:
         if node.target is not None:
@@ -237,4 +244,6 @@ class Observer:
 
 
 def _may_be_in_a_save(save: Save) -> bool:
+    if save.is_temporary and save.state != "finished":
+        return False
     return save.role == "resume" or (save.role == "export" and not any(map(names.is_export, save.path.split("/"))))

@@ -35,6 +35,7 @@ async def look_at(workspace: Workspace, run: Run | None, scanned: ScanResult) ->
     sight = Sight(scan, scanned.detected, now, lambda save: workspace.index.entry_of(save, scan))
     tracker.update(await workspace.runtime.offload(lambda: tracker.look(sight)), now, run, Ending(), ())
     has_temporaries = any(final_name(paths.name(path)) is not None for path in scan.excluded)
+    has_temporaries |= any(save.is_temporary for save in scanned.detected.saves)
     for burst in tracker.bursts:
         if burst.lacks:
             left.lacking |= {move.path: burst.lacks for move in burst.saves if not move.is_released}

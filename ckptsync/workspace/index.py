@@ -133,7 +133,7 @@ class LocalIndex:
         """The commit that holds this very save."""
         entry = self._history.found.newest_by_name.get(save.path) if self._history.found else None
         entry = self._named_otherwise.get(save.path, entry)
-        if entry is None or not self.is_unchanged(entry, scan):
+        if entry is None or save.mends or not self.is_unchanged(entry, scan):
             return None
         return entry
 
