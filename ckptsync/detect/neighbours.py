@@ -7,7 +7,6 @@ from ckptsync.detect.claim import Candidate
 from ckptsync.detect.model import Known
 from ckptsync.detect.names import (
     base,
-    is_counted,
     is_export,
     is_helper,
     is_payload,
@@ -15,7 +14,7 @@ from ckptsync.detect.names import (
     parent,
     without_temporary_word,
 )
-from ckptsync.detect.numbers import series_of
+from ckptsync.detect.numbers import guessed_step, series_of
 
 
 def among_others(candidates: Sequence[Candidate], known: Sequence[Known]) -> Iterator[Candidate]:
@@ -28,7 +27,7 @@ def among_others(candidates: Sequence[Candidate], known: Sequence[Known]) -> Ite
     series = {each.series for each in candidates} | {each.series for each in known}
     for candidate in candidates:
         claim, final = candidate.claim, without_temporary_word(base(candidate.path))
-        if final and (is_counted(final) or series_of(join(parent(candidate.path), final)) in series):
+        if final and (guessed_step(final) is not None or series_of(join(parent(candidate.path), final)) in series):
             claim = replace(claim, lacks="it has a temporary name", is_temporary=True)
         elif claim.is_part and with_weights and candidate.series not in with_weights:
             claim = replace(claim, lacks="")

@@ -12,7 +12,7 @@ from ckptsync.base.paths import link_stays_inside, parents
 from ckptsync.detect import formats, names
 from ckptsync.detect.find import NOT_SEARCHED
 from ckptsync.detect.model import Detected, Opener, Save, TrainerPointer
-from ckptsync.detect.names import base, is_payload, kind_of
+from ckptsync.detect.names import base, is_payload, kind_of, parent
 from ckptsync.detect.runs import role_in_run
 from ckptsync.detect.shape import is_by_product
 from ckptsync.disk.scan import Node, Scan
@@ -64,11 +64,7 @@ class Observer:
             self._look_at_save(sight, save, is_open, news)
         gone = [move for path, move in self.saves.items() if path not in here]
         exports = {save.path for save in sight.detected.saves} - here.keys()
-        news.undone += [
-            move
-            for move in gone
-            if (move.save and move.save.state == "unfinished" and not move.is_whole) or move.path in exports
-        ]
+        news.undone += [move for move in gone if move.path in exports or _was_no_save(move, news.saves)]
         for move in gone:
             del self.saves[move.path]
             self._earlier.pop(move.path, None)
@@ -247,3 +243,11 @@ def _may_be_in_a_save(save: Save) -> bool:
     if save.is_temporary and save.state != "finished":
         return False
     return save.role == "resume" or (save.role == "export" and not any(map(names.is_export, save.path.split("/"))))
+
+
+def _was_no_save(gone: Move, new: Iterable[Move]) -> bool:
+    """One that is deleted before it has settled still shows what a save is made of. Not so one that is renamed."""
+    if gone.is_whole or gone.save is None:
+        return False
+    is_renamed = any(parent(move.path) == parent(gone.path) and move.number == gone.number for move in new)
+    return gone.save.state != "settling" or is_renamed
