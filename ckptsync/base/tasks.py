@@ -80,7 +80,12 @@ async def each(items: Iterable[Item], call: Callable[[Item], Awaitable[T]], widt
 
 
 async def each_despite(
-    failure: type[Exception], items: Iterable[Item], call: Callable[[Item], Awaitable[T]], width: int = 16
+    failure: type[Exception],
+    items: Iterable[Item],
+    call: Callable[[Item], Awaitable[T]],
+    width: int = 16,
+    *,
+    but: type[Exception] | tuple[()] = (),
 ) -> list[T]:
     """Like `each`, but a `failure` cancels nothing. The first is raised once every item has had its turn."""
     failures: list[Exception] = []
@@ -88,6 +93,8 @@ async def each_despite(
     async def attempt(item: Item) -> list[T]:
         try:
             return [await call(item)]
+        except but:
+            raise
         except failure as error:
             failures.append(error)
             return []

@@ -24,8 +24,8 @@ from ckptsync.history.pointer_store import History
 from ckptsync.history.trainer_pointers import TrainerPointers
 from ckptsync.retention.policy import Policy, Reasons, References, expired, reasons_to_keep
 from ckptsync.retention.sweep import Sweeper
-from ckptsync.stores.base import Denied
-from ckptsync.transfer.client import StoreClient
+from ckptsync.stores.base import Denied, StoreError
+from ckptsync.transfer.client import GaveUp, StoreClient
 
 RECENT_REMEMBERED: Final = 64
 """For `wait`, which may ask about a checkpoint just after it went."""
@@ -146,10 +146,15 @@ async def _stored_run(history: History) -> Run:
 
 async def _drop_all(history: History, decide: Callable[[Run], Awaitable[list[Entry]]]) -> list[Entry]:
     dropped: list[Entry] = []
+    failed: dict[str, StoreError] = {}
     while True:
-        await _sweep(history, [gone for gone in history.run.pointer.pruned if not gone.swept])
+        unswept = [gone for gone in history.run.pointer.pruned if not gone.swept and gone.id not in failed]
+        failed |= await _sweep(history, unswept)
         run = history.run
-        if not (entries := await decide(run)):
+        # With no room to remember more, `_drop` would drop nothing, again and again.
+        if len(failed) >= MOST_UNSWEPT or not (entries := await decide(run)):
+            if failed:
+                raise next(iter(failed.values()))
             return dropped
         if len(run.pointer.pruned) >= MOST_REMEMBERED:
             raise CkptsyncError(f"{_FULL}; `ckptsync sync` forgets those that have left the trainer's disk")
@@ -186,19 +191,24 @@ class Pruner:
         while entries and not await _drop(history, run, entries) and history.run is not run:
             run = history.run
             entries = [entry for entry in await self._decider.due(run, self._policy, self._on_disk) if entry.id in ids]
-        await self._sweep()
+        failures = await self._sweep()
         await history.update(self._forgetting)
         self._explain(history.run)
+        if failures:
+            raise failures[0]
 
-    async def _sweep(self) -> None:
+    async def _sweep(self) -> list[StoreError]:
         """Also what a `prune` has swept since we last looked: our publish may have copied an object in its wake."""
         pruned = self._history.run.pruned
         new = [gone for gone in pruned.values() if gone.id not in self._seen]
-        try:
-            await _sweep(self._history, new)
-        except Denied as error:
-            self._say("may not delete, so pruned checkpoints stay stored until `ckptsync prune` is run", str(error))
-        self._seen = set(pruned)
+        worth_another_try = {}
+        for failed, error in (await _sweep(self._history, new)).items():
+            if isinstance(error, Denied):
+                self._say("may not delete, so pruned checkpoints stay stored until `ckptsync prune` is run", str(error))
+            else:
+                worth_another_try[failed] = error
+        self._seen = pruned.keys() - worth_another_try.keys()
+        return list(worth_another_try.values())
 
     def _forgetting(self, run: Run) -> Run:
         def matters(gone: Pruned) -> bool:
@@ -244,10 +254,23 @@ async def _drop(history: History, decided_on: Run, entries: list[Entry]) -> list
     return dropped
 
 
-async def _sweep(history: History, pruned: Collection[Pruned]) -> None:
+async def _sweep(history: History, pruned: Collection[Pruned]) -> dict[str, StoreError]:
+    """Gives what went wrong, by id. An object that cannot be deleted holds up no other checkpoint."""
+    failed: dict[str, StoreError] = {}
+
+    async def sweep(gone: Pruned) -> None:
+        try:
+            await sweeper.sweep(gone)
+        except GaveUp:
+            raise
+        except StoreError as error:
+            failed[gone.id] = error
+
     if pruned:
-        await each(pruned, Sweeper(history, history.run).sweep, _SWEEPS_AT_ONCE)
-        await history.update(partial(_marked_swept, {gone.id for gone in pruned}))
+        sweeper = Sweeper(history, history.run)
+        await each(pruned, sweep, _SWEEPS_AT_ONCE)
+        await history.update(partial(_marked_swept, {gone.id for gone in pruned} - failed.keys()))
+    return failed
 
 
 def _marked_swept(ids: Collection[str], run: Run) -> Run:

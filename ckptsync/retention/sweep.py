@@ -16,7 +16,7 @@ from ckptsync.format.run import Run
 from ckptsync.history.nested_runs import Neighbours
 from ckptsync.history.pointer_store import History
 from ckptsync.stores.base import StoreError
-from ckptsync.transfer.client import chore
+from ckptsync.transfer.client import GaveUp, chore
 
 
 class Sweeper:
@@ -40,7 +40,7 @@ class Sweeper:
             (key for key in versioned_keys if key.startswith(keys.trainer_pointer(gone.id, ""))), self._withdraw_pointer
         )
         await self._sweep_mirrored_keys(gone, manifest)
-        await each_despite(StoreError, [*versioned_keys, keys.PENDING_WORK + gone.id], self._client.delete)
+        await each_despite(StoreError, [*versioned_keys, keys.PENDING_WORK + gone.id], self._client.delete, but=GaveUp)
         await self._client.delete(keys.manifest(gone.id))
 
     async def _manifest(self, save: Entry | Pruned) -> Manifest | None:
@@ -80,7 +80,7 @@ class Sweeper:
 
         markers = [key for path in (manifest.markers if manifest else ()) if (key := keys.mirrored(path)) in members]
         await each(reversed(markers), delete_if_its_own, 1)
-        await each(sorted({*members, *within} - {*markers}), delete_if_its_own)
+        await each_despite(StoreError, sorted({*members, *within} - {*markers}), delete_if_its_own, but=GaveUp)
 
     async def _within(self, path: str, manifest: Manifest | None) -> set[str]:
         """The keys at and below a name, unless a listed checkpoint is there too."""

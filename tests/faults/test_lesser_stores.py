@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from ckptsync.format import keys
 from ckptsync.stores.base import Conflict, Expect, Stat
 from ckptsync.transfer import client as client_module
 from ckptsync.transfer import copying
@@ -181,6 +182,28 @@ def test_a_mirrored_key_that_cannot_be_written_holds_up_neither_commits_nor_rete
     else:
         watcher.wait_until(lambda: store.stat("last/DONE"), "the next try")
     assert {path: read(store, path) for path in files} == files
+
+
+def test_an_object_that_cannot_be_deleted_holds_up_no_other_checkpoint(cli, s3_proxy, tmp_path):
+    (run := tmp_path / "run").mkdir()
+    s3_proxy.rule = always(Refuse(400), lambda request: request.method == "DELETE" and request.key == "step-1/state")
+    ckptsync = cli.on(s3_proxy.bucket).with_env(**MARKED)
+    watcher = ckptsync.watch(run, "--keep-last", 1)
+    for step in range(1, 5):
+        files = save(run, f"step-{step}")
+        ckptsync.run("flush", run)
+    watcher.stop()
+    assert watcher.events("not yet deleted", level="error")
+    left = {each.key for each in s3_proxy.upstream.open().list("") if not each.key.startswith(keys.RESERVED)}
+    assert left == {"step-1/state", *files}
+
+    save(run, "step-5")
+    ckptsync.sync(run)
+    ckptsync.run("prune", ckptsync.dest, "--keep-last", 1, code=1)
+    assert (ckptsync.listed(), stored_saves(s3_proxy.upstream)) == (["step-5"], 2)
+    s3_proxy.heal()
+    ckptsync.run("prune", ckptsync.dest, "--keep-last", 1)
+    assert s3_proxy.upstream.open().list("step-1/") == []
 
 
 @pytest.mark.parametrize("status", [501, 412])
