@@ -64,7 +64,9 @@ class Finder:
                     rest.append(path)
             for path in rest:
                 name = base(path)
-                if not self._globs and series_of(path) in self._directory_series and self._may_be_next(path):
+                # Half filled or half deleted under a temporary name, its files must not pass for loose ones.
+                kinds = {series_of(path), series_of(join(directory, names.without_temporary_word(name) or name))}
+                if not self._globs and kinds & self._directory_series and self._may_be_next(path):
                     yield self._directory(path, None)
                 else:
                     is_dump = names.is_dump_directory(name) or (among_dumps and not names.is_container(name))
@@ -92,6 +94,8 @@ class Finder:
         said = words(name)
         if names.is_dump_directory(name):
             return False
+        if names.is_state_directory(name) and self._is_one_state(directory):
+            return True
         in_container = names.is_container(base(parent(directory)))
         is_plain = is_counted(name) and not said & (names.RUN_WORDS - {"run"})
         is_likely = is_plain or (in_container and names.is_serial(name))
@@ -116,6 +120,12 @@ class Finder:
         if directory.isdigit():
             return any(file.endswith((".bin", *names.TORCH_SUFFIXES)) for file in map(base, own))
         return is_slot and in_container and is_begun
+
+    def _is_one_state(self, directory: str) -> bool:
+        """Several files of training state, and none that counts saves."""
+        files = self._disk.files(directory)
+        is_flat = not self._disk.directories(directory) and not any(numbers_in(name).counters for name in files)
+        return is_flat and sum(map(is_payload, files)) > 1 and any(map(is_helper, files))
 
     def _may_be_next(self, directory: str) -> bool:
         """For a directory that is named like a save beside it. Samples may be drawn at steps that are not saved."""

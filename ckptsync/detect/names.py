@@ -74,7 +74,9 @@ _ARCHIVE_SUFFIXES: Final = _set(".h5 .hdf5 .bin .pkl .pickle .npz .npy .msgpack 
 
 _WORD: Final = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _METRIC: Final = re.compile(r"(?:(?:val|eval|test|train)[-_]?)?[A-Za-z]+[=_]?-?[0-9]+\.[0-9]+")
-_SCRATCH: Final = r"(?:tmp|temp(?![-_=]?[0-9]*\.[0-9])|partial|incomplete|in[-_]?progress|staging|writing|saving)"
+_SCRATCH: Final = (
+    r"(?:tmp|temp(?![-_=]?[0-9]*\.[0-9])|partial|incomplete|in[-_]?progress|staging|writing|saving|delete|trash)"
+)
 _TEMPORARY_WORD: Final = re.compile(rf"\A[._]?{_SCRATCH}[-_.]|[-_.]{_SCRATCH}(?![a-z])", re.IGNORECASE)
 
 Kind = Literal["weights", "binary", "config", "text", "dump", "log"]
@@ -177,6 +179,17 @@ def without_temporary_word(name: str) -> str | None:
     return None if stripped == name else stripped
 
 
+def is_only_temporary(name: str) -> bool:
+    """`tmp.pt` does not say which name it is on its way to."""
+    return split_suffix(name)[0].strip("._").lower() in ("tmp", "temp")
+
+
+def is_state_directory(name: str) -> bool:
+    """`training_state`, but not `training_states`, which holds many."""
+    said = words(without_temporary_word(name) or name)
+    return "state" in said and said <= {"state", "train", "training", "trainer"} and not numbers_in(name).counters
+
+
 def _is_opt_model(said: frozenset[str]) -> bool:
     """`opt-125m.pt` and `random_init.pt` are weights; `opt_100.pt` and `random_states_0.pkl` are not."""
     return said & HELPER_WORDS <= {"opt", "random"} and not said <= TRAINING_WORDS | {"rank"}
@@ -205,7 +218,7 @@ def is_counted(name: str) -> bool:
 
 
 def is_export(name: str) -> bool:
-    said = stem_words(name)
+    said = stem_words(name) | (words(name) & EXPORT_WORDS)  # In `params.best` it looks like a suffix.
     if "pretrained" in said and not is_counted(name):
         return True
     return split_suffix(name)[1] in EXPORT_SUFFIXES or (bool(said & EXPORT_WORDS) and not said & LATEST_WORDS)

@@ -9,6 +9,7 @@ from ckptsync.detect.names import (
     base,
     is_export,
     is_helper,
+    is_only_temporary,
     is_payload,
     join,
     parent,
@@ -27,7 +28,10 @@ def among_others(candidates: Sequence[Candidate], known: Sequence[Known]) -> Ite
     series = {each.series for each in candidates} | {each.series for each in known}
     for candidate in candidates:
         claim, final = candidate.claim, without_temporary_word(base(candidate.path))
-        if final and (guessed_step(final) is not None or series_of(join(parent(candidate.path), final)) in series):
+        is_on_its_way = final and (
+            guessed_step(final) is not None or series_of(join(parent(candidate.path), final)) in series
+        )
+        if is_on_its_way or (is_only_temporary(base(candidate.path)) and with_weights - {candidate.series}):
             claim = replace(claim, lacks="it has a temporary name", is_temporary=True)
         elif claim.is_part and with_weights and candidate.series not in with_weights:
             claim = replace(claim, lacks="")
