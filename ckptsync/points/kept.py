@@ -15,6 +15,7 @@ from ckptsync.format.run import Run
 from ckptsync.points.burst import Burst
 
 MOST_KEPT: Final = 20
+_MOST_BESTS: Final = 10
 _MOST_NAMED: Final = 4
 _MILESTONES: Final = 4
 _MUCH_SMALLER: Final = 1.5
@@ -57,7 +58,8 @@ class Kept:
             older = [save for save in saves if self._is_outlived(save)]
             # Weights beside a checkpoint that is written over are there to be compared or averaged.
             is_collection = lead.number is None and sizes.get(saves[-1].path, lead.size) * _MUCH_SMALLER < lead.size
-            if is_collection and (series in self._deleted or older or _has_holes(saves, run)):
+            is_chosen = series in self._deleted or older or _has_holes(saves, run)
+            if is_collection and (is_chosen or _may_all_be_chosen(series, run)):
                 kept += [save.path for save in saves[-MOST_KEPT:]]
             elif len(older) <= MOST_KEPT and not _are_milestones(older):
                 kept += _without_leftovers([save.path for save in older], run)
@@ -86,6 +88,11 @@ def _has_holes(saves: Sequence[Save], run: Run) -> bool:
     numbers = [guessed_step(base(save.path)) or 0 for save in saves]
     strides = {later - number for number, later in pairwise(numbers)}
     return len(strides) > 1 or any(numbers[0] > stride for stride in strides)
+
+
+def _may_all_be_chosen(series: str, run: Run) -> bool:
+    """A trainer that keeps its best ten deletes nothing until the eleventh."""
+    return sum(entry.series == series for entry in run.live) <= _MOST_BESTS
 
 
 def _are_milestones(saves: Sequence[Save]) -> bool:

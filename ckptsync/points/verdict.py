@@ -6,6 +6,8 @@ from typing import Final
 
 from ckptsync.detect.claim import some
 from ckptsync.detect.model import Ending
+from ckptsync.detect.names import base, is_training_state, parent
+from ckptsync.detect.numbers import guessed_step
 from ckptsync.points.burst import Burst
 from ckptsync.points.habits import Habits, Lacks
 from ckptsync.points.move import Move
@@ -110,7 +112,15 @@ class Judge:
         is_vouched = any(burst.is_named_by(move) and move.end >= burst.saves_end for move in burst.files)
         is_guess = any(move.is_guess for move in burst.saves)
         is_unmarked_and_short = not burst.is_marked and any(not move.is_whole for move in burst.saves)
-        return (is_guess and not is_vouched) or is_unmarked_and_short
+        return (is_guess and not is_vouched) or is_unmarked_and_short or self._has_only_begun_its_state(burst, habits)
+
+    def _has_only_begun_its_state(self, burst: Burst, habits: Habits) -> bool:
+        """For a first save of weights, beside which a folder of the same step has no checkpoint in it yet."""
+        if habits.records or any(move.has_state for move in burst.saves):
+            return False
+        steps = {move.number for move in burst.saves} - {None}
+        folders = (base(parent(move.path)) for move in burst.files if not move.is_result)
+        return any(is_training_state(name) and guessed_step(name) in steps for name in folders)
 
     def _is_made_on_a_signal(self, burst: Burst) -> bool:
         """A trainer that goes on writing after a signal, and then ends by itself, has heard it and saved."""
