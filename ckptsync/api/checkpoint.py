@@ -19,6 +19,7 @@ from ckptsync.detect.model import Role
 from ckptsync.disk.excludes import compile_patterns
 from ckptsync.errors import Damaged, NoCheckpoint, UsageError
 from ckptsync.format.blocks import Block
+from ckptsync.format.health import HealthState
 from ckptsync.format.manifest import Member
 from ckptsync.format.pointer import Entry, Outcome
 from ckptsync.history import evaluators
@@ -52,6 +53,10 @@ class Checkpoint:
     """By consumer: `done`, `skipped` or `failed`."""
     abandoned: bool = field(repr=False, compare=False)
     """A rollback has left it behind."""
+    health: HealthState = field(repr=False, compare=False)
+    """`healthy`, `unhealthy` or `unchecked`."""
+    health_reason: str = field(repr=False, compare=False)
+    """Why, unless a scan found it healthy."""
     _entry: Entry = field(repr=False, compare=False)
     _is_replaced: bool = field(repr=False, compare=False)
     _engine: Engine = field(repr=False, compare=False)
@@ -71,6 +76,8 @@ class Checkpoint:
             role=entry.role,
             acks=dict(entry.acks),
             abandoned=entry.abandoned,
+            health=entry.health_state,
+            health_reason=entry.health_reason,
             _entry=entry,
             _is_replaced=newest_by_name.get(entry.path, entry).id != entry.id,
             _engine=engine,

@@ -10,9 +10,10 @@ from ckptsync.api.checkpoint import Checkpoint
 from ckptsync.api.engine import Engine
 from ckptsync.daemon.reader import Reader
 from ckptsync.errors import NoCheckpoint, UsageError
+from ckptsync.format.health import Mark
 from ckptsync.format.pointer import Entry, Timing
 from ckptsync.format.run import Run
-from ckptsync.history import ending, evaluators
+from ckptsync.history import ending, evaluators, health
 from ckptsync.history.choose import Ask, find
 from ckptsync.history.ending import WriterState
 from ckptsync.history.heartbeat import last_of
@@ -85,19 +86,22 @@ class Destination:
         return [self._wrap(entry) for entry in (run.oldest_first if run else ())]
 
     @overload
-    def latest(self, *, missing_ok: Literal[False] = False) -> Checkpoint: ...
+    def latest(self, *, healthy: bool | None = None, missing_ok: Literal[False] = False) -> Checkpoint: ...
     @overload
-    def latest(self, *, missing_ok: bool) -> Checkpoint | None: ...
-    def latest(self, *, missing_ok: bool = False) -> Checkpoint | None:
-        """The one that a trainer would resume from. `missing_ok` gives None for none, never for an outage."""
-        return self._find(Ask(), missing_ok)
+    def latest(self, *, healthy: bool | None = None, missing_ok: bool) -> Checkpoint | None: ...
+    def latest(self, *, healthy: bool | None = None, missing_ok: bool = False) -> Checkpoint | None:
+        """The one that a trainer would resume from. `missing_ok` gives None for none, never for an outage.
+
+        With `healthy`, by default the setting of that name, the newest whose save is not unhealthy.
+        """
+        return self._find(Ask(healthy=self._engine.settings.healthy if healthy is None else healthy), missing_ok)
 
     @overload
     def best(self, by: str, *, missing_ok: Literal[False] = False) -> Checkpoint: ...
     @overload
     def best(self, by: str, *, missing_ok: bool) -> Checkpoint | None: ...
     def best(self, by: str, *, missing_ok: bool = False) -> Checkpoint | None:
-        """`by` is `METRIC:min` or `METRIC:max`. A tie goes to the earlier one."""
+        """`by` is `METRIC:min` or `METRIC:max`. A tie goes to the earlier one. It is never an unhealthy one."""
         return self._find(Ask.of(best=by), missing_ok)
 
     @overload
@@ -125,7 +129,7 @@ class Destination:
         if not isinstance(checkpoint, Checkpoint | None):  # Step 0 would pass for None, and give the latest.
             raise UsageError(f"`checkpoint` must be a Checkpoint, such as `get(step)` gives, not {checkpoint!r:.100}")
         place, ask = run_directory(directory), Ask(checkpoint=checkpoint.id if checkpoint else None)
-        patterns = several("only", only)
+        patterns, ask = several("only", only), replace(ask, healthy=self._engine.settings.healthy)
         entry = self._engine.run(lambda source: source.restore(place, ask, everything=everything, only=patterns))
         return place / entry.path if entry else None
 
@@ -169,6 +173,17 @@ class Destination:
             self._wrap(save).ack(metrics, consumer=consumer)
         elif consumer not in save.acks:
             self._engine.log.warning(evaluators.PRUNED_FIRST, checkpoint=save.path)
+
+    def mark(self, verdict: Mark | None, step: int | None = None, *, name: str | None = None) -> list[Checkpoint]:
+        """Call a checkpoint `"bad"` or `"good"`, whatever the scan found; or with None, go by the scan again.
+
+        It marks all of that step, or the newest of that path or id, with the rest of their saves, and gives them.
+        """
+        if verdict not in ("good", "bad", None):
+            raise UsageError(f'`verdict` must be "good", "bad" or None, not {verdict!r:.100}')
+        if not (ask := ask_of(step, name)):
+            raise UsageError("say which checkpoint to mark: give its step, or its path or id")
+        return list(map(self._wrap, self._engine.amend(lambda source: health.mark(source.history, ask, verdict))))
 
     def wait(
         self, step: int, consumers: str | Iterable[str] = (), *, timeout: float | None = None

@@ -42,6 +42,8 @@ class Progress:
     steps_behind: int = 0
     """How far the step has gone backwards, with no rollback."""
     latest: str | None = None
+    health: str | None = None
+    """Of the latest save."""
     last_commit_at: float | None = None
     commits: int = 0
     skipped: Counter[str] = field(default_factory=Counter)

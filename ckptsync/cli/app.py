@@ -12,7 +12,7 @@ from ckptsync.cli.commands import evaluating, health, plan, reading, rehearse, t
 COMMANDS: Final = {
     "Beside a trainer": {name: getattr(training, name) for name in ("run", "watch", "sync", "resume", "flush")},
     "Reading a run": {name: getattr(reading, name) for name in ("status", "ls", "latest", "restore", "verify")},
-    "After a divergence": {"inspect": health.inspect},
+    "After a divergence": {"inspect": health.inspect, "mark": health.mark},
     "Trying it out": {"demo": upkeep.demo, "rehearse": rehearse.rehearse, "plan": plan.plan, "doctor": upkeep.doctor},
     "Upkeep": {"prune": upkeep.prune, "repair": upkeep.repair},
     "Evaluators": {name: getattr(evaluating, name) for name in ("follow", "ack", "wait", "finish")},

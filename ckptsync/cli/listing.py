@@ -1,7 +1,8 @@
 """A checkpoint as the commands print it, and the API's `Destination` as they use it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from typing import Final
 
 from ckptsync.api.checkpoint import Checkpoint
 from ckptsync.api.destination import Destination
@@ -14,6 +15,9 @@ from ckptsync.format.pointer import Entry
 from ckptsync.restore.remote_read import mirrored_key
 from ckptsync.settings import Settings
 from ckptsync.stores.spec import Location
+
+_METRICS_SHOWN: Final = 3
+_NO_MEASURE: Final = ("epoch", "step", "runtime", "per_second", "learning_rate", "tokens", "flos")
 
 
 def destination(settings: Settings, progress: Progress | None = None) -> Destination:
@@ -41,6 +45,8 @@ def as_json(save: Entry | Checkpoint, location: Location) -> dict[str, object]:
         "abandoned": entry.abandoned,
         "metrics": entry.metrics,
         "acks": entry.acks,
+        "health": entry.health_state,
+        "health_reason": entry.health_reason,
     }
 
 
@@ -53,10 +59,19 @@ def print_table(checkpoints: Sequence[Checkpoint], latest: Checkpoint | None = N
             f"{each.committed_at:%Y-%m-%dT%H:%M:%SZ}",
             each.id,
             "latest" if each == latest else "abandoned" if each.abandoned else "",
+            each.health,
+            _main_metrics(each.metrics),
         )
         for each in checkpoints
     ]
-    print_rows(("CHECKPOINT", "STEP", "SIZE", "COMMITTED", "ID", "STATE"), rows)
+    print_rows(("CHECKPOINT", "STEP", "SIZE", "COMMITTED", "ID", "STATE", "HEALTH", "METRICS"), rows)
+
+
+def _main_metrics(metrics: Mapping[str, float]) -> str:
+    """Losses first. `--json` has all."""
+    names = [name for name in metrics if not any(word in name for word in _NO_MEASURE)]
+    names.sort(key=lambda name: ("loss" not in name, "grad_norm" in name))
+    return " ".join(f"{shown(name)}={metrics[name]:.4g}" for name in names[:_METRICS_SHOWN])
 
 
 def print_rows(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

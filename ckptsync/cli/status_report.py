@@ -14,6 +14,7 @@ from ckptsync.errors import NoCheckpoint
 from ckptsync.format.pointer import Timing
 from ckptsync.format.run import Run
 from ckptsync.history.ending import WriterState, writer_state
+from ckptsync.history.health import trouble
 from ckptsync.history.heartbeat import Heartbeat, last_of
 from ckptsync.history.ordering import Setback
 from ckptsync.history.pointer_store import History
@@ -91,6 +92,8 @@ class Report:
             yield "latest", "no checkpoint yet"
         if setback := Setback.of(run):
             yield "WARNING", str(setback)
+        if unhealthy := trouble(run):
+            yield "WARNING", unhealthy
         if run.has_ended:
             yield "training", "has ended"
         for label, timing in (("commits", run.pointer.commits), ("restores", run.pointer.restores)):

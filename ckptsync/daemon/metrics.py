@@ -39,6 +39,8 @@ class _Readings(Collector):
             ("local_step", "Step of the newest finished checkpoint on disk.", progress.local_step),
             ("committed_step", "Step of the latest committed checkpoint.", progress.committed_step),
             ("steps_behind", "How far the step has gone backwards, with no rollback.", progress.steps_behind),
+            ("unhealthy", "1 if the latest checkpoint is unhealthy.", progress.health == "unhealthy"),
+            ("unchecked", "1 if the latest checkpoint could not be checked.", progress.health == "unchecked"),
             ("pinned_bytes", "Bytes held on disk until they are stored.", progress.pinned_bytes),
         ):
             yield GaugeMetricFamily(f"ckptsync_{name}", meaning, value)

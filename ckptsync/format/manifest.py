@@ -20,6 +20,7 @@ from ckptsync.format.documents import (
     RelativePath,
     Sha256,
 )
+from ckptsync.format.health import Findings, Health
 from ckptsync.stores.base import MIN_PART_SIZE
 
 MAX_FILES: Final = 500_000
@@ -90,6 +91,7 @@ class Listing(Model):
     order: tuple[int, int]
     needs: tuple[CheckpointPath, ...] = ()
     metrics: dict[str, float] = Field(default_factory=dict)
+    health: Health | None = None
 
 
 class Manifest(Document):
@@ -106,6 +108,7 @@ class Manifest(Document):
     """How many were asked for a part."""
     local_names: tuple[LocalName, ...] = ()
     listing: Listing | None = None
+    findings: Findings | None = None
     files: Annotated[tuple[Member, ...], Field(min_length=1, max_length=MAX_FILES)]
 
     @model_validator(mode="after")

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from ckptsync.format import keys
 from ckptsync.format.documents import CheckpointPath, Count, Document, Id, Model, Nanoseconds, RelativePath
+from ckptsync.format.health import Findings
 from ckptsync.format.manifest import MAX_FILES, Manifest, Member
 from ckptsync.format.pointer import StoredTrainerPointer
 
@@ -80,6 +81,7 @@ class Part(Document):
     markers: tuple[RelativePath, ...]
     files: Annotated[tuple[Member, ...], Field(max_length=MAX_FILES)]
     pointers: tuple[StoredTrainerPointer, ...]
+    findings: Findings | None = None
 
 
 class Cannot(Document):

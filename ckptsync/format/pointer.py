@@ -19,6 +19,7 @@ from ckptsync.format.documents import (
     Seconds,
     Sha256,
 )
+from ckptsync.format.health import Health, HealthState, Mark
 
 Order = tuple[int, int]
 """A save's place in the run: its epoch, then when it finished, in nanoseconds, as far as that can be trusted."""
@@ -150,12 +151,28 @@ class Entry(Amendable):
     """It is held because the trainer died just after it."""
     continues: str | None = None
     """The series that it carries on, in the folder of an earlier launch."""
+    health: Health | None = None
+    """None if it was not scanned."""
+    marked: Mark | None = None
+    """A person's word, which overrules `health`."""
 
     @field_validator("series")
     @classmethod
     def _series_now(cls, series: str, found: ValidationInfo) -> str:
         """Format 1 took every number in a name for progress, and so three folds for one series."""
         return series_now(found.data.get("path", ""), series)
+
+    @property
+    def health_state(self) -> HealthState:
+        if self.marked:
+            return "healthy" if self.marked == "good" else "unhealthy"
+        return self.health.state if self.health else "unchecked"
+
+    @property
+    def health_reason(self) -> str:
+        if self.marked:
+            return f"it was marked {self.marked}"
+        return self.health.why if self.health else "it was not scanned"
 
     @property
     def reach(self) -> Reach | None:

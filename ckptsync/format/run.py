@@ -11,6 +11,7 @@ from ckptsync.base import paths
 from ckptsync.detect.names import parent
 from ckptsync.detect.numbers import pattern, serial_number
 from ckptsync.detect.runs import lineage_of, run_of
+from ckptsync.format.health import Health, Mark
 from ckptsync.format.pointer import Entry, Habit, Order, Outcome, Point, Pointer, PointerRef, Pruned
 
 _ONE_BURST_NS: Final = 10 * 10**9
@@ -54,6 +55,10 @@ class Run:
         """The checkpoints that were saved with it and are still listed, the lead first."""
         lead = self.by_id.get(entry.lead or "", entry)
         return [lead, *(self.by_id[each] for each in (lead.point.parts if lead.point else ()) if each in self.by_id)]
+
+    def unhealthy_part(self, entry: Entry) -> Entry | None:
+        """Of its save. Sound weights beside an optimizer of NaN are no point to resume from."""
+        return next((each for each in (entry, *self.whole_save(entry)) if each.health_state == "unhealthy"), None)
 
     def is_whole_save_listed(self, entry: Entry) -> bool:
         lead, *parts = self.whole_save(entry)
@@ -208,6 +213,17 @@ class Run:
             acked = entry.but(acks={**entry.acks, consumer: said}, metrics={**entry.metrics, **metrics})
             if acked != entry:
                 changed[entry.id] = acked
+        return self._replacing(changed) if changed else self
+
+    def with_health(self, verdicts: Mapping[str, Health]) -> "Run":
+        """By id."""
+        due = (entry for entry in map(self.by_id.get, verdicts) if entry and entry.health != verdicts[entry.id])
+        changed = {entry.id: entry.but(health=verdicts[entry.id]) for entry in due}
+        return self._replacing(changed) if changed else self
+
+    def with_marks(self, ids: Iterable[str], said: Mark | None) -> "Run":
+        due = (entry for entry in map(self.by_id.get, ids) if entry and entry.marked != said)
+        changed = {entry.id: entry.but(marked=said) for entry in due}
         return self._replacing(changed) if changed else self
 
     def with_pointer(self, save_id: str, ref: PointerRef) -> "Run":

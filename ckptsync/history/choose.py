@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import Final, Self
 
 from ckptsync.base.log import log
 from ckptsync.base.paths import shown
@@ -17,6 +17,8 @@ from ckptsync.settings import values
 from ckptsync.stores.spec import Location
 from ckptsync.transfer.client import StoreClient
 
+_OVERRULING: Final = "`ckptsync ls --json` says why, and `ckptsync mark --good` overrules that"
+
 
 @dataclass(frozen=True)
 class Ask:
@@ -26,6 +28,8 @@ class Ask:
     checkpoint: str | None = None
     """An id or a path."""
     best: values.Best | None = None
+    healthy: bool = False
+    """Not one whose save is unhealthy. That alone names no checkpoint, and leaves a first start a first start."""
 
     @classmethod
     def of(cls, step: int | None = None, checkpoint: str | None = None, best: str | None = None) -> Self:
@@ -39,7 +43,11 @@ class Ask:
         return cls(step, checkpoint, rule)
 
     def __bool__(self) -> bool:
-        return self != Ask()
+        return self != Ask(healthy=self.healthy)
+
+    def is_choice_in(self, run: Run | None) -> bool:
+        """Whether it asks for anything but to go on from where the run is."""
+        return bool(self or (self.healthy and run and run.latest and run.unhealthy_part(run.latest)))
 
     def matches(self, save: Entry | Pruned) -> bool:
         """By its step and its name."""
@@ -51,18 +59,35 @@ def find(run: Run | None, ask: Ask, where: Location) -> Entry:
     if run is None or not (run.latest or (run.entries and ask)):
         raise NoCheckpoint(f"{where} has no checkpoint yet")
     if not ask and run.latest:
-        return run.latest
+        if found := newest_sound(run) if ask.healthy else run.latest:
+            return found
+        raise NoCheckpoint(f"every checkpoint in {where} is unhealthy; {_OVERRULING}")
     matches = list(filter(ask.matches, run.oldest_first))
     if not matches:
         wanted = f"at step {ask.step}" if ask.checkpoint is None else repr(ask.checkpoint)
         why = ", as retention has removed it" if any(map(ask.matches, run.pointer.pruned)) else ""
         raise NoCheckpoint(f"{where} has no checkpoint {wanted}{why}; `ckptsync ls` lists those that it has")
+    sound = [entry for entry in matches if not run.unhealthy_part(entry)]
+    if ask.healthy and not sound:
+        raise NoCheckpoint(f"{shown(matches[-1].path)} in {where} is unhealthy; {_OVERRULING}")
+    matches = sound if ask.healthy else matches
     if ask.best is None:
         return max(matches, key=_fitness)
     live = [entry for entry in matches if not (entry.abandoned or entry.held)]
     if scored := best_first(live, ask.best):
         return scored[0]
+    if any(ask.best.metric in entry.metrics for entry in live):
+        raise NoCheckpoint(
+            f"every checkpoint in {where} with the metric {ask.best.metric!r} is unhealthy; {_OVERRULING}"
+        )
     raise NoCheckpoint(f"no checkpoint in {where} has the metric {ask.best.metric!r}; {known_metrics(live)}")
+
+
+def newest_sound(run: Run) -> Entry | None:
+    """`latest`, or else the newest in its place, whose save is not unhealthy."""
+    if run.latest is None or not run.unhealthy_part(run.latest):
+        return run.latest
+    return next((entry for entry in before(run, run.latest) if not run.unhealthy_part(entry)), None)
 
 
 def _fitness(entry: Entry) -> tuple[object, ...]:
@@ -83,9 +108,12 @@ def find_point(run: Run | None, ask: Ask, where: Location) -> Entry:
 
 
 def best_first(entries: Iterable[Entry], rule: values.Best) -> list[Entry]:
-    """Those that have the metric. A tie goes to the earlier, since a trainer repeats its last score in later saves."""
+    """Those that have the metric. A tie goes to the earlier, since a trainer repeats its last score in later saves.
+
+    Not the unhealthy: once it has diverged, the Hugging Face Trainer logs a loss of 0.
+    """
     sign = 1 if rule.direction == "min" else -1
-    scored = (entry for entry in entries if rule.metric in entry.metrics)
+    scored = (entry for entry in entries if rule.metric in entry.metrics and entry.health_state != "unhealthy")
     return sorted(scored, key=lambda entry: (sign * entry.metrics[rule.metric], entry.role != "resume", entry.rank))
 
 

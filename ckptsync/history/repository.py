@@ -14,4 +14,5 @@ class Repository:
         self.progress = client.progress
         self.history = History(client)
         self.link = client.link = Link(settings.connections, settings.bwlimit)
+        self.scans = not settings.no_health
         self.mover = Mover(client, self.link, "checkpoint")

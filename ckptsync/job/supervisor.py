@@ -16,7 +16,8 @@ from ckptsync.detect.model import Ending
 from ckptsync.errors import CkptsyncError, NotOurs, NotSafe
 from ckptsync.format.run import Run
 from ckptsync.format.verdict import Verdict
-from ckptsync.history.choose import Ask
+from ckptsync.history.choose import Ask, newest_sound
+from ckptsync.history.health import trouble
 from ckptsync.history.heartbeat import last_of
 from ckptsync.history.repository import Repository
 from ckptsync.job.command import Command
@@ -32,6 +33,7 @@ from ckptsync.workspace.workspace import Workspace
 
 STALLED: Final = 124
 """The exit code, as `timeout` has it."""
+UNHEALTHY: Final = 7
 _FRUITLESS_STARTS: Final = 3
 _TIME_TO_BE_REQUEUED: Final = 60.0
 _TIME_FOR_A_REQUEST: Final = 10.0
@@ -95,11 +97,23 @@ class Supervisor:
             if self._received:
                 log.warning("stopped before the command had started")
                 break
+            if point and point.is_stored and (cause := self._trouble()):
+                log.error("not starting the command", cause=cause)
+                await Writer(self._repo, self._workspace, self._settings).hand_over()
+                return UNHEALTHY
             outcome = await self._attempt(point, restarts)
+            # It would only start again from NaN.
+            if self._trouble() and not (self._settings.healthy and newest_sound(self._repo.history.run)):
+                break
             if outcome.succeeded or outcome.is_fenced or self._received or restarts == self._settings.restarts:
                 break
             log.warning("restarting the command", restart=restarts + 1, of=self._settings.restarts)
         return await self._conclude(outcome) if outcome else 128 + self._received[0]
+
+    def _trouble(self) -> str | None:
+        """What `--stop-if-unhealthy` stops for."""
+        run = self._repo.history.found
+        return trouble(run) if run and self._settings.stop_if_unhealthy else None
 
     @property
     def _is_warned(self) -> bool:
@@ -132,6 +146,9 @@ class Supervisor:
         # Whatever the command's own code, 4 tells a restart policy that this node is not where the trouble is.
         if watcher.is_fenced or watcher.group_ended.is_set():
             return _Outcome(NotOurs.exit_code, False, verdict, watcher.is_fenced, joined)
+        # Its last save is judged only in the drain, and a job that ends on NaN has not succeeded.
+        if succeeded and self._trouble():
+            return _Outcome(UNHEALTHY, False, verdict, False, joined)
         return _Outcome(instead or code, succeeded, verdict, False, joined)
 
     def _environment(self, point: ResumePoint | None, restarts: int) -> dict[str, str]:
@@ -158,6 +175,8 @@ class Supervisor:
         # The other nodes of a healthy group may write nothing at all.
         if self._settings.stall_timeout and self._workspace.group.rank == 0:
             reasons.append(self._until_stalled(self._settings.stall_timeout))
+        if self._settings.stop_if_unhealthy and self._workspace.group.rank == 0:
+            reasons.append(self._until_unhealthy(watcher))
         instead: int | None = await race(*reasons)
         if instead is not None:
             self._signalled_at = self._signalled_at or steady_now()
@@ -173,6 +192,13 @@ class Supervisor:
         await until_stalled(self._repo.client, self._workspace.root, timeout)
         log.error("stopping the command, which has stalled", wrote_nothing_for=timeout)
         return STALLED
+
+    async def _until_unhealthy(self, watcher: Watcher) -> int:
+        # Once fenced, the latest checkpoint is another trainer's.
+        while watcher.is_fenced or not (cause := self._trouble()):
+            await asyncio.sleep(_TICK)
+        log.error("stopping the command, whose latest checkpoint is unhealthy", cause=cause)
+        return UNHEALTHY
 
     async def _until_time_to_requeue(self) -> int:
         """For a trainer that saves on the warning and trains on, or that takes no notice of it."""

@@ -283,7 +283,7 @@ class Follower(NodeRole):
         pointers = tuple(StoredTrainerPointer.of(pointer) for pointer in waiting.pointers.values())
         part = Part(path=save.path, series=save.series, markers=save.markers, files=tuple(members), pointers=pointers)
         self._workspace.index.expect(call.id, save, waiting.nodes, members)
-        await self._write(call, "part", part.encode())
+        await self._write(call, "part", part.but(findings=attempt.findings()).encode())
 
     async def _keep_busy(self, call: Call) -> NoReturn:
         """Tells a slow node from a dead one."""

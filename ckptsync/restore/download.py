@@ -8,6 +8,7 @@ from ckptsync.format.pointer import Entry
 from ckptsync.format.run import Run
 from ckptsync.history.choose import Ask, before, find
 from ckptsync.history.company import company_of
+from ckptsync.history.health import warn_of
 from ckptsync.history.pointer_store import History
 from ckptsync.restore.checkpoints import Filter, Restorer
 from ckptsync.restore.loose_files import LooseRestorer
@@ -28,7 +29,8 @@ async def download(
     if run and not chosen and everything:
         await restorer.companions(run, reversed(run.newest_by_name.values()))
     if run and chosen:
-        as_then = run.rolled_back(chosen, run.cutoff(chosen)) if ask else run
+        warn_of(run, run.whole_save(chosen), "restoring an unhealthy checkpoint")
+        as_then = run.rolled_back(chosen, run.cutoff(chosen)) if ask.is_choice_in(run) else run
         company = await company_of(history.client, as_then, to_resume=False)
         await restorer.companions(
             as_then.settled, [*company.entries, *(reversed(run.newest_by_name.values()) if everything else ())]
@@ -70,7 +72,7 @@ async def _restore_chosen(
         try:
             chosen = find(run, ask, history.client.location)
         except NoCheckpoint:
-            if ask:
+            if ask.is_choice_in(run):
                 raise
             return run, None
         try:

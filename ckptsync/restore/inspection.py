@@ -106,8 +106,7 @@ async def inspect(repo: Repository, entry: Entry, only: Callable[[str], bool] | 
         await repo.mover.fetch(member.places(entry.id), member.blocks, member.sha256, path)
         found = repo.runtime.disk.node(path)
         assert found is not None
-        if formats.is_index(member.path):
-            await examination.read_index(member.path, Source(path, found.stamp))
+        await examination.read_indexes({member.path: Source(path, found.stamp)})
         await examination.finish(member.path, await examination.begin(member.path, Source(path, found.stamp)))
         await repo.runtime.offload(lambda: repo.runtime.disk.remove(path))
 

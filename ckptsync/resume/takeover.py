@@ -1,14 +1,14 @@
 """Makes a run directory ready for the trainer, and takes the run over. It assumes that no trainer is running."""
 
 from collections.abc import Awaitable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from ckptsync.base import paths
 from ckptsync.base.log import log
 from ckptsync.base.tasks import race
 from ckptsync.detect.model import Save
-from ckptsync.errors import CkptsyncError, Damaged, UsageError
+from ckptsync.errors import CkptsyncError, Damaged, NoCheckpoint, UsageError
 from ckptsync.format import keys
 from ckptsync.format.documents import Document
 from ckptsync.format.manifest import Manifest, Member
@@ -29,6 +29,7 @@ from ckptsync.restore.target import Target
 from ckptsync.resume.left_on_disk import look_at
 from ckptsync.resume.plan import Choice, Plan, plan_resume
 from ckptsync.resume.small_files import SmallFiles
+from ckptsync.resume.unstored_health import why_unhealthy
 from ckptsync.settings import NodeSettings
 from ckptsync.stores.base import Expect
 from ckptsync.transfer.client import StoreClient
@@ -41,6 +42,8 @@ from ckptsync.workspace.workspace import ScanResult, Workspace
 class ResumePoint:
     path: str
     step: int | None
+    is_stored: bool = field(default=False, compare=False)
+    """Not a newer save on disk."""
 
 
 class _LocalPoint(Document):
@@ -101,8 +104,8 @@ async def _point(history: History, workspace: Workspace, plan: Plan) -> ResumePo
     if isinstance(point, Entry) and group.rank in group.others:
         manifest = await history.manifest(point)
         if group.own(manifest) and (name := manifest.local_name(group.rank)):
-            return ResumePoint(name.path, point.step)
-    return ResumePoint(point.path, point.step) if point else None
+            return ResumePoint(name.path, point.step, is_stored=True)
+    return ResumePoint(point.path, point.step, is_stored=isinstance(point, Entry)) if point else None
 
 
 def _in_step_with(point: _LocalPoint | None, workspace: Workspace, plan: Plan) -> ResumePoint | None:
@@ -132,7 +135,7 @@ async def _resume_node_0(repo: Repository, workspace: Workspace, settings: NodeS
     history, where = repo.history, repo.client.location
     record = workspace.state.record()
     if run := await history.refresh():
-        if ask:
+        if ask.is_choice_in(run):
             find_point(run, ask, where)  # A mistyped step must end nobody's group.
         await request_restart(repo.client, run)
     if beat := await Heart(repo.history, settings.heartbeat).predecessor(
@@ -146,8 +149,8 @@ async def _resume_node_0(repo: Repository, workspace: Workspace, settings: NodeS
         others = await roll.call()
         began = repo.runtime.now()
         run = await history.refresh()
-        asked = find(run, fallback or ask, where) if fallback or ask else None
-        plan, scanned = await _plan(repo, workspace, run, Choice(asked, damaged, others))
+        asked = find(run, fallback or ask, where) if fallback or ask.is_choice_in(run) else None
+        plan, scanned = await _plan(repo, workspace, run, Choice(asked, damaged, others), healthy=ask.healthy)
         await _record_renamed(repo.client, run, plan.opened)
         if not await history.open(plan.opened):
             continue
@@ -160,7 +163,8 @@ async def _resume_node_0(repo: Repository, workspace: Workspace, settings: NodeS
         except _BaseDamaged as error:
             base = history.run.latest
             assert base is not None
-            older = next(iter(before(history.run, base)), None)
+            fit = (each for each in before(history.run, base) if not (ask.healthy and history.run.unhealthy_part(each)))
+            older = next(fit, None)
             if ask or older is None:
                 way_on = f"try --checkpoint {older.id} ({older.path!r})" if older else "there is none before it"
                 raise Damaged(f"the checkpoint {base.path!r} is damaged: {error}; {way_on}") from error
@@ -211,8 +215,8 @@ async def _follow(repo: Repository, workspace: Workspace, settings: NodeSettings
 
     plan: Plan = await race(follow(), applicant.keep_announcing())
     base = _base(repo.history.run)
-    if ask and find(repo.history.run, ask, repo.client.location) != base:
-        raise UsageError("node 0 has resumed from another checkpoint; give every node the same --step or --checkpoint")
+    if ask.is_choice_in(repo.history.run) and find(repo.history.run, ask, repo.client.location) != base:
+        raise UsageError("node 0 has resumed from another checkpoint; give every node the same flags")
     return plan
 
 
@@ -222,7 +226,9 @@ async def _restore_base(repo: Repository, workspace: Workspace, settings: NodeSe
     return await _carry_out(repo, workspace, settings, *await _plan(repo, workspace, run, Choice(member=member)))
 
 
-async def _plan(repo: Repository, workspace: Workspace, run: Run | None, choice: Choice) -> tuple[Plan, ScanResult]:
+async def _plan(
+    repo: Repository, workspace: Workspace, run: Run | None, choice: Choice, *, healthy: bool = False
+) -> tuple[Plan, ScanResult]:
     record = workspace.state.record()
     if run and record:
         # The scan shows borrowed files, and would take the shard of a node that has left for part of a later save.
@@ -240,7 +246,15 @@ async def _plan(repo: Repository, workspace: Workspace, run: Run | None, choice:
         )
     else:
         stored = await parts_on_disk(repo.history, workspace.group, scanned, scanned.detected.saves)
-    plan = plan_resume(workspace, run, record, scanned, stored, choice, await look_at(workspace, run, scanned))
+    left = await look_at(workspace, run, scanned)
+    plan = plan_resume(workspace, run, record, scanned, stored, choice, left)
+    if healthy and (point := plan.local_point):
+        own = [each.save for path, each in plan.staying.items() if point in (each.save, left.leads.get(path))]
+        if why := await why_unhealthy(repo, scanned.scan, own):
+            if run is None or run.latest is None:
+                raise NoCheckpoint(f"{why}; `ckptsync sync` checks and stores the others, for --healthy to choose from")
+            log.warning("passing over a save that is on this disk only", cause=why)
+            plan = plan_resume(workspace, run, record, scanned, stored, replace(choice, asked=run.latest), left)
     workspace.state.keep_record(plan.record)
     return plan, scanned
 

@@ -70,6 +70,7 @@ def reasons_to_keep(run: Run, policy: Policy, references: References | None = No
     for saves in series.values():
         add(_by_rules(saves, policy))
         add(_highest(saves))
+        add(_before_the_trouble(run, _live(saves), policy.keep_last or SAVES_KEPT_OF_A_NAME))
         add(_perhaps_several_models(saves))
     add((run.by_id[save_id], f"{shown(name)} names it") for save_id, name in references.pointers.items())
     add(_rest_of_their_saves(run, [run.by_id[save_id] for save_id in reasons]))
@@ -135,6 +136,29 @@ def _rest_of_their_saves(run: Run, kept: Iterable[Entry]) -> _Found:
         for saves in others:
             if cutoff and (count := bisect_left(saves, cutoff, key=lambda each: each.order)):
                 yield saves[count - 1], f"it stood beside {shown(lead.path)}"
+
+
+def _before_the_trouble(run: Run, saves: Sequence[Entry], count: int) -> _Found:
+    """A healthy save ends the trouble, unless a person has said that it began: a loss spike leaves all finite."""
+    sound: list[Entry] = []
+    last_healthy: list[Entry] = []
+    lasting: list[tuple[Entry, list[Entry]]] = []
+    marked: list[tuple[Entry, list[Entry]]] = []
+    for before, entry in zip((None, *saves), saves, strict=False):
+        if (bad := run.unhealthy_part(entry)) is None:
+            sound.append(entry)
+            if entry.health_state == "healthy":
+                last_healthy, lasting = [entry], []
+        elif bad.marked and (before is None or sound[-1:] == [before]):
+            marked.append((entry, sound[-count:] + last_healthy))
+        elif not lasting:
+            lasting.append((entry, sound[-count:] + last_healthy))
+    for first, earlier in (*marked, *lasting):
+        # Were it to go, nothing might be left to show that the others are needed.
+        yield first, "the trouble began with it"
+        yield from (
+            (entry, f"it is among the last before {shown(first.path)}, which is unhealthy") for entry in earlier
+        )
 
 
 def _highest(saves: Sequence[Entry]) -> _Found:

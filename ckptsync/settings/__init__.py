@@ -71,6 +71,7 @@ class SyncSettings:
     heading: ClassVar = "Syncing"
 
     resume: bool = setting(False, None, "First do as `resume` does, before the trainer starts.", common=True)
+    healthy: bool = setting(False, None, "Resume from the newest checkpoint that is not unhealthy.")
     take_over: Positive | None = setting(
         None, "EPOCH", "Replace the writer of this epoch (see `status`), and go on from this directory."
     )
@@ -90,6 +91,7 @@ class JobSettings:
     requeue: bool = setting(False, None, "On SIGUSR1 or SIGUSR2, let CMD save, and requeue the SLURM or LSF job.")
     restarts: Whole = setting(0, "N", "If CMD fails, resume and start it again, up to N times.", common=True)
     stall_timeout: Interval | None = setting(None, "DURATION", "Stop CMD once it writes nothing for this long.")
+    stop_if_unhealthy: bool = setting(False, None, "Stop CMD, and exit 7, once the latest checkpoint is unhealthy.")
     grace: Duration = setting(120.0, "DURATION", "CMD's time to save after a warning, or to exit when told.")
 
 
@@ -124,6 +126,7 @@ class TransferSettings:
     nice: Annotated[Whole, Within(0, 19)] = setting(
         10, "N", "The niceness of a watcher's workers until the drain, up to 19."
     )
+    no_health: bool = setting(False, None, "Do not scan checkpoints for values that are not finite.")
     no_reuse: bool = setting(False, None, "Send every byte, and never have the store copy those that it holds.")
 
 

@@ -197,7 +197,14 @@ class Committer(NodeRole):
         progress.commits += 1
         progress.observe_commit(seconds)
         is_latest = self._history.run.latest is not None and self._history.run.latest.id == entry.id
-        log.info("committed", checkpoint=entry.path, step=entry.step, latest=is_latest, seconds=round(seconds, 2))
+        log.info(
+            "committed",
+            checkpoint=entry.path,
+            step=entry.step,
+            latest=is_latest,
+            health=entry.health_state,
+            seconds=round(seconds, 2),
+        )
         return None
 
     async def _abandon(self, waiting: Waiting) -> None:

@@ -6,6 +6,7 @@ from ckptsync.base.log import log
 from ckptsync.base.paths import shown
 from ckptsync.base.tasks import steady_now
 from ckptsync.format.verdict import Finding, Verdict, unsafe
+from ckptsync.history.health import trouble
 from ckptsync.history.ordering import Setback
 from ckptsync.history.repository import Repository
 from ckptsync.sync.mender import Mender
@@ -105,6 +106,7 @@ class SyncStatus:
         if run.latest:
             progress.latest, progress.committed_step = run.latest.path, run.latest.step
             progress.last_commit_at = run.latest.committed_at
+            progress.health = (run.unhealthy_part(run.latest) or run.latest).health_state
 
     def verdict(self, *, everything: bool, kept: Collection[str] = ()) -> Verdict:
         """Of all that is on disk, or only of what was awaited. `kept` are the unfinished saves that were stored."""
@@ -130,6 +132,8 @@ class SyncStatus:
             yield Finding(state="safe", path=run.latest.path, cause=f"{step}is the latest checkpoint in {where}")
         if setback := self._setback():
             yield Finding(state="remark", cause=str(setback))
+        if unhealthy := trouble(run):
+            yield Finding(state="remark", cause=unhealthy)
         for path, save in self._admission.unfinished.items():
             if save.state != "unreadable":
                 fate = f"its files are kept under _epochs/{run.pointer.epoch}/" if path in kept else "not stored"

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Final, NoReturn
 
 from ckptsync.base.log import log
@@ -12,6 +13,7 @@ from ckptsync.disk.full import is_full, no_room
 from ckptsync.errors import CkptsyncError, NotOurs
 from ckptsync.format.verdict import Verdict
 from ckptsync.history.choose import Ask
+from ckptsync.history.health import warn_of
 from ckptsync.history.heartbeat import Heart
 from ckptsync.history.nested_runs import require_own_place
 from ckptsync.history.ordering import Setback
@@ -55,6 +57,7 @@ class Writer:
 
     async def resume(self, ask: Ask, *, everything: bool = False) -> ResumePoint | None:
         """None on a first start."""
+        ask = replace(ask, healthy=self.settings.healthy)
 
         async def restore() -> ResumePoint | None:
             await self._probe()
@@ -83,6 +86,9 @@ class Writer:
             log.info("ready to resume", checkpoint=point.path, step=point.step)
         if setback := Setback.of(self.repo.history.run):
             log.warning(str(setback))
+        if point and point.is_stored:
+            run = self.repo.history.run
+            warn_of(run, run.newest_by_series.values(), "resuming with an unhealthy checkpoint")
         return point
 
     async def resume_unless_running(self) -> None:

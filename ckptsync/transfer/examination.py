@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Final
 
-from ckptsync.health import formats
+from ckptsync.format.health import Findings
+from ckptsync.health import findings, formats
 from ckptsync.health.file_scan import FileScan
-from ckptsync.health.findings import within
 from ckptsync.health.tensors import Contents, Tensor
 from ckptsync.transfer import jobs
 from ckptsync.transfer.jobs import Source
@@ -32,7 +32,14 @@ class Examination:
     @property
     def files(self) -> Mapping[str, Contents]:
         """Those that are finished, by their paths within the checkpoint."""
-        return {within(self._save, path): self._files[path] for path in sorted(self._files)}
+        return {findings.within(self._save, path): self._files[path] for path in sorted(self._files)}
+
+    def own(self, node: int) -> Findings:
+        return findings.of_node(self._save, self.files, node)
+
+    def with_others(self, others: Mapping[int, Findings | None]) -> Findings:
+        """On node 0, given the other nodes' by rank."""
+        return findings.of_all({0: self.own(0), **others}, findings.item_names(self.files))
 
     def for_another_node(self) -> "Examination":
         """It knows what the indexes here say, and may have other files under the same names."""
@@ -40,10 +47,12 @@ class Examination:
         other._listed = self._listed
         return other
 
-    async def read_index(self, path: str, source: Source) -> None:
-        """To be called first, for each file of which `formats.is_index`."""
-        self._indexes[path] = found = await self._contents(path, source)
-        self._listed |= {posixpath.join(posixpath.dirname(path), name): each for name, each in found.elsewhere.items()}
+    async def read_indexes(self, sources: Mapping[str, Source]) -> None:
+        """Comes first. `sources` are by their paths in the run directory."""
+        for path in filter(formats.is_index, sources):
+            self._indexes[path] = found = await self._contents(path, sources[path])
+            directory = posixpath.dirname(path)
+            self._listed |= {posixpath.join(directory, name): each for name, each in found.elsewhere.items()}
 
     def wants(self, path: str) -> bool:
         return path in self._listed or formats.may_hold_numbers(path)

@@ -14,6 +14,7 @@ from ckptsync.errors import Damaged
 from ckptsync.format import keys
 from ckptsync.format.blocks import MAX_FILE_SIZE, block_size_for
 from ckptsync.format.documents import TooLarge
+from ckptsync.format.health import Findings
 from ckptsync.format.labels import Label
 from ckptsync.format.manifest import MAX_FILES, Listing, LocalName, Manifest, Member
 from ckptsync.format.messages import Call, Part, answer_key
@@ -21,11 +22,13 @@ from ckptsync.format.pointer import Entry, StoredTrainerPointer
 from ckptsync.format.run import Run
 from ckptsync.history import pending_work
 from ckptsync.history.evaluators import MOST_METRIC_BYTES
+from ckptsync.history.health import assess, reassess_later, warn_of
 from ckptsync.history.pending_work import PendingSave, PendingWork
 from ckptsync.history.pointer_store import History
 from ckptsync.history.repository import Repository
 from ckptsync.history.trainer_pointers import store_pointer
 from ckptsync.stores.base import MIN_PART_SIZE, Conflict, Expect, KeyRefused, StoreError
+from ckptsync.transfer.examination import Examination
 from ckptsync.transfer.jobs import Source
 from ckptsync.transfer.journal import Journal
 from ckptsync.transfer.mover import Upload
@@ -117,6 +120,7 @@ class Attempt:
             attempts.begin(waiting.signature, given or f"{repo.history.run.pointer.epoch}-{repo.runtime.token()}")
         self.id = attempts.ids[waiting.signature]
         self._journal = attempts.journal(waiting.signature)
+        self._examination = Examination(repo.runtime, repo.mover, save.path) if repo.scans else None
         files = {path: keys.mirrored(path) for path, node in waiting.nodes.items() if node.kind == "file"}
         large = [key for path, key in files.items() if waiting.nodes[path].size > MIN_PART_SIZE]
         named = call.offer if call else save
@@ -132,11 +136,17 @@ class Attempt:
             await self._client.write(answer_key(self.id, self._rank, "note"), self.pending.encode(), Expect.ANYTHING)
         else:
             await pending_work.write(self._client, self.pending)
+        if self._examination:
+            await self._examination.read_indexes(sources)
         # Largest first, so that the link is not left with one long file at the end.
         paths = sorted(self._save.files, key=lambda path: -self._waiting.nodes[path].size)
         members = await each(paths, lambda path: self._member(path, sources), self._repo.mover.width)
         self._bases.remember(self.id, self._save.path, members)
         return sorted(members, key=lambda member: member.path)
+
+    def findings(self) -> Findings | None:
+        """Of this node's files, after `upload`."""
+        return self._examination.own(self._rank) if self._examination else None
 
     async def repeats(self, entry: Entry, stored: Stored) -> bool:
         """Whether these are that commit's very bytes, as they are after a `touch` during its upload."""
@@ -160,12 +170,15 @@ class Attempt:
         if parts and (before := self._repo.history.run.newest_by_name.get(save.path)):
             with suppress(Damaged):
                 _require_no_stale_copy(members, (await self._repo.history.manifest(before)).files)
+        history, rank = self._repo.history, self._waiting.rank
+        findings = self._examination.with_others({n: part.findings for n, part in parts}) if self._examination else None
         listing = Listing(
             series=save.series,
             role=save.role,
             order=self._waiting.order,
             needs=tuple(dict.fromkeys([*save.needs, *self._named_with_it()[:8]])),
             metrics=self._listed_metrics(),
+            health=await assess(history, findings, save.series, rank) if findings else None,
         )
         manifest = Manifest(
             id=self.id,
@@ -181,6 +194,7 @@ class Attempt:
                 if part.path != save.path
             ),
             listing=listing,
+            findings=findings,
             files=tuple(members),
         )
         manifest, sha256 = await self._store_manifest(manifest)
@@ -202,15 +216,17 @@ class Attempt:
             held=recorder.is_part_of_a_save(self._waiting.version),
             **dict(listing),
         )
+        revised = await reassess_later(history, entry, findings) if findings else {}
 
         def add(run: Run) -> Run:
             # The name was retired while we uploaded, so a delete of its mirrored keys may be on its way.
             if not run.has_listed(self.id) and not self._may_keep_mirrored_keys(run, members):
                 raise StartOver
-            return run.with_commit(entry, entry.committed_at - self._waiting.seen_at)
+            return run.with_commit(entry, entry.committed_at - self._waiting.seen_at).with_health(revised)
 
         self._repo.history.remember(manifest)
         await self._repo.history.update(await recorder.with_commit(entry, add))
+        warn_of(history.run, [entry, *filter(None, map(history.run.by_id.get, revised))])
         return Committed(entry, manifest)
 
     def _listed_metrics(self) -> dict[str, float]:
@@ -242,7 +258,7 @@ class Attempt:
 
     async def _member(self, path: str, sources: Mapping[str, Source]) -> Member:
         node = self._waiting.nodes[path]
-        key, hashes = await self._store_file(path, sources[path]) if node.kind == "file" else (None, [])
+        key, hashes = await self._store_and_scan(path, sources[path]) if node.kind == "file" else (None, [])
         return Member(
             path=path,
             kind=node.kind,
@@ -255,6 +271,14 @@ class Attempt:
             block_size=block_size_for(node.size),
             sha256=tuple(hashes),
         )
+
+    async def _store_and_scan(self, path: str, source: Source) -> tuple[str, list[str]]:
+        if self._examination is None:
+            return await self._store_file(path, source)
+        source = await self._examination.begin(path, source)
+        stored = await self._store_file(path, source)
+        await self._examination.finish(path, source)
+        return stored
 
     async def _store_file(self, path: str, source: Source) -> tuple[str, list[str]]:
         mirrored = keys.mirrored(path)

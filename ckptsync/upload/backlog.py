@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from ckptsync.detect.model import Save, TrainerPointer
 from ckptsync.disk.scan import Node, Scan
@@ -103,6 +104,18 @@ class Backlog:
     def newest_of(self, series: str) -> Waiting | None:
         return max((each for each in self if each.save.series == series), key=lambda each: each.rank, default=None)
 
+    def _last_before_the_trouble(self, run: Run) -> list[Waiting]:
+        """Perhaps the last good save. On a slow link it would wait for ever behind new saves of NaN."""
+        found: list[Waiting] = []
+        for head in (head for head in run.newest_by_series.values() if head.health_state == "unhealthy"):
+            saves = (entry for entry in reversed(run.live) if entry.series == head.series)
+            bad = list(takewhile(lambda entry: entry.health_state == "unhealthy", saves))
+            sound = (entry.rank for entry in run.live if entry.series == head.series and entry.rank < bad[-1].rank)
+            since = max(sound, default=((-1, 0), 0))
+            between = (each for each in self if each.save.series == head.series and since < each.rank < bad[-1].rank)
+            found += sorted(between, key=lambda each: each.rank)[-1:]
+        return found
+
     def pressing(self, run: Run) -> set[Waiting]:
         """The saves that a restore would bring back, as against those that only fill in the history."""
         newest_by_series: dict[tuple[str, bool], Waiting] = {}
@@ -118,6 +131,7 @@ class Backlog:
         return {
             *newest_by_series.values(),
             *filter(self.is_promised, self),
+            *self._last_before_the_trouble(run),
             *(each for each in self if each.save.path in needed and each.save.path not in run.newest_by_name),
         }
 
@@ -126,9 +140,11 @@ class Backlog:
         pressing = self.pressing(run)
         ordered = sorted(self, key=lambda each: (each.save.role == "resume", not each.is_held, each.rank), reverse=True)
 
-        def group(each: Waiting) -> tuple[bool, bool, bool, int]:
+        rescued = self._last_before_the_trouble(run)
+
+        def group(each: Waiting) -> tuple[bool, bool, bool, bool, int]:
             turn = self._served.get(each.save.series, 0) if each in pressing else 0
-            return not each.is_awaited, not self.is_promised(each), each not in pressing, turn
+            return not each.is_awaited, not self.is_promised(each), each not in rescued, each not in pressing, turn
 
         ordered.sort(key=group)
         # What a save links to goes before it, or `latest` would name something that is not whole.

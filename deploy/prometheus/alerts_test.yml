@@ -114,3 +114,14 @@ tests:
       - {eval_time: 4m, expr: &went-back 'count by (run) (ALERTS{alertname="CkptsyncStepWentBack", alertstate="firing"})'}
       - {eval_time: 5m, expr: *went-back, exp_samples: [{labels: '{run="restarted"}', value: 1}]}
       - {eval_time: 12m, expr: *went-back}
+
+  - name: a run diverges, which both of its nodes report, until it is resumed from a healthy checkpoint
+    interval: 1m
+    input_series:
+      - {series: 'ckptsync_unhealthy{run="diverged", pod="0"}', values: 0x4 1x5 0x5}
+      - {series: 'ckptsync_unhealthy{run="diverged", pod="1"}', values: 0x4 1x5 0x5}
+    promql_expr_test:
+      - eval_time: 4m
+        expr: &unhealthy 'count by (run) (ALERTS{alertname="CkptsyncUnhealthyCheckpoint", alertstate="firing"})'
+      - {eval_time: 5m, expr: *unhealthy, exp_samples: [{labels: '{run="diverged"}', value: 1}]}
+      - {eval_time: 12m, expr: *unhealthy}

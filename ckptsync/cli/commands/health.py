@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from ckptsync.cli.frame import command, shown_progress
-from ckptsync.cli.options import MOVING, READING, Dest, Json, Named, Step
+from ckptsync.cli.frame import command, print_path, shown_progress
+from ckptsync.cli.options import MOVING, READING, WRITING, Dest, Json, Named, Step
 from ckptsync.errors import UsageError
 from ckptsync.settings import Settings
 
@@ -47,3 +47,26 @@ def inspect(
         log.warning("a file could not be scanned", file=file, cause=why)
     if not found.tensors:
         log.warning("found no tensors", checkpoint=chosen.path)
+
+
+@command(*WRITING)
+def mark(
+    settings: Settings,
+    dest: Dest = None,
+    step: Step = None,
+    checkpoint: Named = None,
+    bad: Annotated[bool, typer.Option("--bad", help="It is unhealthy, whatever the scan found.")] = False,
+    good: Annotated[bool, typer.Option("--good", help="It is healthy, whatever the scan found.")] = False,
+    clear: Annotated[bool, typer.Option("--clear", help="Go by the scan again.")] = False,
+) -> None:
+    """Overrule the verdict on a checkpoint's health. Prints each checkpoint that it marks."""
+    from ckptsync.cli.listing import destination
+
+    if step is None and checkpoint is None:
+        raise UsageError("say which checkpoint to mark, with --step or --checkpoint")
+    if bad + good + clear != 1:
+        raise UsageError("give one of --bad, --good and --clear")
+    with destination(settings) as stored:
+        marked = stored.mark("bad" if bad else "good" if good else None, step, name=checkpoint)
+    for each in marked:
+        print_path(each.path)

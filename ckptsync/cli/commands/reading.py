@@ -10,6 +10,8 @@ from ckptsync.cli.options import MOVING, READING, BestBy, Dest, Json, Named, Ste
 from ckptsync.errors import Damaged, NoCheckpoint, UsageError
 from ckptsync.settings import Settings
 
+_HEALTHY: Final = "The newest checkpoint that is not unhealthy."
+
 
 @command(*READING)
 def status(settings: Settings, dest: Dest = None, as_json: Json = False) -> None:
@@ -37,24 +39,27 @@ def ls(settings: Settings, dest: Dest = None, as_json: Json = False) -> None:
         if as_json:
             print(json.dumps([listing.as_json(each, settings.location) for each in found]))
         else:
-            listing.print_table(found, stored.latest(missing_ok=True))
+            listing.print_table(found, stored.latest(healthy=False, missing_ok=True))
 
 
-@command(*READING)
+@command(*READING, healthy=_HEALTHY)
 def latest(settings: Settings, dest: Dest = None, best: BestBy = None, as_json: Json = False) -> None:
     """Print the path of the newest checkpoint, or of the best."""
 
+    from ckptsync.base.log import log
     from ckptsync.cli import listing
 
     with listing.destination(settings) as stored:
         found = stored.latest() if best is None else stored.best(best)
+    if found.health == "unhealthy":
+        log.warning("it is unhealthy; --healthy gives the newest that is not", cause=found.health_reason)
     if as_json:
         print(json.dumps(listing.as_json(found, settings.location)))
     else:
         print_path(found.path)
 
 
-@command("state_dir", *MOVING, *READING)
+@command("state_dir", *MOVING, *READING, healthy=_HEALTHY)
 def restore(
     settings: Settings,
     dest: Dest,

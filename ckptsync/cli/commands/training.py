@@ -44,6 +44,8 @@ def run(settings: Settings, run_dir: RunDir, words: _Words = None) -> None:
 
     dest, argv = _split(words or [])
     settings = replace(settings, dest=settings.dest if dest is None else dest, take_over=None)
+    if settings.stop_if_unhealthy and settings.no_health:
+        raise UsageError("--stop-if-unhealthy needs the scan that --no-health turns off; leave one of them out")
     directory = run_directory(run_dir)
     require_runnable(argv[0], directory)
     requeue = requeue_command(os.environ) if settings.requeue else None
@@ -115,7 +117,7 @@ def sync(settings: Settings, run_dir: RunDir, dest: OptionalDest = None, finishe
     conclude(settings, live(run_dir, settings, task))
 
 
-@command(*WRITER, drains=True)
+@command(*WRITER, drains=True, healthy="The newest checkpoint that is not unhealthy.")
 def resume(
     settings: Settings,
     run_dir: RunDir,

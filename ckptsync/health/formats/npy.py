@@ -4,7 +4,6 @@ import re
 from typing import BinaryIO, Final
 
 from ckptsync.detect.formats import Malformed, npy
-from ckptsync.detect.formats.reading import number, read_at
 from ckptsync.health.formats.placing import placed
 from ckptsync.health.tensors import FLOATS, Contents
 
@@ -23,14 +22,9 @@ def dtype_of(description: str) -> str:
 
 
 def contents(file: BinaryIO, size: int, name: str) -> Contents:
-    length_bytes = 2 if read_at(file, size, len(npy.MAGIC), 1) == b"\x01" else 4
-    header_bytes = min(number(read_at(file, size, 8, length_bytes)), npy.MAX_HEADER_BYTES + 1)
-    header = read_at(file, size, 8 + length_bytes, header_bytes)
-    element, shape = npy._ELEMENT.search(header), npy._SHAPE.search(header)
-    if not element or not shape or header_bytes > npy.MAX_HEADER_BYTES:
+    if (header := npy.read_header(file, size)) is None:
         raise Malformed("it holds objects or records")
-    dtype = dtype_of((element[1] + element[2]).decode())
-    if dtype in FLOATS and b"'>" in element[0]:
+    dtype = dtype_of(header.description)
+    if dtype in FLOATS and header.is_big_endian:
         raise Malformed("it is big-endian")
-    lengths = tuple(map(int, re.findall(rb"\d+", shape[1])))
-    return Contents([placed(name, dtype, lengths, 8 + length_bytes + header_bytes, size)])
+    return Contents([placed(name, dtype, header.shape, header.data_at, size)])

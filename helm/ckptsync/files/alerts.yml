@@ -63,6 +63,16 @@ groups:
             It probably did not load its checkpoint: check its resume flag. The higher checkpoint is kept, and
             `ckptsync status DEST` gives the command that goes back to it.
 
+      - alert: CkptsyncUnhealthyCheckpoint
+        expr: max by (namespace, run) (ckptsync_unhealthy) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.run }}: the latest checkpoint is unhealthy, so training has probably diverged"
+          description: >-
+            `ckptsync status DEST` names the tensor. The last checkpoints before it are kept: stop the trainer, and
+            resume with --healthy. If the checkpoint is in fact good, `ckptsync mark --good` says so.
+
       - alert: CkptsyncNodeMissing
         expr: ckptsync_missing_nodes > 0
         for: 10m
