@@ -132,7 +132,10 @@ class Timeline:
         # Where saves follow each other closely, what a file says or has always done counts for more than its time.
         late = [move for move in leading if self._is_late_file_of(burst, move, trailing, habits)]
         reach = max(self.settle, gap / grouping.CONTRAST)
-        burst.files += [*self._chain(trailing, burst.saves_end, reach), *late]
+        for move in (*self._chain(trailing, burst.saves_end, reach), *late):
+            # A file that was only touched again would be expected twice of every later save.
+            if not (move.is_rewrite and any(other.path == move.path for other in burst.files)):
+                burst.files.append(move)
         following.files += reversed(
             self._chain((m for m in reversed(leading) if m not in late), following.start, reach)
         )
