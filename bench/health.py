@@ -1,12 +1,18 @@
-"""python -m bench.health: what the scan adds to the hash of a file in the page cache, in CPU-seconds a GiB."""
+"""python -m bench.health: what the scan adds to the hash of a file, and to the time to safe."""
 
+import json
+import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
+import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 
+from bench.saves import write_slowly
 from ckptsync.disk.files import Disk
 from ckptsync.format.blocks import cut
 from ckptsync.health import findings, formats
@@ -42,8 +48,34 @@ def _seconds(path: Path, *, is_scanned: bool) -> float:
     return (time.process_time() - began) * (1 << 30) / source.stamp.size
 
 
-def main() -> None:
-    torch.set_num_threads(1)
+def _time_to_safe(data: bytes, *options: str) -> float:
+    """Of a watcher's second save, to a directory in memory."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
+        (run := Path(scratch, "run")).mkdir()
+        command = [sys.executable, "-m", "ckptsync", "watch", run, f"{scratch}/stored", "--log-format=json", "--nice=0"]
+        with subprocess.Popen([*command, "--no-reuse", *options], stderr=subprocess.PIPE) as watcher:
+            try:
+                events = (json.loads(line)["event"] for line in watcher.stderr)
+                assert "watching" in events
+                for step in (1, 2):
+                    write_slowly(run / f"step-{step}.safetensors", data, 100 << 20)
+                    written_at = time.monotonic()
+                    assert "committed" in events
+                return time.monotonic() - written_at
+            finally:
+                watcher.kill()
+
+
+def _times_to_safe() -> None:
+    print("| Time to safe | Without the scan | With it |\n|---|--:|--:|")
+    for name, size in (("256 MiB", _SIZE), ("1 MiB", 1 << 20)):
+        data = safetensors.torch.save({"weight": torch.randn(size // 2).bfloat16()})
+        pairs = [(_time_to_safe(data, "--no-health"), _time_to_safe(data)) for _ in range(2 * _TRIES - 1)]
+        without, scanned = map(statistics.median, zip(*pairs, strict=True))
+        print(f"| {name} | {without:.3f} s | {scanned:.3f} s |", flush=True)
+
+
+def _cpu_seconds() -> None:
     cases = {
         "float32": lambda: _tensors(torch.float32),
         "bfloat16": lambda: _tensors(torch.bfloat16),
@@ -54,7 +86,7 @@ def main() -> None:
         "bfloat16, tensors of 64 KiB": lambda: _tensors(torch.bfloat16, 4096),
         "float32, DCP": lambda: _tensors(torch.float32),
     }
-    print("| Case | Hash | The scan adds |\n|---|--:|--:|")
+    print("| CPU-seconds a GiB | The hash | The scan adds |\n|---|--:|--:|")
     for name, make in cases.items():
         with tempfile.TemporaryDirectory() as directory:
             if name.endswith("DCP"):
@@ -68,4 +100,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    torch.set_num_threads(1)
+    for part in sys.argv[1:] or ("cpu", "safe"):
+        {"cpu": _cpu_seconds, "safe": _times_to_safe}[part]()

@@ -153,6 +153,11 @@ def hash_of(source: Source, block: Block, disk: Disk) -> str:
         return _hash(file, block, tap=source.tap)
 
 
+def prepare_to_scan(chunk: bytes) -> None:
+    """A tap for a file that is still being written. Importing NumPy only once it is finished would delay its commit."""
+    import ckptsync.health.scan  # noqa: F401
+
+
 def scanning(
     job: Callable[..., T],
     source: Source,

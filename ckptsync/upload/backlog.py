@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from ckptsync.detect.model import Save, TrainerPointer
 from ckptsync.disk.scan import Node, Scan
@@ -108,11 +107,10 @@ class Backlog:
         """Perhaps the last good save. On a slow link it would wait for ever behind new saves of NaN."""
         found: list[Waiting] = []
         for head in (head for head in run.newest_by_series.values() if head.health_state == "unhealthy"):
-            saves = (entry for entry in reversed(run.live) if entry.series == head.series)
-            bad = list(takewhile(lambda entry: entry.health_state == "unhealthy", saves))
-            sound = (entry.rank for entry in run.live if entry.series == head.series and entry.rank < bad[-1].rank)
-            since = max(sound, default=((-1, 0), 0))
-            between = (each for each in self if each.save.series == head.series and since < each.rank < bad[-1].rank)
+            saves = [entry for entry in run.live if entry.series == head.series and entry.role != "archive"]
+            since = max((entry.rank for entry in saves if entry.health_state != "unhealthy"), default=((-1, 0), 0))
+            until = min((entry.rank for entry in saves if entry.rank > since), default=since)
+            between = (each for each in self if each.save.series == head.series and since < each.rank < until)
             found += sorted(between, key=lambda each: each.rank)[-1:]
         return found
 

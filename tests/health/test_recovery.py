@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 
 import pytest
@@ -192,3 +193,28 @@ def test_stop_if_unhealthy(ckptsync, run, tmp_path, options, seconds, code, star
         assert ckptsync.run(*line, code=7).stdout == ""
     else:
         assert health(ckptsync) == {10: "healthy", 30: "healthy"}
+
+
+def test_blocks_that_went_up_during_the_save_are_scanned_as_they_ended(ckptsync, run):
+    watcher = ckptsync.with_env(CKPTSYNC_MARKER="").watch(run, "--metrics", "127.0.0.1:0")
+    data = safetensors({"weight": floats(shape=(7_000_000,))})
+    with (run / "step-1.safetensors").open("wb", buffering=0) as file:
+        file.write(data[:1000] + b"\xff" * 8 + data[1008:-100])
+        watcher.wait_until(lambda: watcher.metric("uploaded_bytes_total") >= 24 << 20, "three blocks to be sent")
+        os.pwrite(file.fileno(), data[1000:1008], 1000)
+        os.pwrite(file.fileno(), b"\xff" * 4, 9 << 20)
+        file.write(data[-100:])
+    assert watcher.wait_for("unhealthy")["cause"] == "weight in step-1.safetensors has 1 NaN among 7,000,000 values"
+
+
+def test_on_a_slow_link_the_last_good_save_goes_before_more_nan(ckptsync, run):
+    watcher = ckptsync.watch(run, "--bwlimit", "100k")
+    watcher.signal(signal.SIGSTOP)
+    for step, value in ((10, None), (20, NAN)):
+        save(run, step, value, shape=(40_000,))
+    watcher.signal(signal.SIGCONT)
+    watcher.wait_for("checkpoint finished", step=20)
+    watcher.wait_for("committed", step=20)
+    save(run, 30, NAN, shape=(40_000,))
+    watcher.wait_for("committed", step=30)
+    assert [each["step"] for each in watcher.events("committed")] == [20, 10, 30]

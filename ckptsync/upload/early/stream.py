@@ -12,6 +12,7 @@ from ckptsync.history import pending_work
 from ckptsync.history.pending_work import PendingWork
 from ckptsync.history.repository import Repository
 from ckptsync.stores.base import MAX_PARTS, MIN_PART_SIZE, Expect, StoreError
+from ckptsync.transfer import jobs
 from ckptsync.transfer.jobs import Source, SourceChanged
 from ckptsync.transfer.journal import Journal
 from ckptsync.transfer.mover import Upload
@@ -40,7 +41,8 @@ class Stream:
         """Each part's hash and receipt, by its number."""
 
     def _source(self, path: str, written: int) -> Source:
-        return Source(f"{self._root}/{path}", Stamp(written - written % MIN_PART_SIZE, 0), may_grow=True)
+        tap = jobs.prepare_to_scan if self._repo.scans else None
+        return Source(f"{self._root}/{path}", Stamp(written - written % MIN_PART_SIZE, 0), may_grow=True, tap=tap)
 
     async def _open(self, file: Growing, bases: Bases) -> None:
         with suppress(StoreError, SourceChanged, OSError):
