@@ -70,6 +70,10 @@ def reasons_to_keep(run: Run, policy: Policy, references: References | None = No
     for saves in series.values():
         add(_by_rules(saves, policy))
         add(_highest(saves))
+        # A trainer that diverges and then starts from step 0 by mistake saves healthy checkpoints again.
+        sound = [entry for entry in saves if not run.unhealthy_part(entry)]
+        if len(sound) < len(saves):
+            add((entry, "it has the highest step that is not unhealthy") for entry, _ in _highest(sound))
         add(_before_the_trouble(run, _live(saves), policy.keep_last or SAVES_KEPT_OF_A_NAME))
         add(_perhaps_several_models(saves))
     add((run.by_id[save_id], f"{shown(name)} names it") for save_id, name in references.pointers.items())

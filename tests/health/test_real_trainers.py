@@ -105,7 +105,7 @@ def test_no_trainer_raises_an_alarm(name, ckptsync, run_dir):
 @pytest.mark.parametrize(
     ("name", "precision"),
     [
-        ("hf", "fp16"),
+        pytest.param("hf", "fp16", marks=slow),
         *(
             pytest.param(*case, marks=slow)
             for case in [("hf", "bf16"), ("lightning-link", "fp16"), ("lightning-link", "bf16")]
