@@ -21,6 +21,16 @@ def variant(trainer, option):
     return replace(trainer, command=f"{Path(__file__).parent / 'variant.py'} {trainer.command} {option}")
 
 
+def train_with_step_6_safe(ckptsync, trainer, run_dir):
+    """These trainers are so quick that they may delete a save before any watcher has seen it."""
+    never_frozen = replace(trainer, freeze=replace(trainer.freeze, rank=-1))
+    with training(never_frozen, run_dir, held=True) as running:
+        running.wait_until_held()
+        ckptsync.run("flush", run_dir)
+        (running._signals / "go").touch()
+        running.outcome()
+
+
 def health_by_step(ckptsync):
     return {(each["step"], each["health"]) for each in ckptsync.json("ls") if not each["abandoned"]}
 
@@ -51,13 +61,7 @@ def run_dir(tmp_path):
 def test_a_diverged_run_recovers_under_keep_last_1(name, disk, ckptsync, run_dir, tmp_path):
     trainer = TRAINERS[name]
     watcher = ckptsync.watch(run_dir, "--keep-last", "1")
-    never = replace(trainer, freeze=replace(trainer.freeze, rank=-1))
-    with training(variant(never, "diverge"), run_dir, held=True) as running:
-        running.wait_until_held()
-        watcher.wait_for("committed", step=6)
-        ckptsync.run("flush", run_dir)
-        (running._signals / "go").touch()
-        running.outcome()
+    train_with_step_6_safe(ckptsync, variant(trainer, "diverge"), run_dir)
     watcher.stop(code=None)
     assert "NaN among" in watcher.events("unhealthy", step=12)[0]["cause"]
     assert health_by_step(ckptsync) - {(9, "unhealthy")} == {(6, "healthy"), (12, "unhealthy")}
@@ -102,21 +106,14 @@ def test_no_trainer_raises_an_alarm(name, ckptsync, run_dir):
     assert {health for _, health in health_by_step(ckptsync)} == {"unchecked" if name == "orbax" else "healthy"}
 
 
-@pytest.mark.parametrize(
-    ("name", "precision"),
-    [
-        pytest.param("hf", "fp16", marks=slow),
-        *(
-            pytest.param(*case, marks=slow)
-            for case in [("hf", "bf16"), ("lightning-link", "fp16"), ("lightning-link", "bf16")]
-        ),
-    ],
-)
+@slow
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("name", ["hf", "lightning-link"])
 def test_nor_does_mixed_precision(name, precision, ckptsync, run_dir):
     watcher = ckptsync.watch(run_dir)
-    train(variant(TRAINERS[name], precision), run_dir)
+    train_with_step_6_safe(ckptsync, variant(TRAINERS[name], precision), run_dir)
     watcher.stop()
-    assert health_by_step(ckptsync) == {(step, "healthy") for step in (3, 6, 9, 12)}
+    assert health_by_step(ckptsync) - {(9, "healthy")} == {(step, "healthy") for step in (3, 6, 12)}
     if (name, precision) == ("hf", "fp16"):
         history = json.loads((run_dir / "checkpoint-12/trainer_state.json").read_text())["log_history"]
         assert not math.isfinite(history[2]["grad_norm"]), "the scaler was meant to overflow at the first save"
