@@ -10,11 +10,14 @@ import io
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import BinaryIO, Final, Literal, Protocol, Self
+from typing import TYPE_CHECKING, BinaryIO, Final, Literal, Protocol, Self
 
 import google_crc32c
 
 from ckptsync.errors import CkptsyncError
+
+if TYPE_CHECKING:
+    from ckptsync.stores.spec import Location
 
 MIN_PART_SIZE: Final = 8 << 20
 MAX_PARTS: Final = 10_000
@@ -173,12 +176,20 @@ class Store(Protocol):
 
     def put(self, key: str, body: Body, condition: Condition, metadata: Metadata) -> Version: ...
 
-    def copy(self, source: str, seen: Stat, target: str, condition: Condition, metadata: Metadata) -> Version:
+    def copy(
+        self,
+        source: str,
+        seen: Stat,
+        target: str,
+        condition: Condition,
+        metadata: Metadata,
+        origin: "Location | None" = None,
+    ) -> Version:
         """Copy on the server, at any size, giving the copy `metadata`.
 
         Raises `Conflict` if the source is no longer the version `seen`, or `NotFound` if it is gone (either, where the
         server does not tell them apart). Only a copy of over `MIN_PART_SIZE` may leave anything for `discard`.
-        A store may refuse to copy at all.
+        A store may refuse to copy at all. `origin` is another destination of the same service, which holds `source`.
         """
 
     def delete(self, key: str) -> None:
@@ -186,6 +197,9 @@ class Store(Protocol):
 
     def list(self, prefix: str) -> Sequence[Listed]:
         """Every object below `prefix`, which is empty or ends in `/`, sorted by key. All pages, or an error."""
+
+    def folders(self, prefix: str) -> Sequence[str]:
+        """The names of the folders directly below `prefix`, sorted, at a cost that what is in them does not raise."""
 
     def begin(self, key: str, metadata: Metadata, *, copying: bool = False) -> str:
         """Start an upload in parts. Its id works from any process, and after a restart.
@@ -206,6 +220,9 @@ class Store(Protocol):
         self, key: str, upload: str, receipts: Sequence[str], condition: Condition, metadata: Metadata
     ) -> Version:
         """Join the parts, in order, into the object. `metadata` is the same as was given to `begin`."""
+
+    def unfinished_bytes(self, key: str) -> int:
+        """How much the unfinished uploads to exactly this key hold."""
 
     def discard(self, key: str) -> None:
         """Remove what every unfinished upload or copy to exactly this key has left. The object itself is untouched."""

@@ -18,6 +18,7 @@ from ckptsync.stores.base import (
     Store,
     Version,
 )
+from ckptsync.stores.spec import Location
 
 
 def holds(condition: Condition, found: Stat | None) -> bool:
@@ -46,9 +47,17 @@ class SingleWriter:
         with self._checked(key, condition):
             return self._store.put(key, body, Expect.ANYTHING, metadata)
 
-    def copy(self, source: str, seen: Stat, target: str, condition: Condition, metadata: Metadata) -> Version:
+    def copy(
+        self,
+        source: str,
+        seen: Stat,
+        target: str,
+        condition: Condition,
+        metadata: Metadata,
+        origin: Location | None = None,
+    ) -> Version:
         with self._checked(target, condition):
-            return self._store.copy(source, seen, target, Expect.ANYTHING, metadata)
+            return self._store.copy(source, seen, target, Expect.ANYTHING, metadata, origin)
 
     def complete(
         self, key: str, upload: str, receipts: Sequence[str], condition: Condition, metadata: Metadata
@@ -76,6 +85,9 @@ class SingleWriter:
     def list(self, prefix: str) -> Sequence[Listed]:
         return self._store.list(prefix)
 
+    def folders(self, prefix: str) -> Sequence[str]:
+        return self._store.folders(prefix)
+
     def begin(self, key: str, metadata: Metadata, *, copying: bool = False) -> str:
         return self._store.begin(key, metadata, copying=copying)
 
@@ -84,6 +96,9 @@ class SingleWriter:
 
     def copy_part(self, key: str, upload: str, number: int, span: Span) -> str:
         return self._store.copy_part(key, upload, number, span)
+
+    def unfinished_bytes(self, key: str) -> int:
+        return self._store.unfinished_bytes(key)
 
     def discard(self, key: str) -> None:
         self._store.discard(key)

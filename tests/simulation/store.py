@@ -59,6 +59,13 @@ class Bucket:
         keys = sorted(key for key in self.objects if key.startswith(prefix))
         return [Listed(key, self.objects[key].stat.size) for key in keys]
 
+    def folders(self, prefix):
+        below = (key.removeprefix(prefix) for key in self.objects if key.startswith(prefix))
+        return sorted({key.partition("/")[0] for key in below if "/" in key})
+
+    def unfinished_bytes(self, key):
+        return sum(len(data) for parts in self.uploads.get(key, {}).values() for data, _ in parts.values())
+
     def begin(self, key):
         upload = f"upload-{next(self._numbers)}"
         self.uploads.setdefault(key, {})[upload] = {}
@@ -99,7 +106,7 @@ class Bucket:
         return self.uploads[key][upload]
 
 
-READS = ("stat", "get", "list")
+READS = ("stat", "get", "list", "folders", "unfinished_bytes")
 
 
 class Request(NamedTuple):
@@ -240,7 +247,8 @@ class Connection:
     def put(self, key, body, condition, metadata):
         return self._send("put", key, self._read(body), condition, metadata)
 
-    def copy(self, source, seen, target, condition, metadata):
+    def copy(self, source, seen, target, condition, metadata, origin=None):
+        assert origin is None, "the simulation has one destination"
         return self._send("copy", target, source, seen, condition, metadata)
 
     def delete(self, key):
@@ -250,6 +258,12 @@ class Connection:
         listed = self._send("list", prefix)
         self._network.bytes += sum(len(item.key) for item in listed)
         return listed
+
+    def folders(self, prefix):
+        return self._send("folders", prefix)
+
+    def unfinished_bytes(self, key):
+        return self._send("unfinished_bytes", key)
 
     def begin(self, key, metadata, *, copying=False):
         return self._send("begin", key)

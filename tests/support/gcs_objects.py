@@ -95,11 +95,19 @@ class GcsBucket:
 
     def page(self, query: Mapping[str, str]) -> Json:
         prefix, after = query.get("prefix", ""), bytes.fromhex(query.get("pageToken", ""))
-        names = sorted(name for name in self.objects if name.startswith(prefix) and name.encode() > after)
+        names = {name for name in self.objects if name.startswith(prefix)}
+        folders = set()
+        if delimiter := query.get("delimiter"):
+            nested = {name for name in names if delimiter in name[len(prefix) :]}
+            folders = {name[: name.index(delimiter, len(prefix)) + 1] for name in nested}
+            names = names - nested | folders
+        names = sorted(name for name in names if name.encode() > after)
         size = min(self.page_size, int(query.get("maxResults", 1000)))
         page: Json = {"kind": "storage#objects"}
-        if names:
-            page["items"] = [self.objects[name].resource for name in names[:size]]
+        if items := [self.objects[name].resource for name in names[:size] if name not in folders]:
+            page["items"] = items
+        if prefixes := [name for name in names[:size] if name in folders]:
+            page["prefixes"] = prefixes
         if len(names) > size:
             page["nextPageToken"] = names[size - 1].encode().hex()
         return page

@@ -5,11 +5,13 @@ them. So a block's id says which upload it belongs to and what it holds.
 """
 
 import base64
+import functools
 import hashlib
 import io
 import secrets
 from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, Final
 
@@ -39,7 +41,7 @@ from ckptsync.stores.base import (
     UploadGone,
     Version,
 )
-from ckptsync.stores.spec import StoreSpec
+from ckptsync.stores.spec import Location, StoreSpec
 
 # Small enough that the server copies one, in silence, well within the request timeout.
 COPY_BLOCK_SIZE = 32 << 20
@@ -58,6 +60,7 @@ class AzureStore:
             raise UsageError(f"--storage-class {spec.storage_class} is not an online Azure tier: use Hot, Cool or Cold")
         self._spec = spec
         self._client = AzureClient(spec)
+        self._at = functools.cache(lambda origin: AzureStore(replace(spec, location=origin)))
 
     @property
     def checksum_kind(self) -> ChecksumKind:
@@ -106,23 +109,32 @@ class AzureStore:
             arguments = expected | self._attributes(key, metadata) | _checksum(body)
             return _quoted(blob.upload_blob(b"", overwrite=True, raw_request_hook=attach_body, **arguments)["etag"])
 
-    def copy(self, source: str, seen: Stat, target: str, condition: Condition, metadata: Metadata) -> Version:
+    def copy(
+        self,
+        source: str,
+        seen: Stat,
+        target: str,
+        condition: Condition,
+        metadata: Metadata,
+        origin: Location | None = None,
+    ) -> Version:
+        holder = self._at(origin) if origin else self
         # Never Copy Blob: it may empty the target first and fill it later, and it takes no encryption scope.
         if seen.size <= MIN_PART_SIZE:
-            return self.put(target, Body.of(self._read_intact(source, seen), "md5"), condition, metadata)
+            return self.put(target, Body.of(holder._read_intact(source, seen), "md5"), condition, metadata)
         block_size = max(COPY_BLOCK_SIZE, -(-seen.size // _MAX_BLOCKS))
         # The ids depend only on what is copied, so that a second try finds the blocks that the first one staged.
-        content = hashlib.sha256(repr((source, seen.version, block_size)).encode()).digest()[:16]
+        content = hashlib.sha256(repr((holder._url(source), seen.version, block_size)).encode()).digest()[:16]
         blocks = {_block_id("c" * 16, at // block_size + 1, content): at for at in range(0, seen.size, block_size)}
         staged = self._staged_if_listed(target) or set()
 
         def copy_block(block: str) -> None:
             length = min(block_size, seen.size - blocks[block])
-            self._stage_copy(target, block, source, seen, blocks[block], length)
+            self._stage_copy(target, block, holder, source, seen, blocks[block], length)
 
         try:
             wire.in_parallel(self._spec, copy_block, [block for block in blocks if block not in staged])
-            self._require_unchanged(source, seen, self.stat(source))  # It may have changed since the first try.
+            holder._require_unchanged(source, seen, holder.stat(source))  # It may have changed since the first try.
             return self.complete(target, "", tuple(blocks), condition, metadata)
         except UploadGone as error:
             raise Transient(str(error)) from None  # The next try stages the missing blocks again.
@@ -138,6 +150,12 @@ class AzureStore:
             sizes = {blob.name.removeprefix(root): blob.size for blob in blobs if not _is_directory(blob)}
         return [Listed(key, size) for key, size in sorted(sizes.items()) if not key.startswith(SCRATCH)]
 
+    def folders(self, prefix: str) -> Sequence[str]:
+        start = self._spec.location.prefix + prefix
+        with self._client.calling(prefix) as azure:
+            names = (each.name for each in azure.container.walk_blobs(name_starts_with=start or None, delimiter="/"))
+            return sorted({name[len(start) : -1] for name in names if name.endswith("/")} - {""})
+
     def begin(self, key: str, metadata: Metadata, *, copying: bool = False) -> str:
         self._name(key)
         return secrets.token_hex(8)
@@ -150,7 +168,7 @@ class AzureStore:
 
     def copy_part(self, key: str, upload: str, number: int, span: Span) -> str:
         block = _block_id(upload, number, bytes.fromhex(span.sha256)[:16])
-        self._stage_copy(key, block, span.key, span.seen, span.offset, span.length)
+        self._stage_copy(key, block, self, span.key, span.seen, span.offset, span.length)
         return block
 
     def complete(
@@ -165,6 +183,11 @@ class AzureStore:
             arguments = expected | self._attributes(key, metadata)
             return _quoted(str(blob.commit_block_list(blocks, validate_content=True, **arguments)["etag"]))
 
+    def unfinished_bytes(self, key: str) -> int:
+        with suppress(NotFound, KeyRefused), self._calling(key) as blob:
+            return sum(block.size for block in blob.get_block_list("uncommitted")[1])
+        return 0
+
     def discard(self, key: str) -> None:
         """Blocks staged beside an existing object stay, until its next write or for a week: only a write drops them."""
         with suppress(KeyRefused):
@@ -175,19 +198,23 @@ class AzureStore:
             with suppress(NotFound, Conflict), self._calling(key) as blob:
                 blob.delete_blob(if_unmodified_since=_BEFORE_ANY_BLOB)
 
-    def _stage_copy(self, target: str, block: str, source: str, seen: Stat, offset: int, length: int) -> None:
+    def _stage_copy(
+        self, target: str, block: str, holder: "AzureStore", source: str, seen: Stat, offset: int, length: int
+    ) -> None:
         try:
+            with holder._client.calling(source) as theirs:
+                readable = theirs.as_source(holder._name(source))
             with self._client.calling(source) as azure:
                 azure.container.get_blob_client(self._name(target)).stage_block_from_url(
                     block,
                     source_offset=offset,
                     source_length=length,
                     headers={"x-ms-source-if-match": seen.version},  # The SDK has no keyword for it.
-                    **azure.as_source(self._name(source)) | self._encryption(),
+                    **readable | self._encryption(),
                 )
         except (PastTheEnd, Conflict, NotFound) as error:
             # A source that the service cannot reach, as behind a firewall, can look like one that is gone.
-            self._require_unchanged(source, seen, self.stat(source))
+            holder._require_unchanged(source, seen, holder.stat(source))
             raise StoreError(f"{error}, though the source of the copy is unchanged") from None
 
     def _staged(self, key: str) -> Set[str]:

@@ -55,6 +55,16 @@ def a_copy_of_an_upload_honours_the_condition_on_its_target(trial: Trial) -> Non
 
 
 @optional(SENT_AGAIN)
+def a_copy_may_come_from_another_destination(trial: Trial) -> None:
+    origin = trial.spec.location.below("other")
+    for number, data in enumerate((SMALL, large())):
+        trial.put(f"other/{number}", data)
+        seen = trial.another_client(location=origin).stat(str(number)) or Stat(0, "")
+        trial.store.copy(str(number), seen, f"copy-{number}", Expect.ABSENT, METADATA, origin)
+        trial.require_holds(f"copy-{number}", data)
+
+
+@optional(SENT_AGAIN)
 def a_copy_refuses_a_source_that_changed_or_went(trial: Trial) -> None:
     for data in (SMALL, large()):
         seen = trial.put("source", data)

@@ -182,6 +182,14 @@ def a_listing_is_sorted_and_keeps_to_its_prefix(trial: Trial) -> None:
 
 
 @Clause
+def folders_are_listed_one_level_at_a_time(trial: Trial) -> None:
+    for key in ("runs/a/x", "runs/a/y/z", "runs/a-b/x", "runs/é +%/x", "runs/file", "runs-2/c/x"):
+        trial.put(key, b"x")
+    for prefix, names in {"runs/": ["a", "a-b", "é +%"], "runs/a/": ["y"], "runs/a-b/": [], "none/": []}.items():
+        require_equal(f"the folders in {prefix!r}", list(trial.store.folders(prefix)), names)
+
+
+@Clause
 def a_destination_does_not_see_one_whose_name_extends_its_own(trial: Trial) -> None:
     trial.put("run-2/key", SMALL)
     for name, expected in {"run": [], "run-2": [Listed("key", len(SMALL))]}.items():

@@ -18,6 +18,7 @@ from ckptsync.stores.contract.trial import (
 )
 
 STAYS_BILLED: Final = "a dead writer's unfinished uploads stay billed, so add a lifecycle rule for them"
+UNCOUNTED: Final = "`du` leaves out the parts of unfinished uploads"
 
 
 @Clause
@@ -85,3 +86,13 @@ def discard_leaves_the_object(trial: Trial) -> None:
     trial.send_parts("key", b"unfinished")
     trial.store.discard("key")
     trial.require_holds("key", SMALL, written)
+
+
+@optional(UNCOUNTED)
+def the_unfinished_uploads_of_one_key_are_measured(trial: Trial) -> None:
+    trial.send_parts("dir/key", SMALL)
+    trial.send_parts("dir/key2", SMALL * 2)
+    trial.upload("done", SMALL, Expect.ABSENT)
+    sizes = [trial.another_client().unfinished_bytes(key) for key in ("dir/key", "done", "absent")]
+    if sizes != [len(SMALL), 0, 0]:
+        raise Lacking(f"{UNCOUNTED}: it gave the sizes {sizes}")

@@ -9,8 +9,9 @@ import functools
 import hashlib
 import json
 import secrets
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Final
 from urllib.parse import quote
 
@@ -37,7 +38,7 @@ from ckptsync.stores.base import (
 from ckptsync.stores.gcs.client import GcsClient, PastTheEnd
 from ckptsync.stores.gcs.pieces import Piece, plan
 from ckptsync.stores.pacing import Pacer
-from ckptsync.stores.spec import StoreSpec
+from ckptsync.stores.spec import Location, StoreSpec
 
 SECONDS_BETWEEN_WRITES: Final = 1.0
 # Small enough that the server copies this much, in silence, well within the request timeout.
@@ -105,8 +106,17 @@ class GcsStore:
     def put(self, key: str, body: Body, condition: Condition, metadata: Metadata) -> Version:
         return self._upload(key, body, condition, self._resource(key, metadata))
 
-    def copy(self, source: str, seen: Stat, target: str, condition: Condition, metadata: Metadata) -> Version:
-        path = f"/storage/v1{self._path(source)}/rewriteTo{self._path(target)}"
+    def copy(
+        self,
+        source: str,
+        seen: Stat,
+        target: str,
+        condition: Condition,
+        metadata: Metadata,
+        origin: Location | None = None,
+    ) -> Version:
+        holder = GcsStore(replace(self._spec, location=origin)) if origin else self
+        path = f"/storage/v1{holder._path(source)}/rewriteTo{self._path(target)}"
         resource = self._resource(target, metadata)
         query = {
             "ifSourceGenerationMatch": self._generation(source, seen.version),
@@ -124,7 +134,7 @@ class GcsStore:
                     token = reply["rewriteToken"]
                 return self._written(target, reply["resource"])
         except NotFound:
-            raise NotFound(f"{self._url(source)}: there is no such object") from None
+            raise NotFound(f"{holder._url(source)}: there is no such object") from None
         except Transient:
             if token:
                 self._interrupted_copies[this_copy] = token
@@ -145,6 +155,12 @@ class GcsStore:
             for listed in self._everything_below(prefix)
             if listed.key and not listed.key.endswith("/") and not listed.key.startswith(SCRATCH)
         ]
+
+    def folders(self, prefix: str) -> Sequence[str]:
+        start = self._spec.location.prefix + prefix
+        with self._client.calling(prefix) as gcs:
+            pages = self._pages(gcs, prefix, "prefixes", delimiter="/")
+            return sorted({name[len(start) : -1] for page in pages for name in page.prefixes} - {""})
 
     def begin(self, key: str, metadata: Metadata, *, copying: bool = False) -> str:
         self._name(key)  # Refused now, not after a terabyte has gone up.
@@ -172,6 +188,9 @@ class GcsStore:
         except NotFound:
             raise self._upload_gone(key) from None
 
+    def unfinished_bytes(self, key: str) -> int:
+        return sum(listed.size for listed in self._everything_below(_parts_of(key)))
+
     def discard(self, key: str) -> None:
         wire.in_parallel(self._spec, self.delete, [listed.key for listed in self._everything_below(_parts_of(key))])
 
@@ -190,14 +209,21 @@ class GcsStore:
         root = self._spec.location.prefix
         sizes: dict[str, int] = {}
         with self._client.calling(prefix) as gcs:
-            fields = "kind,nextPageToken,items(name,size)"
-            for page in gcs.bucket.list_blobs(
-                prefix=root + prefix, fields=fields, retry=None, timeout=gcs.timeout
-            ).pages:
-                if page.raw_page.get("kind") != "storage#objects":  # The SDK takes any JSON for an empty last page.
-                    raise Transient(f"{self._url(prefix)}: the reply was not a listing")
+            for page in self._pages(gcs, prefix, "items(name,size)"):
                 sizes |= {blob.name.removeprefix(root): blob.size or 0 for blob in page}
         return [Listed(key, size) for key, size in sorted(sizes.items())]
+
+    def _pages(self, gcs: Any, prefix: str, fields: str, delimiter: str | None = None) -> Iterator[Any]:
+        for page in gcs.bucket.list_blobs(
+            prefix=self._spec.location.prefix + prefix,
+            delimiter=delimiter,
+            fields=f"kind,nextPageToken,{fields}",
+            retry=None,
+            timeout=gcs.timeout,
+        ).pages:
+            if page.raw_page.get("kind") != "storage#objects":  # The SDK takes any JSON for an empty last page.
+                raise Transient(f"{self._url(prefix)}: the reply was not a listing")
+            yield page
 
     def _upload(self, key: str, body: Body, condition: Condition, resource: Resource) -> Version:
         """One request at any size, so the condition and the checksum are checked as the object appears."""

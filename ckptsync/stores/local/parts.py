@@ -62,6 +62,16 @@ def joined(uploads: int, name: str, receipts: Sequence[str], locker: files.Locke
             shutil.rmtree(name, ignore_errors=True, dir_fd=uploads)
 
 
+def size_of(uploads: int, name: str) -> int:
+    """By the receipts, since the data files have holes."""
+    size = 0
+    with suppress(FileNotFoundError), files.directory_at(uploads, [name]) as upload:
+        for number in filter(str.isdecimal, os.listdir(upload)):
+            with suppress(ValueError), files.opened(upload, number, os.O_RDONLY) as receipt:
+                size += int(files.read_at(receipt, 0, 64).partition(b"-")[0])
+    return size
+
+
 def discard(uploads: int, name: str) -> None:
     with suppress(FileNotFoundError):
         with files.directory_at(uploads, [name]) as upload:

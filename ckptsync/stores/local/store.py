@@ -40,7 +40,7 @@ from ckptsync.stores.base import (
 from ckptsync.stores.local import files as files
 from ckptsync.stores.local import parts as parts
 from ckptsync.stores.single_writer import holds
-from ckptsync.stores.spec import StoreSpec
+from ckptsync.stores.spec import Location, StoreSpec
 
 _RECORD = TypeAdapter(dict[str, Stat])
 _OWN_DIRECTORY = SCRATCH.partition("/")[0]
@@ -83,10 +83,24 @@ class LocalStore:
             files.write_body(staged.fd, 0, body)
             return self._install(root, staged, key, condition, metadata)
 
-    def copy(self, source: str, seen: Stat, target: str, condition: Condition, metadata: Metadata) -> Version:
-        with self._root(target) as root, _reading(root, source) as (fd, found), self._temporary_file(root) as staged:
+    def copy(
+        self,
+        source: str,
+        seen: Stat,
+        target: str,
+        condition: Condition,
+        metadata: Metadata,
+        origin: Location | None = None,
+    ) -> Version:
+        holder = LocalStore(StoreSpec(origin)) if origin else self
+        with (
+            holder._root(source) as theirs,
+            _reading(theirs, source) as (fd, found),
+            self._root(target, create=True) as root,
+            self._temporary_file(root) as staged,
+        ):
             if found.version != seen.version:
-                raise Conflict(f"{self._location.url(source)} has changed")
+                raise Conflict(f"{holder._location.url(source)} has changed")
             files.copy_range(fd, 0, staged.fd, 0, found.size)
             return self._install(root, staged, target, condition, metadata)
 
@@ -107,6 +121,14 @@ class LocalStore:
             with _or_absent(f"{prefix}*"):
                 directory = stack.enter_context(files.directory_at(root, prefix.split("/")[:-1]))
             return sorted(_walk(directory, prefix), key=lambda listed: listed.key)
+        return []
+
+    def folders(self, prefix: str) -> Sequence[str]:
+        with suppress(NotFound), self._root(prefix) as root, ExitStack() as stack:
+            with _or_absent(f"{prefix}*"):
+                directory = stack.enter_context(files.directory_at(root, prefix.split("/")[:-1]))
+            with os.scandir(directory) as found:
+                return sorted(each.name for each in found if each.is_dir(follow_symlinks=False))
         return []
 
     def begin(self, key: str, metadata: Metadata, *, copying: bool = False) -> str:
@@ -135,6 +157,16 @@ class LocalStore:
             self._check(key, condition, _current(root, key)[1])  # Joining uses the upload up, so look first.
             with parts.joined(uploads, _upload_name(key, upload), receipts, self._locker) as staged:
                 return self._install(root, staged, key, condition, metadata)
+
+    def unfinished_bytes(self, key: str) -> int:
+        with (
+            suppress(NotFound),
+            self._root(key) as root,
+            _or_absent(key),
+            files.directory_at(root, f"{SCRATCH}uploads".split("/")) as uploads,
+        ):
+            return sum(parts.size_of(uploads, name) for name in os.listdir(uploads) if name.startswith(_digest(key)))
+        return 0
 
     def discard(self, key: str) -> None:
         with suppress(NotFound), self._root(key) as root:

@@ -1,12 +1,14 @@
 """S3, and stores that speak its protocol, through boto3."""
 
 import base64
+import functools
 import hashlib
 import io
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from email.utils import parsedate_to_datetime
 from typing import Any, BinaryIO
 
@@ -37,7 +39,7 @@ from ckptsync.stores.s3.client import S3Client
 from ckptsync.stores.s3.errors import PastTheEnd, Unexplained
 from ckptsync.stores.s3.keys import FindKeys
 from ckptsync.stores.single_writer import holds
-from ckptsync.stores.spec import StoreSpec
+from ckptsync.stores.spec import Location, StoreSpec
 
 # Small enough that the server copies one, in silence, well within the request timeout.
 COPY_PART_SIZE = 64 << 20
@@ -62,6 +64,7 @@ class S3Store:
         # S3 Express, by a bucket's name or an access point's. It has no MD5, and lists by whole directories only.
         self._is_express = spec.location.bucket.endswith(("--x-s3", "--xa-s3"))
         self._conditions_copies = not spec.single_writer
+        self._at = functools.cache(lambda origin: S3Store(replace(spec, location=origin), find_keys))
         self._begun: dict[str, set[str]] = {}
         """By key, the uploads that `discard` can abort even if the store does not list them."""
 
@@ -100,14 +103,23 @@ class S3Store:
             arguments |= _content(body, self.checksum_kind)
             return _quoted(client.put_object(Body=stream, **arguments)["ETag"])
 
-    def copy(self, source: str, seen: Stat, target: str, condition: Condition, metadata: Metadata) -> Version:
+    def copy(
+        self,
+        source: str,
+        seen: Stat,
+        target: str,
+        condition: Condition,
+        metadata: Metadata,
+        origin: Location | None = None,
+    ) -> Version:
+        holder = self._at(origin) if origin else self
         # Never CopyObject: it stops at 5 GB, and MinIO ignores its condition on the target.
         if seen.size <= MIN_PART_SIZE:
-            return self.put(target, Body.of(self._read_intact(source, seen), self.checksum_kind), condition, metadata)
+            return self.put(target, Body.of(holder._read_intact(source, seen), self.checksum_kind), condition, metadata)
         upload = self.begin(target, metadata, copying=True)
         try:
-            receipts = self._copy_parts(source, seen, target, upload)
-            self._require_unchanged(source, seen, self.stat(source))  # Not every store reads the parts' condition.
+            receipts = self._copy_parts(holder, source, seen, target, upload)
+            holder._require_unchanged(source, seen, holder.stat(source))  # Not every store reads the parts' condition.
             return self.complete(target, upload, receipts, condition, metadata)
         except StoreError as error:
             with suppress(StoreError):
@@ -122,24 +134,21 @@ class S3Store:
 
     def list(self, prefix: str) -> Sequence[Listed]:
         root = self._spec.location.prefix
-        arguments = self._bucket | {"Prefix": root + prefix}
-        sizes: dict[str, int] = {}
         with self._calling(prefix) as client:
-            # Not the SDK's paginator, which takes a reply that is no listing at all for the last page.
-            while True:
-                page = client.list_objects_v2(**arguments)
-                sizes |= {entry["Key"].removeprefix(root): entry["Size"] for entry in page.get("Contents", [])}
-                if not page["IsTruncated"]:
-                    break
-                if arguments.get("ContinuationToken") == page["NextContinuationToken"]:
-                    raise ValueError("the listing goes round")
-                arguments["ContinuationToken"] = page["NextContinuationToken"]
+            entries = _entries(client, "Contents", self._bucket | {"Prefix": root + prefix})
+            sizes = {entry["Key"].removeprefix(root): entry["Size"] for entry in entries}
         # Consoles make an empty object, named with a final slash, for each "folder".
         return [
             Listed(key, size)
             for key, size in sorted(sizes.items())
             if key and not key.endswith("/") and not key.startswith(SCRATCH)
         ]
+
+    def folders(self, prefix: str) -> Sequence[str]:
+        start = self._spec.location.prefix + prefix
+        with self._calling(prefix) as client:
+            entries = _entries(client, "CommonPrefixes", self._bucket | {"Prefix": start, "Delimiter": "/"})
+            return sorted({entry["Prefix"][len(start) : -1] for entry in entries} - {""})
 
     def begin(self, key: str, metadata: Metadata, *, copying: bool = False) -> str:
         attributes = self._attributes(key, metadata)
@@ -164,7 +173,7 @@ class S3Store:
     def copy_part(self, key: str, upload: str, number: int, span: Span) -> str:
         if self.checksum_kind == "crc32c" and not (upload.startswith(_BY_MD5) or self._is_express):
             raise CannotCopy(f"{self._url(key)}: the upload was not begun for copying")
-        receipt = self._copy_range(key, upload, number, span.key, span.seen, span.offset, span.length)
+        receipt = self._copy_range(key, upload, number, self, span.key, span.seen, span.offset, span.length)
         self._require_unchanged(span.key, span.seen, self.stat(span.key))  # Not every store reads the condition.
         return receipt
 
@@ -188,18 +197,29 @@ class S3Store:
         self._forget(key, upload)
         return _quoted(etag)
 
+    def unfinished_bytes(self, key: str) -> int:
+        size = 0
+        for upload in self._uploads_to(key):
+            with suppress(UploadGone), self._calling(key) as client:
+                pages = client.get_paginator("list_parts").paginate(**self._upload(key, upload))
+                size += sum(part["Size"] for page in pages for part in page.get("Parts", []))
+        return size
+
     def discard(self, key: str) -> None:
         for upload in tuple(self._begun.get(key, ())):
             self._abort(key, upload)
+        for upload in self._uploads_to(key):
+            self._abort(key, upload)
+
+    def _uploads_to(self, key: str) -> Sequence[str]:
         with suppress(KeyRefused):
             name = self._object(key)["Key"]
             prefix = posixpath.join(posixpath.dirname(name), "") if self._is_express else name
             with self._calling(key) as client:
                 pages = client.get_paginator("list_multipart_uploads").paginate(**self._bucket, Prefix=prefix)
                 # The prefix also matches other keys, whose uploads may be another node's.
-                listed = [each["UploadId"] for page in pages for each in page.get("Uploads", []) if each["Key"] == name]
-            for upload in listed:
-                self._abort(key, upload)
+                return [each["UploadId"] for page in pages for each in page.get("Uploads", []) if each["Key"] == name]
+        return []
 
     def _head(self, key: str) -> Stat:
         with self._calling(key) as client:
@@ -235,34 +255,36 @@ class S3Store:
         if found is None or found.version != seen.version:
             raise Conflict(f"{self._url(key)} has changed")
 
-    def _copy_parts(self, source: str, seen: Stat, target: str, upload: str) -> Sequence[str]:
+    def _copy_parts(self, holder: "S3Store", source: str, seen: Stat, target: str, upload: str) -> Sequence[str]:
         part_size = max(COPY_PART_SIZE, -(-seen.size // MAX_PARTS))
 
         def copy_part(start: int) -> str:
             length = min(part_size, seen.size - start)
-            return self._copy_range(target, upload, start // part_size + 1, source, seen, start, length)
+            return self._copy_range(target, upload, start // part_size + 1, holder, source, seen, start, length)
 
         with ThreadPoolExecutor(self._spec.connections) as pool:
             return tuple(pool.map(copy_part, range(0, seen.size, part_size)))
 
-    def _copy_range(self, key: str, upload: str, number: int, source: str, seen: Stat, offset: int, length: int) -> str:
+    def _copy_range(
+        self, key: str, upload: str, number: int, holder: "S3Store", source: str, seen: Stat, offset: int, length: int
+    ) -> str:
         arguments = self._upload(key, upload) | {
             "PartNumber": number,
-            "CopySource": {"Bucket": self._spec.location.bucket, "Key": self._object(source)["Key"]},
+            "CopySource": {"Bucket": holder._spec.location.bucket, "Key": holder._object(source)["Key"]},
             "CopySourceRange": f"bytes={offset}-{offset + length - 1}",
         }
         condition = {"CopySourceIfMatch": self._etag(seen.version)} if self._conditions_copies else {}
         try:
-            return self._copy_as(key, source, seen, arguments | condition)
+            return self._copy_as(key, holder, source, seen, arguments | condition)
         except StoreError as error:
             if not condition or type(error) is not StoreError:
                 raise
         # R2 copies a part, but takes no condition. Every caller looks at the source's version afterwards.
-        receipt = self._copy_as(key, source, seen, arguments)
+        receipt = self._copy_as(key, holder, source, seen, arguments)
         self._conditions_copies = False
         return receipt
 
-    def _copy_as(self, key: str, source: str, seen: Stat, arguments: Arguments) -> str:
+    def _copy_as(self, key: str, holder: "S3Store", source: str, seen: Stat, arguments: Arguments) -> str:
         try:
             with self._calling(key) as client:
                 part = client.upload_part_copy(**arguments)["CopyPartResult"]
@@ -272,7 +294,7 @@ class S3Store:
             raise
         except StoreError as error:
             # A source that has shrunk is refused for its range, before its version is looked at.
-            self._require_unchanged(source, seen, self.stat(source))
+            holder._require_unchanged(source, seen, holder.stat(source))
             if isinstance(error, Conflict | NotFound | PastTheEnd):
                 raise StoreError(f"{error}, though the source of the copy is unchanged") from None
             raise
@@ -335,6 +357,18 @@ class S3Store:
             yield {"IfMatch": self._etag(condition)}
         except NotFound:
             raise gone from None
+
+
+def _entries(client: Any, kind: str, arguments: Arguments) -> Iterator[Arguments]:
+    """Not the SDK's paginator, which takes a reply that is no listing at all for the last page."""
+    while True:
+        page = client.list_objects_v2(**arguments)
+        yield from page.get(kind, [])
+        if not page["IsTruncated"]:
+            return
+        if arguments.get("ContinuationToken") == page["NextContinuationToken"]:
+            raise ValueError("the listing goes round")
+        arguments["ContinuationToken"] = page["NextContinuationToken"]
 
 
 @contextmanager
