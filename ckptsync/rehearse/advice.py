@@ -25,7 +25,7 @@ def for_saves(saves: Sequence[Manifest], written: Mapping[str, int], settle: flo
     yield f"ckptsync had to guess that {shown(last.path)} was finished ({shown(last.evidence)})."
     in_order = [sorted(_files(save), key=lambda file: (file.mtime_ns, written.get(file.path, 0))) for save in saves]
     if len(in_order[-1]) == 1 and in_order[-1][0].path == last.path:
-        yield "To remove the guess, save it under a name that ends in .tmp, and then rename it."
+        yield "To make the guess safe, save it under a name that ends in .tmp, and then rename it."
     elif marker := _marker(saves, in_order):
         yield f"To remove the guess, give --marker {_quoted(marker)}: that file came last in each save."
     else:

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Final, NoReturn
@@ -16,6 +16,7 @@ from ckptsync.daemon.reader import reader
 from ckptsync.disk.excludes import compile_excludes, final_name
 from ckptsync.disk.files import Disk
 from ckptsync.disk.scanner import Scanner
+from ckptsync.errors import Damaged
 from ckptsync.format.manifest import Manifest
 from ckptsync.format.pointer import Entry
 from ckptsync.history.pointer_store import History
@@ -75,7 +76,9 @@ class _Rehearsal:
         async def saving() -> None:
             await self._committed.until(lambda: len(self._saves()) >= _SAVES_BEFORE_THE_KILL)
             saves = self._saves()
-            names.update(kind_of(paths.name(file.path)) for file in saves[-1].files if file.kind == "file")
+            parts = (save for entry, save in self._commits.values() if entry.lead == saves[-1].id)
+            files = (file for save in (saves[-1], *parts) for file in save.files if file.kind == "file")
+            names.update(kind_of(paths.name(file.path)) for file in files)
             # Some filesystems give no events, and some trainers never use a name twice.
             await race(is_saving.wait(), self._committed.until(lambda: len(self._saves()) > len(saves) + 1))
 
@@ -98,17 +101,20 @@ class _Rehearsal:
     async def until_the_next_save(self, start: Start) -> Outcome:
         earlier = dict(self._commits)
         old_paths = {entry.path for entry, _ in earlier.values()}
-        point = self._history.run.newest_by_name.get(start.resume_from or "")
+        run = self._history.run.settled
+        point = next((entry for entry in reversed(run.live) if entry.path == start.resume_from), None)
         if point is None:
             return Outcome("FAILED", "the command's saves were stored, and `resume` found none of them to go on from")
         # Lightning's last.ckpt and its newest numbered file are one save, and it reads just one of them.
-        twins = {entry.id for entry in self._history.run.newest_by_name.values() if _is_twin(entry, point)}
+        same_step = (entry for entry in run.newest_by_name.values() if entry.step == point.step is not None)
+        twins = {entry.id for entry in (*run.whole_save(point), *same_step)}
         saves = [manifest for entry, manifest in earlier.values() if entry.id in twins]
         files = {file.path: (save.path, file.size) for save in saves for file in save.files if file.kind == "file"}
         restart = Restart(self._root, files, {save.path for save in saves if save.step is not None})
 
         def later() -> list[Entry]:
-            new = (entry for entry, _ in self._commits.values() if entry.id not in earlier and entry.role == point.role)
+            new = (entry for entry, _ in self._commits.values() if entry.id not in earlier and not entry.lead)
+            new = (entry for entry in new if entry.role == point.role)
             return sorted(new, key=lambda entry: entry.rank)
 
         def move() -> Move | None:
@@ -154,8 +160,12 @@ class _Rehearsal:
     async def read_commits(self) -> None:
         run = await self._history.refresh()
         for entry in run.oldest_first if run else ():
-            if entry.id not in self._commits:
-                self._commits[entry.id] = entry, await self._history.manifest(entry)
+            if entry.held or entry.abandoned:
+                self._commits.pop(entry.id, None)
+                continue
+            with suppress(Damaged):  # A name that is written over has been pruned since the pointer was read.
+                known = self._commits.get(entry.id)
+                self._commits[entry.id] = entry, known[1] if known else await self._history.manifest(entry)
         self._committed.fire()
 
     async def _attend(
@@ -185,14 +195,10 @@ class _Rehearsal:
         """Of the series that has the most, oldest first. A save that was mended counts once."""
         by_series: dict[str, dict[object, Manifest]] = defaultdict(dict)
         for entry, manifest in sorted(self._commits.values(), key=lambda commit: commit[0].rank):
-            if (latest := self._history.run.latest) and entry.role == latest.role:
+            if (latest := self._history.run.latest) and entry.role == latest.role and not entry.lead:
                 by_series[entry.series][entry.id if entry.step is None else (entry.path, entry.step)] = manifest
         return list(max(by_series.values(), key=len, default={}).values())
 
     def _sizes(self) -> dict[str, int]:
         nodes = Scanner(Disk(), self._root, compile_excludes()).scan(0).nodes
         return {path: node.size for path, node in nodes.items() if node.kind == "file"}
-
-
-def _is_twin(entry: Entry, point: Entry) -> bool:
-    return entry.id == point.id or (entry.step is not None and entry.step == point.step)

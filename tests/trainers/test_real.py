@@ -29,7 +29,7 @@ def on_both_disks(in_ci):
 
 
 KILLS = on_both_disks(IN_CI)
-ROLLBACKS = on_both_disks({"wiped": "", "kept": "hf"})
+ROLLBACKS = on_both_disks({"wiped": "lightning-all", "kept": "hf"})
 
 
 @pytest.fixture(scope="module")
