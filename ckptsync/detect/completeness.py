@@ -267,6 +267,9 @@ class CompletenessCheck:
             return f"quiet for {self._settle:g} s"
         if signal and draft.stale_signal():
             return ""
+        usual = model or (memory.fullest and memory.fullest.finished_ns < draft.finished_ns and memory.fullest.shape)
+        if (draft.candidate.path, draft.finished_ns) in self._context.passed and usual and _measures_up(draft, usual):
+            return "what always follows it has been written"
         if _has_moved_on(draft, later) and (is_usual or (model is None and later[0].shape.matches(draft.shape))):
             return "the trainer has moved on to the next save"
         return self._repetition(draft, is_usual, later, memory)

@@ -232,9 +232,16 @@ class Finder:
         groups += filter(None, (huggingface.export_files(disk, directory), keras.backup_files(disk, directory)))
         taken = {name for members in groups for name in members}
         free = [name for name in disk.files(directory) if name not in taken and disk.is_file(join(directory, name))]
+        companions = {name for name in free if series_of(join(directory, name)) in self._companions}
+        groups += [[name] for name in sorted(companions)]
+        free = [name for name in free if name not in companions]
         weights = {name for name in free if self._is_weights(join(directory, name), among_dumps)}
         weights.update(self._just_opened(directory, free, weights))
-        groups += side_by_side.group(weights, (name for name in free if name not in weights))
+        groups += side_by_side.group(
+            weights,
+            (name for name in free if name not in weights),
+            lambda name: self._file_series.get(series_of(join(directory, name))),
+        )
         temporaries: dict[side_by_side.Key, list[str]] = {}
         for name in disk.excluded(directory):
             if (final := final_name(name)) and kind_of(final) == "weights":
@@ -252,7 +259,6 @@ class Finder:
         if (
             self._globs.match(path)
             or path in self._certain
-            or series_of(path) in self._companions
             or (is_payload(name) and series_of(path) in self._file_series)
         ):
             return True
@@ -288,10 +294,10 @@ class Finder:
     def _side_by_side(self, files: tuple[str, ...], temporaries: tuple[str, ...]) -> Candidate:
         main = files[0]
         claim = next((found for layout in layouts.FILES_LAYOUTS if (found := layout(self._disk, files))), None)
-        if claim is None and all(map(is_helper, files)):
-            claim = Claim("files", "has no weights beside it", is_part=True)
-        elif claim is None and all(series_of(path) in self._companions for path in files):
+        if series_of(main) in self._companions:
             claim = Claim("companion", listed=files, is_part=True)
+        elif claim is None and all(map(is_helper, files)):
+            claim = Claim("files", "has no weights beside it", is_part=True)
         elif claim is None:
             is_alone = len(files) == 1 and not side_by_side.is_part(base(main))
             claim = Claim("file" if len(files) == 1 else "files", alone=is_alone, listed=files)

@@ -131,6 +131,8 @@ class Context:
     """The paths of committed trainer pointers. Torn, one of these may no longer show that it is one."""
     companions: frozenset[str] = frozenset()
     """The series of large files that have moved with each save, whatever their names say."""
+    passed: frozenset[tuple[str, int]] = frozenset()
+    """The path and `finished_ns` of saves after which the trainer has written what always follows them."""
     share: Share = "whole"
     offered: Mapping[str, bool] = field(default_factory=dict)
     """For a follower: the path of each save that node 0 has offered, and its `Save.vouches`."""

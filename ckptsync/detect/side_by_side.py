@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Final
 
@@ -11,6 +11,8 @@ from ckptsync.detect.names import is_helper, kind_of, stem_words
 from ckptsync.detect.numbers import NAMES_CACHED, numbers_in, pattern, series_of, split_suffix, which_model
 
 Key = tuple[object, ...]
+SeriesKnown = Callable[[str], str | None]
+"""Gives the series that a file of this name has been a part of."""
 
 _COMPANION_WORDS: Final = names.PART_WORDS | {"meta", "metadata", "config", "args", "trainer", "training", "info"}
 _VERSION: Final = re.compile(r"-v[0-9]+(?=\.ckpt\Z)")
@@ -31,12 +33,12 @@ def is_part(name: str) -> bool:
     return bool(said & names.PART_WORDS) or numbers_in(name).ranked
 
 
-def group(weights: Iterable[str], others: Iterable[str]) -> list[list[str]]:
+def group(weights: Iterable[str], others: Iterable[str], series_known: SeriesKnown) -> list[list[str]]:
     """The saves among `weights`, each with its main file first, and with those of `others` that go with it."""
     by_key: dict[Key, list[str]] = defaultdict(list)
     for name in weights:
         by_key[key_of(name)].append(name)
-    groups = {key: _split(sorted(members, key=_precedence)) for key, members in by_key.items()}
+    groups = {key: _split(sorted(members, key=_precedence), series_known) for key, members in by_key.items()}
     saves = [members for found in groups.values() for members in found]
     numbered = [members for members in saves if numbers_in(members[0]).counters]
     by_stem = {stem: members for members in numbered for stem in (members[0], split_suffix(members[0])[0])}
@@ -57,7 +59,7 @@ def _precedence(name: str) -> tuple[bool, bool, bool, str]:
     return is_helper(name), "ema" in said, "model" not in said, name
 
 
-def _split(members: list[str]) -> list[list[str]]:
+def _split(members: list[str], series_known: SeriesKnown) -> list[list[str]]:
     if len(members) == 1:
         return [members]
     if len(set(map(pattern, members))) < len(set(map(series_of, members))):
@@ -66,7 +68,7 @@ def _split(members: list[str]) -> list[list[str]]:
         for name in members:
             models[which_model(name)].append(name)
         if len(models) > 1:
-            return [save for names_of_one in models.values() for save in _split(names_of_one)]
+            return [save for names_of_one in models.values() for save in _split(names_of_one, series_known)]
     if numbers_in(members[0]).counters:
         # Two validations in one epoch differ only in their metric.
         unranked = [name for name in members if not numbers_in(name).ranked]
@@ -77,7 +79,9 @@ def _split(members: list[str]) -> list[list[str]]:
     parts = [name for name in members if is_part(name)]
     wholes = [name for name in members if not is_part(name)]
     if parts and wholes and all(is_helper(name) or "ema" in stem_words(name) for name in parts):
-        owner = max(wholes, key=lambda name: bool(stem_words(name) & names.CHECKPOINT_WORDS))
+        # Were a new neighbour to take the optimizer over, it would be asked for the files of the first owner.
+        known = [name for name in wholes if series_known(name) and series_known(name) == series_known(parts[0])]
+        owner = max(known or wholes, key=lambda name: bool(stem_words(name) & names.CHECKPOINT_WORDS))
         wholes.remove(owner)
         parts.insert(0, owner)
     return [[name] for name in wholes] + ([parts] if parts else [])

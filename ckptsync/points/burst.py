@@ -37,7 +37,12 @@ class Burst:
 
     @property
     def members(self) -> list[Move]:
-        return sorted([*self.saves, *self.files], key=lambda move: move.place)
+        """A file counts once before the checkpoints and once after them, however often it is written or touched."""
+        written = {move.path for move in self.files if not move.is_rewrite}
+        files = (move for move in self.files if not (move.is_rewrite and move.path in written))
+        start = self.start
+        last = {(move.path, move.end < start): move for move in sorted(files, key=lambda move: move.place)}
+        return sorted([*self.saves, *last.values()], key=lambda move: move.place)
 
     @property
     def start(self) -> float:
@@ -61,7 +66,7 @@ class Burst:
 
     @property
     def is_marked(self) -> bool:
-        return all(move.save and move.save.is_marked for move in self.saves)
+        return all(move.is_marked for move in self.saves)
 
     @property
     def lead(self) -> Move:
@@ -125,7 +130,9 @@ class Burst:
         return move.is_result or is_copy or is_redundant
 
     def _has_no_other_state(self) -> bool:
-        return len(self.saves) == 1 and all(move.is_result or (move.file and move.file.names) for move in self.files)
+        return len(self.saves) == 1 and all(
+            move.is_result or (move.file and move.file.names) for move in self.members if not move.save
+        )
 
 
 def longest_pause(moves: Sequence[Move]) -> tuple[int, float]:

@@ -42,6 +42,8 @@ class Move:
     was_cut_short: bool = False
     """An earlier process saw the trainer die just after it."""
     is_guess: bool = False
+    is_marked: bool = False
+    """As it was judged when it was new: a trainer pointer soon moves on."""
     has_state: bool | None = None
     """Whether a checkpoint holds an optimizer's state; None if nobody has looked."""
     replaces: Version | None = None

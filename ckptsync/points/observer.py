@@ -1,6 +1,7 @@
 """Turns scans into moves: what has been written since the last one, and what each small file then held."""
 
 import io
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -54,11 +55,14 @@ class Observer:
         self._files: dict[str, Move] = {}
         self._nodes: Mapping[str, Node] = {}
         self._last_at: float | None = None
-        self._last_save_at = 0.0
+        self._last_save_at = -math.inf
+        self._offset = 0.0
+        """From an mtime to the steady clock."""
 
     def look(self, sight: Sight, is_open: Callable[[Move], bool], noisy: Collection[str]) -> News:
         """Blocks while it reads. `noisy` are the roles of files that are not worth reading."""
         news = News()
+        self._set_clock(sight)
         here = {save.path: save for save in sight.detected.saves if _may_be_in_a_save(save)}
         for save in here.values():
             self._look_at_save(sight, save, is_open, news)
@@ -74,9 +78,21 @@ class Observer:
         return news
 
     def _time_of(self, sight: Sight, mtime_ns: int) -> float:
-        """Within the time since the last scan, whatever a file server's clock says."""
-        age = sight.scan.at - mtime_ns / 1e9
-        return sight.at - (age if self._last_at is None else max(-_ONE_WRITE, min(age, sight.at - self._last_at)))
+        """What was filled under a temporary name may be far older than the last scan, but not than the last save."""
+        at = mtime_ns / 1e9 + self._offset
+        return max(at, min(self._last_save_at, sight.at)) if self.scans else at
+
+    def _set_clock(self, sight: Sight) -> None:
+        """The newest change was made since the last scan, whatever a file server's clock says."""
+        nodes = sight.scan.nodes.items()
+        changed = (
+            node.mtime_ns
+            for path, node in nodes
+            if node is not self._nodes.get(path) and node.changed_at >= sight.scan.at
+        )
+        age = sight.scan.at - max(changed, default=sight.scan.at * 1e9) / 1e9
+        error = 0.0 if self._last_at is None else age - max(-_ONE_WRITE, min(age, sight.at - self._last_at))
+        self._offset = sight.at - sight.scan.at + error
 
     def _look_at_save(self, sight: Sight, save: Save, is_open: Callable[[Move], bool], news: News) -> None:
         entry = sight.entry_of(save) if save.state == "finished" else None
@@ -85,6 +101,7 @@ class Observer:
         if move and move.mtime_ns == mtime_ns:
             move.save, move.is_whole = save, move.is_whole or save.state == "finished"
             move.is_guess |= save.is_guess
+            move.is_marked |= save.is_marked
             return
         if move and earlier and earlier.mtime_ns == mtime_ns:  # It was touched, or saved again with the same bytes.
             news.undone.append(move)
@@ -110,7 +127,7 @@ class Observer:
             self.saves[save.path] = move
             news.saves.append(move)
         move.save, move.is_whole, move.size = save, save.state == "finished", sum(node.size for node in nodes)
-        move.is_guess = save.is_guess
+        move.is_guess, move.is_marked = save.is_guess, save.is_marked
 
     def _new_move(self, sight: Sight, save: Save, mtime_ns: int) -> Move:
         if (file := self._files.get(save.path)) and file.mtime_ns == mtime_ns:  # It had passed for a loose file.
@@ -162,7 +179,7 @@ class Observer:
         for path in reversed(changed):
             self._look_at_file(sight, path, pointers.get(path), role_in_run(path) not in noisy, news)
         for path, pointer in pointers.items():
-            if (move := self._files.get(path)) and move.file and move.file.text == pointer.text:
+            if (move := self._files.get(path)) and move.file and move.file.text == pointer.text and pointer.names:
                 move.file = pointer  # What it names may have come only now.
 
     def _may_be_state(self, path: str, node: Node) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from ckptsync.detect.model import TrainerPointer
+from ckptsync.detect.names import base, kind_of
 from ckptsync.detect.runs import role_in_run
 from ckptsync.points import grouping
 from ckptsync.points.burst import Burst, longest_pause
@@ -113,6 +114,7 @@ class Timeline:
 
     def _first_leading(self, early: Sequence[Move], bursts: Sequence[Burst], habits: Habits) -> list[Move]:
         """With no save before it, there is no gap to find."""
+        early = [move for move in early if kind_of(base(move.path)) != "config"]  # It is written at each launch.
         first, newest = bursts[0], {move.path: move for move in early}.values()
         reach = max(self.settle, (bursts[-1].start - first.saves_end) / (len(bursts) * grouping.CONTRAST))
         known = (

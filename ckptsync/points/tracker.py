@@ -14,7 +14,7 @@ from ckptsync.format.run import Run
 from ckptsync.points import grouping
 from ckptsync.points.burst import Burst
 from ckptsync.points.habits import Habits
-from ckptsync.points.move import Move
+from ckptsync.points.move import Move, Version
 from ckptsync.points.observer import News, Observer, Sight
 from ckptsync.points.timeline import Timeline
 from ckptsync.points.verdict import Judge
@@ -88,6 +88,17 @@ class Tracker:
             timeline.chatter |= news.chatter
             self.habits = self.habits.without(timeline.noisy())
             self.open += self._decide_open(name, timeline, judge, run)
+
+    def passed(self) -> frozenset[Version]:
+        """A file that came last in the earlier saves is a marker in all but name."""
+        found = set()
+        for burst in self.open:
+            habits, members = self.habits.before(burst.began_ns), burst.members
+            for move in (move for move in burst.saves if not move.is_whole):
+                later = (other for other in members if other.mtime_ns >= move.mtime_ns and other.role != move.role)
+                if any(habits.order_of(other.role, move.role) == {False} and not other.is_result for other in later):
+                    found.add(move.version)
+        return frozenset(found)
 
     def is_undecided(self, burst: Burst) -> bool:
         return burst in self._undecided
@@ -173,14 +184,26 @@ class Tracker:
         judge = replace(judge, habits=self._taught[name] if found and not self.habits.records else self.habits)
         for burst in bursts:
             later = self.files_after(burst)
-            doubted = _doubted(run, burst) if found else ()
-            replace(judge, doubted=doubted).decide(burst, later, is_last=burst is bursts[-1])
+            excused = self._missing_twice(run, burst) if found and judge.ending is None else ()
+            replace(judge, excused=excused).decide(burst, later, is_last=burst is bursts[-1])
             self._promote(burst, judge.now)
             if self.habits.before(burst.began_ns) == self.habits:
                 self.habits = self.habits.sure_of(
                     {move.role for move in burst.files if move.scan and not move.is_result}
                 )
         return bursts
+
+    def _missing_twice(self, run: Run | None, burst: Burst) -> set[str]:
+        """For a process that has not seen the trainer go on, such as a `sync` from cron."""
+        if run is None or run.latest is None or burst.lead.save is None:
+            return set()
+        since = max(run.latest.order, (run.pointer.epoch, 0))
+        held = [entry for entry in run.live if entry.held and entry.order > since]
+        if not any(each.series == burst.lead.save.series and each.finished_ns != burst.lead.mtime_ns for each in held):
+            return set()
+        moves = (*self.observer.saves.values(), *self._early_files.files)
+        moved = {move.role for move in moves if move.mtime_ns >= min(entry.finished_ns for entry in held)}
+        return {role for habit in self.habits.records for role in habit.roles} - moved
 
     def _promote(self, burst: Burst, now: float) -> None:
         """A large file that moves with the saves is a part of each. One that never rests is a log."""
@@ -207,12 +230,3 @@ def _is_seen_from(run: str, move: Move) -> bool:
 def _of_checkpoints(burst: Burst) -> Mapping[str, object]:
     """Of the files that are written in place, nothing is left to show whether they came with an earlier save."""
     return {"roles": tuple(move.role for move in burst.saves if move.number is not None), "files": ()}
-
-
-def _doubted(run: Run | None, burst: Burst) -> set[str]:
-    """For a process that has not seen the trainer go on, such as a `sync` from cron."""
-    if run is None or run.latest is None:
-        return set()
-    versions = {move.version for move in burst.saves}
-    later = (entry for entry in run.live if entry.held and entry.order > max(run.latest.order, (run.pointer.epoch, 0)))
-    return {entry.series for entry in later if (entry.path, entry.finished_ns) not in versions}

@@ -25,8 +25,8 @@ class Judge:
     now: float
     """By the steady clock, as the times of `ending` are."""
     ending: Ending | None
-    doubted: Collection[str]
-    """The series whose last save was stored and is no point to resume from."""
+    excused: Collection[str]
+    """Roles that the save before this one did without too."""
 
     def decide(self, burst: Burst, later: Sequence[Move], *, is_last: bool) -> bool:
         """Sets its verdict. `later` is all that has moved since. False if we may have missed one of its members."""
@@ -80,14 +80,16 @@ class Judge:
         if move.save and not any(other.is_whole and not (other.is_part or other.is_export) for other in burst.saves):
             return True
         is_habit = any(move.role in habit.roles and move.role not in habit.optional for habit in habits.records)
-        return is_habit or bool(move.replaces) or self._has_twin(burst, move)
+        is_nearly_done = move.save is not None and move.save.state == "settling" and not burst.lead.is_marked
+        return is_habit or is_nearly_done or bool(move.replaces) or self._has_twin(burst, move)
 
     def _has_twin(self, burst: Burst, move: Move) -> bool:
         return move.save is not None and any(move.is_twin_of(other) for other in burst.saves if other is not move)
 
     def _compare(self, burst: Burst, lacks: Lacks, is_last: bool) -> None:
-        was_doubted = burst.lead.save is not None and burst.lead.save.series in self.doubted
-        if lacks.needed and not was_doubted and not (is_last and self._is_made_on_a_signal(burst)):
+        if any(role not in self.excused for role in lacks.needed) and not (
+            is_last and self._is_made_on_a_signal(burst)
+        ):
             burst.lacks = f"lacks {some(lacks.needed)}, which came with the last saves"
             burst.is_cut_short = bool(is_last and self.ending and self.ending.died_at is not None)
             files = {role for habit in self.habits.records for role in habit.files}

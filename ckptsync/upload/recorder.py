@@ -98,9 +98,10 @@ class Recorder:
         run, is_first = self._history.run, tracker.observer.scans == 1
         earlier = {save.path for save in scanned.detected.saves if is_first and self._is_earlier(save, sight)}
         tracker.update(news, at, run, ending, earlier)
-        if not tracker.companions <= workspace.companions:
-            workspace.companions |= tracker.companions
+        passed = tracker.passed()
+        if not (tracker.companions <= workspace.companions and passed <= workspace.passed):
             self._rescan.set()
+        workspace.companions, workspace.passed = workspace.companions | tracker.companions, passed
         self._kept.saw((*scanned.detected.saves, *scanned.pruned), run)
         self._look_around(scanned, run)
         self._checked, self.knows_ending = None, ending is not None

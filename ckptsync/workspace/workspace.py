@@ -50,6 +50,8 @@ class Workspace:
         self.scanner = Scanner(self.runtime.disk, root, self.excludes)
         self.companions: frozenset[str] = frozenset()
         """The series of large files that have been seen to move with each save."""
+        self.passed: frozenset[tuple[str, int]] = frozenset()
+        """The saves that need not settle, since the trainer has written what always follows them."""
         self._detector = self._new_detector()
         self._first_sync: bool | None = None
         self._first_found_ns: int | None = None
@@ -97,6 +99,7 @@ class Workspace:
             first_found_ns=self._first_found_ns,
             trainer=trainer,
             companions=self.companions,
+            passed=self.passed,
             share=self.group.share,
             offered=self.offered,
         )

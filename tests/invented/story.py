@@ -29,8 +29,10 @@ class Story:
         self.rng = rng = random.Random(seed)
         self.trainer = Trainer.invent(rng)
         settings = {"keep_last": rng.choice([1, 2])} if rng.random() < 0.3 else {}
+        has_events = rng.random() < 0.8 or not self._is_steady()
+        settings |= {"poll": 60.0, "loose_interval": 20.0} if has_events else {}  # They would only cost time.
         self.rig = Rig(seed, under=rng.choice(["watch", "run"]), echo=echo, **settings)
-        self.rig.sim.event_delay = rng.choice([0.05, 0.05, 0.05, None if self._is_steady() else 0.05])
+        self.rig.sim.event_delay = 0.05 if has_events else None
         self.rig.sim.slowness = rng.choice([1, 1, 30])
         self.saved = {}
         """By step, the saves that have ended and were not left behind."""
@@ -38,7 +40,7 @@ class Story:
         """How many saves a watcher has had the time to store."""
         self.resumes = self.early_resumes = 0
         self._step = self._life = self._least = 0
-        self._may_roll_back = not settings
+        self._may_roll_back = "keep_last" not in settings
 
     def run(self):
         sim = self.rig.sim
