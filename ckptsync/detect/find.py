@@ -39,7 +39,7 @@ class Finder:
         """By the pattern of any file of a save: `optim_*.pt` belongs to `model_*.pt`."""
         for save in known:
             if save.layout == "companion":
-                self._companions.add(save.series)
+                self._companions.update(map(series_of, save.files))
             if save.path in save.files:
                 self._file_series |= {series_of(path): save.series for path in save.files}
             else:
@@ -233,7 +233,7 @@ class Finder:
         taken = {name for members in groups for name in members}
         free = [name for name in disk.files(directory) if name not in taken and disk.is_file(join(directory, name))]
         companions = {name for name in free if series_of(join(directory, name)) in self._companions}
-        groups += [[name] for name in sorted(companions)]
+        groups += side_by_side.by_step(companions)
         free = [name for name in free if name not in companions]
         weights = {name for name in free if self._is_weights(join(directory, name), among_dumps)}
         weights.update(self._just_opened(directory, free, weights))

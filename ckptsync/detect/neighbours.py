@@ -34,7 +34,8 @@ def among_others(candidates: Sequence[Candidate], known: Sequence[Known]) -> Ite
         if is_on_its_way or (is_only_temporary(base(candidate.path)) and with_weights - {candidate.series}):
             claim = replace(claim, lacks="it has a temporary name", is_temporary=True)
         elif claim.is_part and with_weights and candidate.series not in with_weights:
-            claim = replace(claim, lacks="")
+            is_one_kind = not candidate.directories and len(set(map(series_of, candidate.files))) == 1
+            claim = replace(claim, lacks="", layout="companion" if is_one_kind else claim.layout)
         yield candidate if claim is candidate.claim else replace(candidate, claim=claim)
 
 

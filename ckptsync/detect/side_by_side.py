@@ -54,6 +54,14 @@ def group(weights: Iterable[str], others: Iterable[str], series_known: SeriesKno
     return saves
 
 
+def by_step(names: Iterable[str]) -> list[list[str]]:
+    """Each name's ranks together."""
+    groups: dict[Key, list[str]] = defaultdict(list)
+    for name in sorted(names):
+        groups[pattern(name), *key_of(name)].append(name)
+    return list(groups.values())
+
+
 def _precedence(name: str) -> tuple[bool, bool, bool, str]:
     said = stem_words(name)
     return is_helper(name), "ema" in said, "model" not in said, name

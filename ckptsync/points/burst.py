@@ -26,6 +26,8 @@ class Burst:
     """Why it is no point to resume from, for now or for good."""
     lacks_only_state: bool = False
     """It has weights, and so may be the final model."""
+    is_short: bool = False
+    """It lacks something that came before, and may be whole all the same. Nothing is learnt from it yet."""
     is_disproved: bool = False
     """It is known to be a part of a save, though it may have passed for whole."""
     is_cut_short: bool = False

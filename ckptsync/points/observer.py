@@ -188,6 +188,8 @@ class Observer:
             return False
         if any(above in self.saves or base(above) in NOT_SEARCHED for above in parents(path)):
             return False
+        if any(map(names.without_temporary_word, path.split("/"))):
+            return False
         if node.target is not None:
             return link_stays_inside(path, node.target)
         if node.size > LARGEST_STATE_FILE:
@@ -216,7 +218,8 @@ class Observer:
 
     def _is_one_write(self, last: Move, node: Node, file: TrainerPointer | None, at: float) -> bool:
         if node.size > LARGEST_STATE_FILE:
-            return node.size >= last.size and last.end >= self._last_save_at and at - last.end < 10 * _ONE_WRITE
+            pause = 10 * _ONE_WRITE if last.end >= self._last_save_at else _ONE_WRITE / 10
+            return not last.is_whole or (node.size > last.size and at - last.end < pause)
         is_longer = bool(last.file and file and file.text.startswith(last.file.text) and node.size > last.size)
         is_filled = not last.size and bool(node.size) and at - last.end < 10 * _ONE_WRITE
         return (

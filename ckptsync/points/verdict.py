@@ -31,7 +31,7 @@ class Judge:
     def decide(self, burst: Burst, later: Sequence[Move], *, is_last: bool) -> bool:
         """Sets its verdict. `later` is all that has moved since. False if we may have missed one of its members."""
         burst.lacks, burst.decided_at = "", None
-        burst.is_disproved = burst.is_cut_short = burst.lacks_only_state = False
+        burst.is_short = burst.is_disproved = burst.is_cut_short = burst.lacks_only_state = False
         habits = self.habits.before(burst.began_ns)
         members, lead = burst.members, burst.lead
         roles, checkpoints = [move.role for move in members], [move.role for move in burst.saves]
@@ -98,8 +98,9 @@ class Judge:
         doubts = [*lacks.needed, *lacks.missing_before]
         if not is_last or not (doubts or lacks.likely):
             return
-        is_brisk = burst.is_marked and not doubts
-        until = burst.end + (min(self.settle, 2 * lacks.pause + _MOMENT) if is_brisk else self.settle)
+        burst.is_short = True
+        patience = sorted((self.settle, 2 * lacks.pause + _MOMENT))
+        until = burst.end + patience[0 if burst.is_marked and not doubts else 1]
         if self.now < until and self.ending is None:
             burst.lacks, burst.decided_at = f"{some(doubts or lacks.likely)} may be still to come", until
 
@@ -108,6 +109,8 @@ class Judge:
         if not died_at or self._is_made_on_a_signal(burst):
             return False
         if lacks.needed or lacks.missing_before:
+            return True
+        if lacks.likely and not burst.is_marked and died_at < burst.end + 2 * lacks.pause + _MOMENT:
             return True
         if died_at >= burst.end + self.settle:
             return False

@@ -242,7 +242,7 @@ class Recorder:
         mended = [entry.id for move in burst.saves if move.replaces and (entry := _entry_at(move.replaces, run))]
         if lead.point == point and not (lead.held or mended) and all(entry.lead == lead.id for entry in parts):
             return None
-        habits = self._tracker.habits if burst.is_closed else self._tracker.habits.plus(burst.habit())
+        habits = self._tracker.habits if burst.is_closed or burst.is_short else self._tracker.habits.plus(burst.habit())
         change = partial(Run.with_point, lead_id=lead.id, point=point, mended=mended, habits=habits.records)
         return None if change(run) is run else change
 
