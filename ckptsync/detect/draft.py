@@ -175,7 +175,8 @@ class Draft:
         """Its data that only a comparison of sizes can show to be cut short."""
         if any(claim.signal or claim.vouches for claim in self.claims):
             return []
-        shorter = (path for path in self.shape.shorter_than(model) if is_payload(path) and self.disk.is_file(path))
+        files = filter(self.disk.is_file, self.shape.shorter_than(model))
+        shorter = (path for path in files if is_payload(path) or not self.stamps[path].size)
         return [self.name(path) for path in shorter if self.disk.verdict(path).state == "opaque"]
 
     def is_self_checked(self) -> bool:

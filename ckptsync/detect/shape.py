@@ -46,7 +46,7 @@ class Shape:
         for path, size, usual in self._beside(other):
             # A write that is killed ends with a whole page.
             is_short = size < (usual if size % _PAGE == 0 else usual * (1 - _USUAL_VARIATION))
-            if is_short and usual >= _LEAST_COMPARED:
+            if is_short and (usual >= _LEAST_COMPARED or not size):
                 yield path
 
     def _beside(self, other: "Shape") -> Iterator[tuple[str, int, int]]:

@@ -9,6 +9,7 @@ from typing import Final
 from ckptsync.detect.model import TrainerPointer
 from ckptsync.detect.names import base, is_essential, is_helper
 from ckptsync.format.pointer import MOST_ROLES, Habit
+from ckptsync.points.habits import Habits
 from ckptsync.points.move import Move
 
 _MUCH_LARGER: Final = 1.5
@@ -96,6 +97,11 @@ class Burst:
         if move.number in steps or any(save.path in move.file.names for save in self.saves):
             return True
         return bool(_DIGITS.fullmatch(text := move.file.text.strip())) and int(text) in steps
+
+    def has_gone_past(self, move: Move, habits: Habits) -> bool:
+        """Whether what has always followed it is written. A file that came last is a marker in all but name."""
+        later = (other for other in self.members if other.mtime_ns >= move.mtime_ns and other.role != move.role)
+        return any(habits.order_of(other.role, move.role) == {False} and not other.is_result for other in later)
 
     def habit(self) -> Habit:
         members = self.members[-MOST_ROLES:]

@@ -210,7 +210,7 @@ class Observer:
             move = last
         else:
             move = self._files[path] = Move(path, at, at, node.mtime_ns, self.scans)
-            move.is_new = last is None and path not in self._nodes
+            move.is_new = last is None
             move.is_rewrite = bool(last and last.file and file and last.file.text == file.text)
             news.files.append(move)
         move.end, move.mtime_ns, move.size, move.file, move.is_whole = at, node.mtime_ns, node.size, file, is_whole

@@ -115,6 +115,7 @@ class Timeline:
     def _first_leading(self, early: Sequence[Move], bursts: Sequence[Burst], habits: Habits) -> list[Move]:
         """With no save before it, there is no gap to find."""
         early = [move for move in early if kind_of(base(move.path)) != "config"]  # It is written at each launch.
+        early = [move for move in early if habits.order_of(move.role, bursts[0].saves[0].role) != {False}]
         first, newest = bursts[0], {move.path: move for move in early}.values()
         reach = max(self.settle, (bursts[-1].start - first.saves_end) / (len(bursts) * grouping.CONTRAST))
         known = (

@@ -90,15 +90,11 @@ class Tracker:
             self.open += self._decide_open(name, timeline, judge, run)
 
     def passed(self) -> frozenset[Version]:
-        """A file that came last in the earlier saves is a marker in all but name."""
-        found = set()
-        for burst in self.open:
-            habits, members = self.habits.before(burst.began_ns), burst.members
-            for move in (move for move in burst.saves if not move.is_whole):
-                later = (other for other in members if other.mtime_ns >= move.mtime_ns and other.role != move.role)
-                if any(habits.order_of(other.role, move.role) == {False} and not other.is_result for other in later):
-                    found.add(move.version)
-        return frozenset(found)
+        """The checkpoints that need not settle."""
+        waiting = ((burst, move) for burst in self.open for move in burst.saves if not move.is_whole)
+        return frozenset(
+            move.version for burst, move in waiting if burst.has_gone_past(move, self.habits.before(burst.began_ns))
+        )
 
     def is_undecided(self, burst: Burst) -> bool:
         return burst in self._undecided

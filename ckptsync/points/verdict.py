@@ -115,7 +115,7 @@ class Judge:
         if died_at >= burst.end + self.settle:
             return False
         is_vouched = any(burst.is_named_by(move) and move.end >= burst.saves_end for move in burst.files)
-        is_guess = any(move.is_guess for move in burst.saves)
+        is_guess = any(move.is_guess and not burst.has_gone_past(move, habits) for move in burst.saves)
         is_unmarked_and_short = not burst.is_marked and any(not move.is_whole for move in burst.saves)
         return (is_guess and not is_vouched) or is_unmarked_and_short or self._has_only_begun_its_state(burst, habits)
 

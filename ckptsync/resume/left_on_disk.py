@@ -1,15 +1,20 @@
 """What a trainer that is gone has left on this disk: which saves are whole, and which files are of one that is not."""
 
 from dataclasses import dataclass, field
+from typing import Final
 
 from ckptsync.base import paths
 from ckptsync.base.tasks import steady_now
 from ckptsync.detect.model import Ending, Save
 from ckptsync.disk.excludes import final_name
 from ckptsync.format.run import Run
+from ckptsync.points.burst import Burst
+from ckptsync.points.move import Move
 from ckptsync.points.observer import Sight
 from ckptsync.points.tracker import Tracker
 from ckptsync.workspace.workspace import ScanResult, Workspace
+
+_ONE_SAVE: Final = 1.0
 
 
 @dataclass
@@ -44,12 +49,25 @@ async def look_at(workspace: Workspace, run: Run | None, scanned: ScanResult) ->
                 left.likely_whole |= {move.path for move in burst.saves}
         elif burst.lead.save:
             left.leads |= {move.path: burst.lead.save for move in burst.saves}
-            left.own_files |= {move.path for move in burst.files}
+            left.own_files |= {move.path for move in burst.files if not _is_written_again(move, burst, run)}
     for burst in tracker.open:
-        for move in tracker.files_after(burst):
+        for move in (
+            *tracker.files_after(burst),
+            *(move for move in burst.files if _is_written_again(move, burst, run)),
+        ):
             # One that only ever follows the checkpoints, and has changed alone, was edited by hand.
             leads = any(True in tracker.habits.order_of(move.role, save.role) for save in burst.saves)
             if leads or burst.lacks or has_temporaries or not move.is_whole:
                 left.later_files.add(move.path)
     left.later_files -= left.own_files
     return left
+
+
+def _is_written_again(file: Move, burst: Burst, run: Run | None) -> bool:
+    """Whether the stored point has this save's state of it, and the disk a later one."""
+    lead = run.newest_by_name.get(burst.lead.path) if run and burst.is_released else None
+    point = run and lead and run.whole_save(lead)[0].point
+    first_ns = burst.began_ns - int((burst.saves[0].end - burst.start + _ONE_SAVE) * 1e9)
+    return any(
+        ref.path == file.path and first_ns <= ref.mtime_ns < file.mtime_ns for ref in (point.files if point else ())
+    )

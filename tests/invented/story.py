@@ -8,14 +8,11 @@ from ckptsync.errors import NoCheckpoint
 from tests.invented.operations import Pause, Write
 from tests.invented.rig import Rig
 from tests.invented.trainer import Trainer
-from tests.simulation.loop import Violation, require
+from tests.simulation.disk import RUN
+from tests.simulation.loop import require
 
 # How long after a save the watcher may take to be sure of it, and to store it.
 _SURE_AFTER = 25.0
-
-
-class EarlyFault(Violation):
-    """A wrong resume before two saves had ended, when there was nothing to compare a save with."""
 
 
 @dataclass
@@ -25,6 +22,8 @@ class Saved:
 
 
 class Story:
+    PROMISED = "after two saves"
+
     def __init__(self, seed, echo=None):
         self.rng = rng = random.Random(seed)
         self.trainer = Trainer.invent(rng)
@@ -37,10 +36,17 @@ class Story:
         self.saved = {}
         """By step, the saves that have ended and were not left behind."""
         self.seen = 0
-        """How many saves a watcher has had the time to store."""
-        self.resumes = self.early_resumes = 0
+        """How many saves have ended."""
+        self.cases = []
+        """That of each resume."""
         self._step = self._life = self._least = 0
         self._may_roll_back = "keep_last" not in settings
+
+    @property
+    def case(self):
+        if self.seen < 2:
+            return f"before two saves, under {self.rig.under}"
+        return self.PROMISED if self._is_steady() else "after two saves, made faster than --settle"
 
     def run(self):
         sim = self.rig.sim
@@ -53,7 +59,7 @@ class Story:
         await rig.start()
         for self._life in range(2):
             await rig.play([Write("config.yaml", b"lr: 0.1\n")])
-            count = self.rng.choice([0, 1, 2, 2, 2, 3, 3, 4] if self._life == 0 else [0, 1, 2])
+            count = self.rng.choice([0, 1, 2, 2, 2, 3, 3, 5] if self._life == 0 else [0, 1, 2])
             for _ in range(count):
                 await self._save()
             await self._die()
@@ -107,10 +113,20 @@ class Story:
         rig.sim.trace(
             "resumed on", "the same disk" if is_kept else "an empty disk", f"rolled back to {back}" * bool(back)
         )
-        is_early = self.seen < 2
-        self.resumes, self.early_resumes = self.resumes + (not is_early), self.early_resumes + is_early
-        if fault := self._fault(printed, back, self._step if usable else self._least):
-            raise (EarlyFault if is_early else Violation)(fault)
+        self.cases.append(self.case)
+        fault = self._fault(printed, back, self._step if usable else self._least)
+        require(not fault, fault)
+        # What the trainer has shown that it wants back.
+        best = trainer.best_until(self._step) if trainer.keeps_best and self._step and self._is_steady() else None
+        if (
+            best
+            and best < self._step - trainer.stride * (trainer.keeps + 1)
+            and self.saved[best].life == self._life
+            and best == trainer.best_until(self._step + trainer.stride)
+        ):
+            paths = [path.removeprefix(f"{RUN}/") for path in rig.volume.inodes]
+            lost = [each.name for each in trainer.members if each.is_numbered and best not in each.steps_in(paths)]
+            require(not lost, f"kept: {lost} of step {best}, which the trainer had kept, is missing")
 
     def _fault(self, printed, back, least):
         rig, trainer = self.rig, self.trainer

@@ -130,7 +130,8 @@ class Trainer:
         if main.is_numbered and rng.random() < 0.4:
             members.append(_tracker(rng, main))
         longest = max(max(member.pause, member.inner_pause) for member in members)
-        trainer = cls(members, rng.choice([1, 10, 250]), max(rng.choice([4.0, 40.0]), 5 * longest))
+        trainer = cls(members, rng.choice([1, 10, 250]), max(rng.choice([4.0, 40.0, 40.0]), 5 * longest))
+        trainer.interval = 40.0 if 4.0 < trainer.interval < 40.0 else trainer.interval
         trainer.keeps, trainer.deletes_first = rng.choice([None, 1, 2, 3]), rng.random() < 0.2
         trainer.keeps_best = bool(trainer.keeps) and rng.random() < 0.3
         trainer.export = File("best_model.pt", "torch", 256) if rng.random() < 0.2 else None
