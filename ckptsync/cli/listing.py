@@ -43,6 +43,8 @@ def as_json(save: Entry | Checkpoint, location: Location) -> dict[str, object]:
         "series": entry.series,
         "role": entry.role,
         "abandoned": entry.abandoned,
+        "held": entry.held,
+        "saved_with": entry.lead,
         "metrics": entry.metrics,
         "acks": entry.acks,
         "health": entry.health_state,
@@ -58,7 +60,7 @@ def print_table(checkpoints: Sequence[Checkpoint], latest: Checkpoint | None = N
             shown_size(each.size),
             f"{each.committed_at:%Y-%m-%dT%H:%M:%SZ}",
             each.id,
-            "latest" if each == latest else "abandoned" if each.abandoned else "",
+            "latest" if each == latest else _state(each._entry),
             each.health,
             _main_metrics(each.metrics),
         )
@@ -79,3 +81,7 @@ def print_rows(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _state(entry: Entry) -> str:
+    return "held" if entry.held else "abandoned" if entry.abandoned else "companion" if entry.lead else ""

@@ -52,6 +52,7 @@ class Claim:
     is_temporary: bool = False
     is_part: bool = False
     """It has no weights. That is no flaw if another series has them."""
+    companions: tuple[str, ...] = ()
     unproven: str = ""
     """Why it is not finished, unless another save of its series shows what a whole one looks like."""
     step: int | None = None

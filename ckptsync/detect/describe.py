@@ -36,6 +36,7 @@ def describe(draft: Draft) -> Save:
         is_guess=draft.is_guess,
         is_part=claim.is_part,
         is_temporary=claim.is_temporary,
+        companions=claim.companions,
         mends=draft.mends,
         lacks_only_state=draft.lacks_only_state,
     )

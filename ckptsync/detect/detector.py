@@ -10,6 +10,7 @@ from ckptsync.detect.completeness import CompletenessCheck, Memory
 from ckptsync.detect.describe import describe, role_of, with_pointers
 from ckptsync.detect.draft import Draft
 from ckptsync.detect.find import Finder
+from ckptsync.detect.layouts.declared import Declared
 from ckptsync.detect.links import linked
 from ckptsync.detect.model import Context, Detected, Known, Opener, Rules, Save, TrainerPointer
 from ckptsync.detect.names import base, is_payload
@@ -26,6 +27,7 @@ class Detector:
         flags.validate(rules)
         self._rules = rules
         self._globs = flags.Globs(rules.checkpoint_globs)
+        self._declared = Declared(rules.layouts)
         self._opener = opener
         self._readings: Readings = {}
         self._memory = Memory()
@@ -72,7 +74,7 @@ class Detector:
         saves = [_with_links(disk, save, names) for save in saves]
         free = [path for path in disk.nodes if path not in taken]
         places = Places(_places(disk, saves), {*by_series, *context.series, *self._newest})
-        self._pointer_paths |= context.pointers
+        self._pointer_paths |= context.pointers | self._declared.trackers
         pointers = self._pointers(disk, free, places)
         return Detected(
             saves=tuple(
@@ -89,8 +91,9 @@ class Detector:
     ) -> tuple[list[Candidate], list[Draft]]:
         """What is to be checked, and what is left of finished saves that are being deleted."""
         known = [*self._newest.values(), *context.series.values()]
-        finder = Finder(disk, self._rules.markers, self._globs, known, context)
-        found = {candidate.path: candidate for candidate in among_others(list(finder.candidates()), known)}
+        finder = Finder(disk, self._rules.markers, self._globs, self._declared, known, context)
+        candidates = among_others(list(finder.candidates()), known)
+        found = {each.path: self._declared.amend(disk, each) if self._declared else each for each in candidates}
         newest_by_name = {path: candidate.path for candidate in found.values() for path in candidate.files}
         leftovers = []
         for path in sorted({*context.committed, *self._memory.names}):
@@ -185,7 +188,7 @@ def _is_final_model(draft: Draft, previous: Known | None, resumable_ns: int | No
     """A `model.pt` beside checkpoints. One that is saved again with no checkpoint in between is the checkpoint."""
     if resumable_ns is None or (previous and previous.finished_ns > resumable_ns):
         return False
-    return draft.is_weights_only() and not draft.claim.is_part
+    return draft.is_weights_only() and not draft.claim.is_part and draft.claim.role is None
 
 
 def _with_strays(disk: Disk, save: Save, committed: Known | None, taken: Container[str]) -> Save:

@@ -154,7 +154,11 @@ class Draft:
         """Smallest first, and none after a torn one, which spares the large files of a save under way."""
         verdicts, raw = {}, {path for claim in self.claims for path in claim.sized}
         for path in sorted(filter(self.disk.is_file, self.files), key=lambda path: self.stamps[path].size):
-            is_flag = not self.stamps[path].size and self.claim.layout == "marker" and path in self.claim.markers
+            is_flag = (
+                not self.stamps[path].size
+                and self.claim.layout in ("marker", "declared")
+                and path in self.claim.markers
+            )
             if path in raw or is_flag:
                 verdict = Verdict("whole") if self.disk.opens(path) else Verdict("torn", "it changed while it was read")
             else:

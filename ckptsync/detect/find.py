@@ -9,6 +9,7 @@ from ckptsync.detect import follower, formats, layouts, names, side_by_side
 from ckptsync.detect.claim import Candidate, Claim
 from ckptsync.detect.flags import Globs
 from ckptsync.detect.layouts import accelerate, explicit, huggingface, keras, marked, nemo, tensorflow
+from ckptsync.detect.layouts.declared import Declared
 from ckptsync.detect.model import Context, Known
 from ckptsync.detect.names import base, is_counted, is_helper, is_payload, join, kind_of, parent, words
 from ckptsync.detect.numbers import numbers_in, pattern, serial_number, series_now, series_of, split_suffix
@@ -23,7 +24,13 @@ _SHORTER_THAN_A_HEADER: Final = 512
 
 class Finder:
     def __init__(
-        self, disk: Disk, markers: Sequence[str], globs: Globs, known: Iterable[Known], context: Context
+        self,
+        disk: Disk,
+        markers: Sequence[str],
+        globs: Globs,
+        declared: Declared,
+        known: Iterable[Known],
+        context: Context,
     ) -> None:
         self._disk = disk
         self._markers = markers
@@ -33,6 +40,8 @@ class Finder:
         self._certain = {"" if path == "." else path for path in offered}
         """Checkpoints whatever their names and the flags say: node 0 has offered them, or the API saved them."""
         self._certain.update(parent(path) for path in disk.nodes if path.endswith(explicit.MARKER))
+        self._certain.update(filter(declared.has, disk.nodes if declared else ()))
+        self._declared = declared
         self._above_certain = {above for path in self._certain if path for above in ("", *parents(path))}
         self._directory_series: set[str] = set()
         self._file_series: dict[str, str] = {}
@@ -232,7 +241,7 @@ class Finder:
         groups += filter(None, (huggingface.export_files(disk, directory), keras.backup_files(disk, directory)))
         taken = {name for members in groups for name in members}
         free = [name for name in disk.files(directory) if name not in taken and disk.is_file(join(directory, name))]
-        companions = {name for name in free if series_of(join(directory, name)) in self._companions}
+        companions = {name for name in free if self._stands_alone(join(directory, name))}
         groups += side_by_side.by_step(companions)
         free = [name for name in free if name not in companions]
         weights = {name for name in free if self._is_weights(join(directory, name), among_dumps)}
@@ -251,6 +260,10 @@ class Finder:
             files = tuple(join(directory, name) for name in members)
             if not self._globs or any(map(self._globs.match, files)):
                 yield self._side_by_side(files, tuple(temporaries.get(side_by_side.key_of(members[0]), ())))
+
+    def _stands_alone(self, path: str) -> bool:
+        """Were it to join its neighbours, their saves would have other files than before."""
+        return series_of(path) in self._companions or bool(self._declared and self._declared.has(path))
 
     def _is_weights(self, path: str, among_dumps: bool) -> bool:
         """By its name where that is plain, and else by what torch.save put in it."""

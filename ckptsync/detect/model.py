@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import BinaryIO, Literal
 
+from ckptsync.base.layout import Layout
 from ckptsync.disk.scan import Stamp
 
 Opener = Callable[[str], AbstractContextManager[BinaryIO]]
@@ -27,6 +28,7 @@ class Rules:
     settle: float = 10.0
     markers: tuple[str, ...] = ()
     checkpoint_globs: tuple[str, ...] = ()
+    layouts: tuple[Layout, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,8 @@ class Save:
     """Training state whose weights lie elsewhere."""
     is_temporary: bool = False
     """It is on its way to another name."""
+    companions: tuple[str, ...] = ()
+    """The patterns of what a declared layout says is saved with it."""
     mends: bool = False
     """It counted as finished, and has since been given more files."""
     lacks_only_state: bool = False

@@ -62,7 +62,9 @@ def read_pointer(disk: Disk, path: str, places: Places, was_one: bool) -> Traine
     if node.kind == "symlink":
         named = _linked(disk, path, places, was_one)
         text = node.target or ""
-    elif name == ray.TRACKER or name == tensorflow.TRACKER or (node.size <= _LARGEST and _may_be_one(path)):
+    elif (
+        name == ray.TRACKER or name == tensorflow.TRACKER or (node.size <= _LARGEST and (was_one or _may_be_one(path)))
+    ):
         text = disk.text(path) or ""
         if text or not node.size:
             named = _named(disk, path, text.strip(), places, was_one)
@@ -145,7 +147,7 @@ def _named(disk: Disk, path: str, text: str, places: Places, was_one: bool) -> t
         found = next((save for value in _strings(text) if (save := places.find(directory, value))), None)
         return _one(found) if found or was_one else None
     is_number = bool(re.fullmatch("[0-9]{1,18}", text))
-    if is_number and not is_known:
+    if is_number and not (is_known or was_one):
         return None  # A process id or a count may equal a step by chance.
     if save := places.find(directory, text) or (places.at_step(directory, int(text)) if is_number else None):
         return (save,)

@@ -122,7 +122,8 @@ class Burst:
             is_state = is_essential(base(move.path)) and (is_helper(move.path) or move.file is not None)
             return self.is_named_by(move) or (is_state and not move.is_result)
         others = [other for other in self.saves if other is not move]
-        if move.is_part or any(other.is_part for other in others):
+        is_the_only_one = not move.is_export and all(other.is_export for other in others)
+        if move.is_part or is_the_only_one or any(other.is_part for other in others):
             return True
         if move.is_export:
             return False

@@ -59,6 +59,11 @@ class Observer:
         self._offset = 0.0
         """From an mtime to the steady clock."""
 
+    @property
+    def small_files(self) -> dict[str, TrainerPointer]:
+        """As they were last read."""
+        return {path: move.file for path, move in self._files.items() if move.file}
+
     def look(self, sight: Sight, is_open: Callable[[Move], bool], noisy: Collection[str]) -> News:
         """Blocks while it reads. `noisy` are the roles of files that are not worth reading."""
         news = News()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from ckptsync.detect.claim import some
+from ckptsync.detect.layouts.declared import Pattern
 from ckptsync.detect.model import Ending
 from ckptsync.detect.names import base, is_training_state, parent
 from ckptsync.detect.numbers import guessed_step
@@ -54,6 +55,9 @@ class Judge:
         if lead.is_part:
             burst.lacks = "it has no weights"
             return False
+        if declared := _lacking_companions(burst):
+            burst.lacks = f"lacks {some(declared)}, which its layout declares"
+            return False
         lacks = habits.lacks(roles, checkpoints)
         last_scan = max(move.scan for move in members)
         unseen = self._unseen(burst, later, lacks, is_last)
@@ -81,7 +85,8 @@ class Judge:
             return True
         is_habit = any(move.role in habit.roles and move.role not in habit.optional for habit in habits.records)
         is_nearly_done = move.save is not None and move.save.state == "settling" and not burst.lead.is_marked
-        return is_habit or is_nearly_done or bool(move.replaces) or self._has_twin(burst, move)
+        is_declared = any(pattern.matches(move.path) for pattern in _companions(burst))
+        return is_habit or is_declared or is_nearly_done or bool(move.replaces) or self._has_twin(burst, move)
 
     def _has_twin(self, burst: Burst, move: Move) -> bool:
         return move.save is not None and any(move.is_twin_of(other) for other in burst.saves if other is not move)
@@ -92,8 +97,8 @@ class Judge:
         ):
             burst.lacks = f"lacks {some(lacks.needed)}, which came with the last saves"
             burst.is_cut_short = bool(is_last and self.ending and self.ending.died_at is not None)
-            files = {role for habit in self.habits.records for role in habit.files}
-            burst.lacks_only_state = not any(move.has_state for move in burst.saves) and not files >= set(lacks.needed)
+            lacks_state = any(is_training_state(role) and not role.endswith(".json") for role in lacks.needed)
+            burst.lacks_only_state = lacks_state and not any(move.has_state for move in burst.saves)
             return
         doubts = [*lacks.needed, *lacks.missing_before]
         if not is_last or not (doubts or lacks.likely):
@@ -136,3 +141,12 @@ class Judge:
         if self.ending is None and self.now < burst.end + self.settle:
             burst.decided_at = burst.end + self.settle
         return burst.decided_at is None
+
+
+def _companions(burst: Burst) -> list[Pattern]:
+    return [Pattern(text) for move in burst.saves if move.save for text in move.save.companions]
+
+
+def _lacking_companions(burst: Burst) -> list[str]:
+    paths = [move.path for move in burst.members]
+    return [pattern.text for pattern in _companions(burst) if not any(map(pattern.matches, paths))]

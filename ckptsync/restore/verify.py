@@ -41,7 +41,7 @@ async def verify(history: History, mover: Mover, entry: Entry, found: Callable[[
     for path in await links_of(client, run, entry):
         if path not in run.newest_by_name:
             found(Damaged(f"{entry.path!r} links to {path!r}, which is not stored"))
-    for ref in entry.pointers:
+    for ref in dict.fromkeys((*entry.pointers, *(entry.point.files if entry.point else ()))):
         key = keys.trainer_pointer(entry.id, ref.sha256)
         try:
             if await client.load(StoredTrainerPointer, key, ref.sha256) is None:

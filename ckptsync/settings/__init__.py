@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Final, Literal, NamedTuple, TypeVar
 
+from ckptsync.base.layout import layouts
 from ckptsync.errors import UsageError
 from ckptsync.settings import values
 from ckptsync.settings.values import (
@@ -63,6 +64,9 @@ class DetectionSettings:
     exclude: Several = setting((), "GLOB", "Never sync what matches, by gitignore rules.", common=True)
     marker: Several = setting((), "NAME", "A directory is a finished checkpoint once it holds this file.")
     checkpoint_glob: Several = setting((), "GLOB", "Count only what matches as checkpoints.")
+    layout: Annotated[tuple[Any, ...], Parsed(layouts)] = setting(
+        (), "KEYS", "Say what a save is made of: its checkpoints, marker, tracker, step and companions."
+    )
     settle: Duration = setting(10.0, "DURATION", "How long a save with no marker must stay unchanged.")
 
 

@@ -75,7 +75,12 @@ class SyncLoop:
                 repo, workspace, bases, policy, self._admission, self._recorder, self._unfinished, self._node_0, changed
             )
         self._mender = Mender(
-            repo, workspace, self._admission, self._mirror, self._committer.republish if self._committer else None
+            repo,
+            workspace,
+            self._admission,
+            self._recorder,
+            self._mirror,
+            self._committer.republish if self._committer else None,
         )
         self._status = SyncStatus(repo, workspace, self._admission, self._recorder, self._mirror, self._mender)
         self._scanned: ScanResult | None = None

@@ -27,6 +27,7 @@ from ckptsync.transfer.jobs import Source, SourceChanged
 from ckptsync.transfer.journal import Journal
 from ckptsync.transfer.mover import Upload
 from ckptsync.upload.admission import Admission
+from ckptsync.upload.recorder import Recorder
 from ckptsync.workspace.workspace import Workspace
 
 _SECONDS_BETWEEN_CHECKS: Final = 60.0
@@ -39,6 +40,7 @@ class Mender:
         repo: Repository,
         workspace: Workspace,
         admission: Admission,
+        recorder: Recorder,
         mirror: Mirror,
         republish: Callable[[Entry], None] | None,
     ) -> None:
@@ -48,6 +50,7 @@ class Mender:
         self._client = repo.client
         self._history = repo.history
         self._admission = admission
+        self._recorder = recorder
         self._mirror = mirror
         self._times_put_back = 0
         self._republish = republish
@@ -94,7 +97,9 @@ class Mender:
             return
         began, flaws = self._repo.runtime.now(), []
         setback = Setback.of(run)
-        for entry in await with_linked(self._client, run, [run.latest, *([setback.higher] if setback else [])]):
+        for entry in await with_linked(
+            self._client, run, [*run.whole_save(run.latest), *([setback.higher] if setback else [])]
+        ):
             found = await self._mend(entry) + [
                 f"it links to {shown(path)}, which is not stored"
                 for path in entry.links or ()
@@ -120,6 +125,8 @@ class Mender:
                 return []
             if is_node_0:
                 await self._mend_documents(entry, manifest)
+                if lost := await self._mend_state_files(entry):
+                    return lost
         except Damaged as error:
             self._has_found_damage = True
             return [] if self._admission.is_waiting(entry.path) or self._admission.store_again(entry) else [str(error)]
@@ -158,6 +165,14 @@ class Mender:
         for ref in entry.pointers:
             if await self._client.stat(keys.trainer_pointer(entry.id, ref.sha256)) is None:
                 self._admission.record_again(entry, ref.path)
+
+    async def _mend_state_files(self, entry: Entry) -> list[str]:
+        lost = []
+        for ref in (ref for ref in (entry.point.files if entry.point else ()) if ref not in entry.pointers):
+            is_gone = await self._client.stat(keys.trainer_pointer(entry.id, ref.sha256)) is None
+            if is_gone and await self._history.still_lists(entry) and not await self._recorder.store_again(entry, ref):
+                lost.append(f"the state of {shown(ref.path)} was deleted from the destination")
+        return lost
 
     async def _send_again(self, entry: Entry, member: Member) -> bool:
         """To its versioned key, which no other save can be using, and only if it still has the manifest's hashes."""

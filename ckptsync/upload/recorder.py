@@ -170,6 +170,18 @@ class Recorder:
         change = burst and await self._prepare(burst, self._history.run.with_commit(entry))
         return (lambda run: change(commit(run))) if change else commit
 
+    async def store_again(self, lead: Entry, ref: PointerRef) -> bool:
+        """For a state file that was deleted from the destination. False if the disk has moved on."""
+        files = self._tracker.observer.small_files
+        if (file := files.get(ref.path)) is None:
+            return False
+        stored = StoredTrainerPointer.of(replace(file, names=file.names or (lead.path,), mtime_ns=ref.mtime_ns))
+        if hashlib.sha256(stored.encode()).hexdigest() != ref.sha256:
+            return False
+        log.error("a state file was deleted from the destination; sending it again", path=ref.path)
+        await store_pointer(self._history, lead.id, stored)
+        return True
+
     async def keep_recording(self) -> NoReturn:
         """For what is finished, or comes to light, after the commits."""
         while True:

@@ -31,6 +31,10 @@ class ScanResult:
     """Still on disk, though retention has dropped them. They are not in `detected`."""
 
 
+def rules_of(settings: DetectionSettings) -> Rules:
+    return Rules(settings.settle, settings.marker, settings.checkpoint_glob, settings.layout)
+
+
 class Workspace:
     def __init__(self, repo: Repository, root: str, state: State, settings: DetectionSettings, group: Group) -> None:
         self._repo = repo
@@ -57,7 +61,7 @@ class Workspace:
         self._first_found_ns: int | None = None
 
     def _new_detector(self) -> Detector:
-        return Detector(Rules(self.settle, self._settings.marker, self._settings.checkpoint_glob), self.open)
+        return Detector(rules_of(self._settings), self.open)
 
     def open(self, path: str) -> AbstractContextManager[BinaryIO]:
         return self.runtime.disk.open(f"{self.root}/{path}")

@@ -13,6 +13,8 @@ from tests.simulation.loop import require
 
 # How long after a save the watcher may take to be sure of it, and to store it.
 _SURE_AFTER = 25.0
+# A save that ends as the machine dies was never seen.
+_SEEN_AFTER = 6.0
 
 
 @dataclass
@@ -82,7 +84,7 @@ class Story:
         now, is_machine_lost = rig.sim.clock.now, rng.random() < 0.5
         sure = [step for step, saved in self.saved.items() if saved.ended_at + _SURE_AFTER < now]
         self._least = max([self._least, *sure]) if self._is_steady() else self._least
-        self.seen = max(self.seen, len(self.saved))
+        self.seen = max(self.seen, sum(saved.ended_at + _SEEN_AFTER < now for saved in self.saved.values()))
         rig.sim.trace("trainer", "dies", "with its machine" * is_machine_lost)
         await (rig.lose_machine() if is_machine_lost else rig.kill_trainer())
 

@@ -1,6 +1,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, BinaryIO, Final
 
 from ckptsync.base.paths import shown
 from ckptsync.cli.frame import command
@@ -9,7 +9,9 @@ from ckptsync.errors import UsageError
 from ckptsync.settings import DetectionSettings, Settings, names_in
 
 if TYPE_CHECKING:
-    from ckptsync.detect.model import Detected, Save
+    from contextlib import AbstractContextManager
+
+    from ckptsync.detect.model import Detected, Opener, Save
     from ckptsync.disk.scan import Scan
 
 _MOST_SERIES: Final = 20
@@ -24,32 +26,44 @@ def plan(settings: Settings, run_dir: RunDir, as_json: Json = False) -> None:
     import time
 
     from ckptsync.detect import Detector
-    from ckptsync.detect.model import Context, Rules
+    from ckptsync.detect.model import Context
     from ckptsync.disk.excludes import compile_excludes
     from ckptsync.disk.files import Disk
     from ckptsync.disk.scanner import Scanner
     from ckptsync.workspace.state import run_directory
+    from ckptsync.workspace.workspace import rules_of
 
     root, disk = run_directory(run_dir), Disk()
     if not root.exists():
         raise UsageError(f"{shown(str(root))} does not exist; give the directory that the trainer writes into")
-    detector = Detector(
-        Rules(settings.settle, settings.marker, settings.checkpoint_glob), lambda path: disk.open(f"{root}/{path}")
-    )
+
+    def opener(path: str) -> "AbstractContextManager[BinaryIO]":
+        return disk.open(f"{root}/{path}")
+
     scan = Scanner(disk, str(root), compile_excludes(settings.exclude)).scan(time.time())
-    detected = detector.detect(scan, Context(first_sync=True))
-    latest = _latest(detected, settings.settle)
+    detected = Detector(rules_of(settings), opener).detect(scan, Context(first_sync=True))
+    # What is only settling counts, since a sync would wait for it.
+    at_rest = Detector(rules_of(settings), opener).detect(scan, Context(first_sync=True, trainer="stopped"))
+    latest = _latest(scan, at_rest, opener, settings.settle)
     print(json.dumps(_document(scan, detected, latest)) if as_json else "\n".join(_lines(scan, detected, latest)))
 
 
-def _latest(detected: "Detected", settle: float) -> str | None:
-    """What is only settling counts, since a sync would wait for it."""
+def _latest(scan: "Scan", detected: "Detected", opener: "Opener", settle: float) -> str | None:
+    from ckptsync.detect.model import Ending
     from ckptsync.history.ordering import place_found
+    from ckptsync.points.observer import Sight
+    from ckptsync.points.tracker import Tracker
 
-    whole = [save for save in detected.saves if save.state in ("finished", "settling")]
+    tracker = Tracker(opener, settle, None)
+    tracker.update(tracker.look(Sight(scan, detected, 0.0, lambda save: None)), 0.0, None, Ending(), ())
+    bursts = {move.path: burst for burst in tracker.bursts for move in burst.saves}
+    finished = (save for save in detected.saves if save.state == "finished")
+    whole = [save for save in finished if save.path not in bursts or not bursts[save.path].lacks]
     orders = place_found({save.path: save for save in whole}, 0, None, settle)
     newest = max(whole, key=lambda save: (save.role == "resume", orders[save.path], save.step or 0), default=None)
-    return newest.path if newest else None
+    if newest is None:
+        return None
+    return bursts[newest.path].lead.path if newest.path in bursts else newest.path
 
 
 def _files(scan: "Scan", paths: Sequence[str]) -> list[str]:

@@ -1,0 +1,317 @@
+"""One rule of restore points in each test, on a scripted trainer."""
+
+import asyncio
+import json
+
+import pytest
+
+from ckptsync.detect.model import Ending
+from ckptsync.errors import NoCheckpoint
+from tests.invented.operations import Delete, Pause, Write
+from tests.invented.rig import Rig
+from tests.support.files import dcp_metadata, safetensors, torch_zip
+
+pytestmark = pytest.mark.quick
+
+TRAIN = Pause(60)
+
+
+def weights(path, step, size=1024):
+    return Write(path, torch_zip((path, step), size))
+
+
+def with_optimizer(path, step):
+    return Write(path, torch_zip((path, step), 3072, key="weight.param_groups"))
+
+
+def note(path, step):
+    return Write(path, json.dumps({"at": step}).encode())
+
+
+def marked(path, step):
+    shard = torch_zip((path, step))
+    return [
+        Write(f"{path}/__0_0.distcp", shard),
+        Write(f"{path}/.metadata", dcp_metadata({"__0_0.distcp": len(shard)})),
+    ]
+
+
+def each_step(save, steps):
+    return [operation for step in steps for operation in (*save(step), TRAIN)]
+
+
+def written(operations):
+    return {each.path: each.data for each in operations if isinstance(each, Write)}
+
+
+def rigged(**options):
+    def decorate(story):
+        def test():
+            Rig(**options).run(story)
+
+        test.__name__ = story.__name__
+        return test
+
+    return decorate
+
+
+def two_folders(step):
+    return [note("loop.json", step), weights(f"policy/p_{step}.pt", step), weights("value.pt", step, 2048)]
+
+
+@rigged()
+async def test_a_save_across_folders_comes_back_whole_and_not_mixed_with_the_next(rig):
+    await rig.start()
+    await rig.play([*each_step(two_folders, (10, 20)), *two_folders(30)[:2], TRAIN])
+    assert await rig.kill_trainer() == 0
+    for keeps_disk in (True, False):
+        await rig.start(keeps_disk=keeps_disk)
+        assert written(two_folders(20)).items() <= rig.files().items()
+        assert "policy/p_30.pt" not in rig.files()
+        await rig.lose_machine()
+
+
+@rigged()
+async def test_a_rollback_brings_the_files_of_that_step_and_holds_after_the_next_preemption(rig):
+    def save(step):
+        return [*two_folders(step), note(f"meta/m_{step}.json", step)]
+
+    await rig.start()
+    await rig.play(each_step(save, range(10, 70, 10)))
+    await rig.lose_machine()
+    for step in (20, None):
+        await rig.start(step=step)
+        assert rig.files() == written([note("meta/m_10.json", 10), *save(20)])
+        await rig.lose_machine()
+
+
+@rigged(keep_last=1)
+async def test_keep_last_frees_every_part_of_the_old_saves(rig):
+    await rig.start()
+    await rig.play(each_step(two_folders, range(10, 60, 10)))
+    assert sorted(entry["path"] for entry in rig.stored()) == ["policy/p_50.pt", "value.pt"]
+    assert len([key for key in rig.sim.bucket.objects if "/pointers/" in key]) == 1
+
+
+@rigged()
+async def test_a_slow_link_finishes_one_save_before_it_begins_a_newer(rig):
+    rig.sim.slowness = 4000  # Each file takes as long as the trainer takes between two saves.
+    await rig.start()
+    await rig.play(each_step(two_folders, range(10, 130, 10)))
+    await rig.lose_machine()
+    rig.sim.slowness = 1
+    await rig.start()
+    step = json.loads(rig.files()["loop.json"])["at"]
+    assert step >= 70
+    assert written(two_folders(step)).items() <= rig.files().items()
+
+
+@rigged()
+async def test_a_marked_save_takes_one_update_of_the_pointer_and_no_wait(rig):
+    await rig.start()
+    await rig.play([Write("config.yaml", b"lr: 1"), *marked("step-1", 1), Write("notes.txt", b"hello"), TRAIN])
+    for step in (2, 3, 4):
+        before = rig.pointer()["seq"]
+        await rig.play([*marked(f"step-{step}", step), Pause(1)])
+        assert rig.pointer()["checkpoint"]["step"] == step
+        assert step == 2 or rig.pointer()["seq"] == before + 1
+        await rig.play([TRAIN])
+
+
+def unmarked(step):
+    return [weights(f"step_{step}/model.pt", step), weights(f"step_{step}/extra.pt", step)]
+
+
+@pytest.mark.parametrize(("lived", "expected"), [(1, None), (12, "step_10")])
+def test_a_guessed_first_save_counts_only_if_the_trainer_outlived_it(lived, expected):
+    async def story(rig):
+        await rig.start()
+        await rig.play([unmarked(10)[0], Pause(lived)])
+        assert await rig.kill_trainer() == 0
+        assert [entry["path"] for entry in rig.stored()] == ["step_10"]
+        assert await rig.start() == expected
+
+    Rig(under="run").run(story)
+
+
+@rigged(under="run")
+async def test_a_first_save_that_is_made_on_sigterm_counts(rig):
+    await rig.start()
+    signalled_at = rig.sim.clock.now
+    await rig.play([Pause(0.1), *unmarked(10)])
+    rig.process.stop(Ending(died_at=rig.sim.clock.now, signalled_at=signalled_at))
+    assert await rig.process.exited == 0
+    assert await rig.start() == "step_10"
+
+
+@rigged(under="run")
+async def test_a_doubted_first_save_with_its_optimizer_stays_on_a_kept_disk(rig):
+    save = [weights("step_10/model.pt", 10), weights("step_10/optimizer.pt", 10)]
+    await rig.start()
+    await rig.play(save)
+    await rig.kill_trainer()
+    assert await rig.start(keeps_disk=True) is None
+    assert rig.files() == written(save)
+    await rig.lose_machine()
+    assert await rig.start(checkpoint="step_10") == "step_10"
+
+
+@rigged()
+async def test_a_guess_that_proves_wrong_is_mended_and_not_learnt_from(rig):
+    def save(step):
+        return [unmarked(step)[0], Pause(25), unmarked(step)[1]]
+
+    await rig.start()
+    await rig.play([*save(10), TRAIN, *save(20)[:2]])
+    await rig.kill_trainer()
+    assert await rig.start() == "step_10"
+    assert rig.files() == written(save(10))
+
+
+@rigged()
+async def test_a_last_save_of_weights_alone_fails_the_drain_until_the_user_vouches_for_it(rig):
+    def save(epoch):
+        return [
+            Write(f"epoch_{epoch}/model.safetensors", safetensors(epoch)),
+            weights(f"epoch_{epoch}/recipe_state.pt", 1),
+        ]
+
+    await rig.start()
+    await rig.play([*each_step(save, (0, 1)), save(2)[0]])
+    assert await rig.finish() == 5
+    assert "sync --finished" in rig.process.verdict.unsafe_lines[0]
+
+
+@rigged(keep_last=1)
+async def test_what_the_trainer_kept_while_it_deleted_later_saves_comes_back(rig):
+    await rig.start()
+    for epoch, deleted in enumerate([None, None, None, 2, 4, 5], 1):
+        rotation = [Delete(f"{deleted}epoch.pth")] if deleted else []
+        await rig.play([with_optimizer("checkpoint.pth", epoch), weights(f"{epoch}epoch.pth", epoch), *rotation, TRAIN])
+    for _ in range(2):
+        await rig.lose_machine()
+        assert await rig.start() == "checkpoint.pth"
+        assert rig.names() == ["1epoch.pth", "3epoch.pth", "6epoch.pth", "checkpoint.pth"]
+
+
+@rigged(keep_last=1)
+async def test_milestones_are_not_fetched_and_do_not_escape_retention(rig):
+    await rig.start()
+    for step in range(10, 130, 10):
+        rotation = [Delete(f"step-{step - 10}")] if (step - 10) % 20 else []
+        await rig.play([*marked(f"step-{step}", step), *rotation, TRAIN])
+    await rig.lose_machine()
+    await rig.start()
+    assert rig.names() == ["step-120"]
+    assert len(rig.stored()) == 1
+
+
+@rigged(keep_last=1)
+async def test_a_new_folder_for_each_launch_costs_no_more_with_each_preemption(rig):
+    for launch in range(6):
+        await rig.start()
+        assert len([path for path in rig.files() if path.endswith(".pt")]) == min(launch, 1)
+        folder = f"outputs/2026-03-0{launch + 1}/10-15-0{launch}"
+        for step in (launch * 20 + 10, launch * 20 + 20):
+            await rig.play([weights(f"{folder}/ckpt_{step}.pt", step), TRAIN])
+        await rig.lose_machine()
+    assert len(rig.stored()) <= 2
+
+
+@rigged()
+async def test_trials_do_not_wait_for_each_other(rig):
+    await rig.start()
+    for step in (10, 20, 30):
+        await rig.play([*marked(f"trial_1/step-{step}", step), *marked(f"trial_2/step-{step}", step), TRAIN])
+    await rig.play([*marked("trial_1/step-40", 40), Pause(1)])
+    await rig.lose_machine()
+    await rig.start()
+    assert (rig.names("trial_1"), rig.names("trial_2")) == (["step-40"], ["step-30"])
+
+
+@rigged()
+async def test_a_trainer_that_stops_writing_a_file_is_believed_at_its_second_save_without_it(rig):
+    await rig.start()
+    await rig.play(each_step(lambda step: [weights(f"ckpt_{step}.pt", step), note("extra.json", step)], (1, 2, 3)))
+    await rig.play([weights("ckpt_4.pt", 4), TRAIN])
+    assert rig.pointer()["checkpoint"]["step"] == 3
+    assert "lacks extra.json" in rig.process.progress.unfinished["ckpt_4.pt"]
+    await rig.play([weights("ckpt_5.pt", 5), TRAIN])
+    assert rig.pointer()["checkpoint"]["step"] == 5
+    await rig.lose_machine()
+    with pytest.raises(NoCheckpoint, match="no point to resume from"):
+        await rig.start(step=4)
+
+
+@rigged()
+async def test_a_state_file_that_was_edited_by_hand_is_left_alone_on_a_kept_disk(rig):
+    await rig.start()
+    await rig.play(each_step(lambda step: [weights(f"ckpt_{step}.pt", step), note("loop.json", step)], (1, 2, 3)))
+    await rig.kill_trainer()
+    await rig.play([note("loop.json", "edited"), TRAIN])
+    assert await rig.start(keeps_disk=True) == "ckpt_3.pt"
+    assert rig.files()["loop.json"] == note("", "edited").data
+
+
+@rigged()
+async def test_a_series_that_the_trainer_deleted_does_not_come_back_to_it(rig):
+    await rig.start()
+    await rig.play([weights("interrupted.pt", 5), TRAIN, Delete("interrupted.pt"), TRAIN])
+    await rig.play(each_step(lambda step: [weights(f"ckpt_{step}.pt", step)], (10, 20)))
+    await rig.lose_machine()
+    assert "interrupted.pt" in await rig.restore()
+    await rig.start()
+    assert rig.names() == ["ckpt_20.pt"]
+
+
+@rigged()
+async def test_a_state_file_that_was_deleted_from_the_bucket_is_sent_again(rig):
+    await rig.start()
+    await rig.play(each_step(two_folders, (10, 20)))
+    for key in [key for key in rig.sim.bucket.objects if "/pointers/" in key]:
+        del rig.sim.bucket.objects[key]
+    rig.sim.expects_damage = True
+    await asyncio.sleep(90)
+    await rig.play([*two_folders(30)[:1], TRAIN])
+    await rig.lose_machine()
+    await rig.start()
+    assert rig.files() == written(two_folders(20))
+
+
+@rigged()
+async def test_syncs_from_cron_learn_what_belongs_together(rig):
+    def save(step):
+        return [weights(f"ckpt_{step}.pt", step), note("loop.json", step)]
+
+    rig.without_watcher()
+    for operations in (save(1), save(2), save(3)[:1]):
+        await rig.play([*operations, TRAIN])
+        assert await rig.sync() == 0
+    assert await rig.start() == "ckpt_2.pt"
+    assert rig.files() == written(save(2))
+
+
+LAYOUT = {"checkpoints": "out/g{step}", "tracker": "out/at", "companions": ["rng/r{step}.dat", "loop.json"]}
+
+
+def declared(step):
+    return [
+        note("loop.json", step),
+        Write(f"out/g{step}/blob", b"w" * 900 + bytes([step])),
+        Write("out/at", str(step).encode()),
+        Pause(30),
+        Write(f"rng/r{step}.dat", bytes([step]) * 20),
+    ]
+
+
+@pytest.mark.parametrize("cut", range(1, 5))
+@pytest.mark.parametrize("saves", [(), (1,)])
+def test_a_declared_layout_leaves_nothing_to_guess_even_in_the_first_save(saves, cut):
+    async def story(rig):
+        await rig.start()
+        await rig.play([*each_step(declared, saves), *declared(2)[:cut], TRAIN])
+        await rig.kill_trainer()
+        assert await rig.start() == ("out/g1" if saves else None)
+        assert rig.files() == (written(declared(1)) if saves else {})
+
+    Rig(layout=[LAYOUT]).run(story)
