@@ -14,7 +14,6 @@ from ckptsync.detect.numbers import guessed_step, numbers_in
 from ckptsync.detect.rewrite import Stamps
 from ckptsync.detect.shape import Shape
 from ckptsync.detect.tree import Disk
-from ckptsync.disk.scan import Stamp
 
 # How many saves must be seen with the same files before a trainer that is never quiet is believed.
 _SIGHTINGS: Final = 3
@@ -58,8 +57,6 @@ class Memory:
 
     series: dict[str, SeriesMemory] = field(default_factory=dict)
     names: dict[str, NameMemory] = field(default_factory=dict)
-    before_weights: dict[str, Stamp] = field(default_factory=dict)
-    """Training state that was seen with no weights beside it, and so is of no earlier save."""
     first_seen_at: float | None = None
 
 
@@ -80,8 +77,6 @@ class CompletenessCheck:
 
     def draft(self, candidate: Candidate, *, is_newest: bool) -> Draft:
         memory = self._memory.names.setdefault(candidate.path, NameMemory())
-        if candidate.claim.is_part and not candidate.directories and not numbers_in(base(candidate.path)).counters:
-            self._memory.before_weights |= {path: self._disk.nodes[path].stamp for path in candidate.files}
         committed = self._context.committed.get(candidate.path)
         mends = False
         for known, reason in ((committed, "committed"), (memory.finished, memory.reason)):
@@ -243,7 +238,8 @@ class CompletenessCheck:
             old = old or (rewrite.out_of_turn(draft, before) if is_wider and not is_marked else [])
         else:
             old = [] if is_marked else rewrite.far_behind(draft, self._settle_ns)
-            old = [path for path in old if self._memory.before_weights.get(path) != draft.stamps[path]]
+            # Had the weights been written twice while we watched, we would have an earlier save to compare.
+            old = [path for path in old if self._disk.nodes[path].changed_at <= (self._memory.first_seen_at or 0)]
         if old and not is_marked and (self._context.trainer == "succeeded" or _is_written_once(draft, old, memory)):
             old = []
         if not old:

@@ -90,11 +90,13 @@ class Burst:
         return max(self.saves, key=fitness)
 
     def is_named_by(self, move: Move) -> bool:
-        """Whether a small file has the step or the name of one of its checkpoints, in its own name or in its text."""
-        if move.file is None or move.is_result:
+        """Whether a file has the step or the name of one of its checkpoints, in its own name or in its text."""
+        if move.save or move.is_result:
             return False
         steps = {number for save in self.saves for number in (save.number, save.step)} - {None}
-        if move.number in steps or any(save.path in move.file.names for save in self.saves):
+        if move.number in steps or move.file is None:
+            return move.number in steps
+        if any(save.path in move.file.names for save in self.saves):
             return True
         return bool(_DIGITS.fullmatch(text := move.file.text.strip())) and int(text) in steps
 

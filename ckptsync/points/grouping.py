@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Final
 
-from ckptsync.detect.names import base, parent
+from ckptsync.detect.names import base
 from ckptsync.detect.numbers import pattern
 from ckptsync.points.burst import longest_pause
 from ckptsync.points.habits import Habits
@@ -32,18 +32,22 @@ def _begins_the_next(last: Move, move: Move, habits: Habits) -> bool:
     return always_leads and is_apart and not move.is_twin_of(last)
 
 
-def split(moves: Sequence[Move], habits: Habits, settle: float, gap: float | None) -> list[list[Move]]:
+def split(
+    moves: Sequence[Move], habits: Habits, settle: float, gap: float | None, files: Sequence[Move]
+) -> list[list[Move]]:
     """Of moves in which no series comes twice. `gap` is the pause that followed them, if the trainer has gone on."""
     groups: list[list[Move]] = []
     for move in moves:
-        if groups and _goes_with(groups[-1], move, habits, settle, gap):
+        if groups and _goes_with(groups[-1], move, habits, settle, gap, files):
             groups[-1].append(move)
         else:
             groups.append([move])
     return groups
 
 
-def _goes_with(group: Sequence[Move], move: Move, habits: Habits, settle: float, gap: float | None) -> bool:
+def _goes_with(
+    group: Sequence[Move], move: Move, habits: Habits, settle: float, gap: float | None, files: Sequence[Move] = ()
+) -> bool:
     last, pause = group[-1], move.start - max(other.end for other in group)
     if _begins_the_next(last, move, habits):
         return False
@@ -58,7 +62,9 @@ def _goes_with(group: Sequence[Move], move: Move, habits: Habits, settle: float,
         return True
     if gap is None:
         return is_habit
-    are_two_runs = move.has_state and last.has_state and not last.is_part and parent(move.path) != parent(last.path)
+    are_two_runs = pattern(base(move.path)) == pattern(base(last.path)) and not move.is_called_a_part
+    between = sorted((file for file in files if last.end < file.end < move.start), key=lambda file: file.place)
+    pause = min(pause, longest_pause([last, *between, move])[1])
     return pause * CONTRAST < gap and not are_two_runs and not habits.has_one_without_the_other(move.role, last.role)
 
 

@@ -54,7 +54,9 @@ class Timeline:
         if position is None:
             return []
         gap = self.moves[position].start - max(each.end for each in self.moves[:position])
-        groups = grouping.split(self.moves[:position], habits, self.settle, gap)
+        busy = self._busy(self.files)
+        files = [file for file in self.files if file.role not in busy]
+        groups = grouping.split(self.moves[:position], habits, self.settle, gap, files)
         return self.close(groups, self.moves[position:], habits)
 
     def close(self, groups: Sequence[list[Move]], rest: list[Move], habits: Habits) -> list[Burst]:
@@ -75,12 +77,12 @@ class Timeline:
         self._set_states(bursts, habits)
         self.state = {**bursts[-1].state, **self._newest_of(passed, bursts[-1].state)}
         self.moves, self.files = rest, self.files[len(passed) :]
-        self._leading = [move for move in following.files if move.end < following.start] if following else None
+        self._leading = following.files if following else None
         return bursts
 
     def open_bursts(self, habits: Habits, groups: Sequence[list[Move]] | None = None) -> list[Burst]:
         """Those that the trainer has not yet been seen to repeat."""
-        bursts = [Burst(group) for group in groups or grouping.split(self.moves, habits, self.settle, None)]
+        bursts = [Burst(group) for group in groups or grouping.split(self.moves, habits, self.settle, None, ())]
         self.files.sort(key=lambda move: move.place)
         if bursts:
             self._share_out(bursts, habits, is_last_open=True)

@@ -99,6 +99,11 @@ class Tracker:
     def is_undecided(self, burst: Burst) -> bool:
         return burst in self._undecided
 
+    @property
+    def files(self) -> Sequence[Move]:
+        """The last that have moved, in any run."""
+        return self._early_files.files
+
     def files_after(self, burst: Burst) -> list[Move]:
         """The small files that have changed since, and are no part of it."""
         files = self._timeline(run_of(burst.lead.path)).files

@@ -1,11 +1,13 @@
 """What a trainer that is gone has left on this disk: which saves are whole, and which files are of one that is not."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Final
 
 from ckptsync.base import paths
 from ckptsync.base.tasks import steady_now
 from ckptsync.detect.model import Ending, Save
+from ckptsync.detect.runs import run_of
 from ckptsync.disk.excludes import final_name
 from ckptsync.format.run import Run
 from ckptsync.points.burst import Burst
@@ -59,6 +61,14 @@ async def look_at(workspace: Workspace, run: Run | None, scanned: ScanResult) ->
             leads = any(True in tracker.habits.order_of(move.role, save.role) for save in burst.saves)
             if leads or burst.lacks or has_temporaries or not move.is_whole:
                 left.later_files.add(move.path)
+    for burst in (burst for burst in tracker.open if burst.lacks):
+        whole = (each.saves_end for each in tracker.bursts if not each.lacks and each.start < burst.start)
+        since = max(whole, default=-math.inf)
+        left.later_files |= {
+            move.path
+            for move in tracker.files
+            if move.end > since and run_of(move.path) in ("", run_of(burst.lead.path))
+        }
     left.later_files -= left.own_files
     return left
 
