@@ -54,6 +54,7 @@ class Observer:
         self._earlier: dict[str, Move] = {}
         self._files: dict[str, Move] = {}
         self._nodes: Mapping[str, Node] = {}
+        self._detected: Detected | None = None
         self._last_at: float | None = None
         self._last_save_at = -math.inf
         self._offset = 0.0
@@ -67,6 +68,10 @@ class Observer:
     def look(self, sight: Sight, is_open: Callable[[Move], bool], noisy: Collection[str]) -> News:
         """Blocks while it reads. `noisy` are the roles of files that are not worth reading."""
         news = News()
+        if sight.detected is self._detected:  # Nothing but logs has changed.
+            self._last_at, self.scans = sight.at, self.scans + 1
+            return news
+        self._detected = sight.detected
         self._set_clock(sight)
         here = {save.path: save for save in sight.detected.saves if _may_be_in_a_save(save)}
         for save in here.values():
