@@ -141,6 +141,8 @@ class Burst:
         return move.is_result or is_copy or is_redundant
 
     def _has_no_other_state(self) -> bool:
+        if len({move.path for move in self.files if move.file and move.file.names and not move.is_result}) > 1:
+            return False  # Each rank has a pointer, and until the last has moved they name two saves.
         return len(self.saves) == 1 and all(
             move.is_result or (move.file and move.file.names) for move in self.members if not move.save
         )

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from ckptsync.detect.model import Save
+from ckptsync.detect.names import LATEST_WORDS, base, stem_words
 from ckptsync.format.pointer import Entry, Order
 from ckptsync.format.run import Run
 from ckptsync.history.ordering import place_found
@@ -117,6 +118,8 @@ def plan_resume(
     for save in scanned.detected.saves if opened.latest is None and not local else ():
         if save.path in left.likely_whole:
             staying[save.path] = Staying(save, (epoch, save.finished_ns))
+    for path in _no_longer_last(staying) & stored.keys():
+        del staying[path]
     leaving = [
         (save, _why_it_leaves(save, left))
         for save in (*scanned.detected.saves, *scanned.detected.remains, *scanned.pruned)
@@ -130,6 +133,17 @@ def plan_resume(
     point = lead if lead and lead.path in staying else newest
     is_here = point or opened.latest is None or (is_ahead and not is_retry and opened.latest.path in staying)
     return Plan(opened, resuming, staying, leaving, point, left if is_here else None)
+
+
+def _no_longer_last(staying: Mapping[str, Staying]) -> set[str]:
+    """A trainer that died before it could delete `step=100-last.ckpt` refuses to choose between two such."""
+    called_last = [each for each in staying.values() if stem_words(base(each.save.path)) & LATEST_WORDS]
+    newest = {each.save.series: each for each in sorted(called_last, key=lambda each: each.order)}
+    return {
+        each.save.path
+        for each in called_last
+        if each.save.step is not None and each.save.step < (newest[each.save.series].save.step or 0)
+    }
 
 
 def _why_it_leaves(save: Save, left: LeftOnDisk) -> str:

@@ -88,6 +88,8 @@ def test_deaths_between_saves_and_a_rollback(name, keeps_disk, echo=None):
         pytest.param(("OpenCLIP", 4, 2, "run", True, False), id="a file that is called just tmp"),
         pytest.param(("Sockeye", 4, 13, "watch", False, True), id="a folder of state that is swapped in"),
         pytest.param(("ESPnet", 4, 7, "run", True, False), id="bests of which none has been deleted yet"),
+        pytest.param(("Composer", 4, 9, "run", True, False), id="one rank's pointer has moved, and not the other's"),
+        pytest.param(("NeMo", 4, 13, "run", True, True), id="two that are called last"),
         pytest.param(("kohya", 1, 9, "run", True, False), id="first weights whose state has only begun"),
     ],
 )
