@@ -39,7 +39,7 @@ async def rehearse(run_dir: Path, argv: Sequence[str], settings: Settings, timeo
         async with stage.started(argv) as start:
             outcome = await rehearsal.until_the_third_save(start)
         await rehearsal.read_commits()
-        guesses = rehearsal.advice(settings.settle)
+        guesses = rehearsal.advice(settings)
         if outcome is None:
             log.info("rehearsal: killed the command and ckptsync; wiping the directory, and starting both again")
             stage.wipe()
@@ -154,8 +154,12 @@ class _Rehearsal:
             )
         )
 
-    def advice(self, settle: float) -> list[str]:
-        return list(advice.for_saves(saves, self._turns, settle)) if (saves := self._saves()) else []
+    def advice(self, settings: Settings) -> list[str]:
+        if not (saves := self._saves()) or settings.layout:
+            return []
+        beside = [[entry.path for entry, _ in self._commits.values() if entry.lead == save.id] for save in saves]
+        always = [path for path in beside[-1] if all(kind_of(path) in map(kind_of, each) for each in beside)]
+        return list(advice.for_saves(saves, always, self._turns, settings.settle))
 
     async def read_commits(self) -> None:
         run = await self._history.refresh()

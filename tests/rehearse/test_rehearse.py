@@ -91,6 +91,15 @@ def test_the_remedy_removes_the_guess_and_no_real_destination_is_touched(cli, st
     assert json.loads(cli.run("plan", run, "--json").stdout)["latest"]
 
 
+@slow
+def test_a_save_in_two_folders_gets_a_layout_that_can_be_pasted(start, tmp_path):
+    said = start("two-folders").wait(0).stdout
+    layout = said[said.index("[[layout]]") :]
+    assert '"weights/model_{step}.pt"' in layout and '"state/optimizer_{step}.pt"' in layout
+    (tmp_path / "ckptsync.toml").write_text(layout)
+    assert "guess" not in start("two-folders", "--config", tmp_path / "ckptsync.toml").wait(0).stdout
+
+
 def test_the_time_limit(start, run):
     assert start("last never-saves", "--timeout", "3").wait(3).stdout.startswith("CANNOT TELL: the time ran out")
     assert not run.exists()

@@ -30,12 +30,18 @@ def save(step):
         write(run / f"step_{step}/model.pt", pickle.dumps({"model": weights}))
         write(run / f"step_{step}/optimizer.pt", pickle.dumps({"moments": weights[:500]}))
         write(run / f"step_{step}/state.json", json.dumps({"step": step}).encode())
+    elif layout == "two-folders":
+        write(run / f"weights/model_{step}.pt", pickle.dumps({"model": weights}))
+        write(run / f"state/optimizer_{step}.pt", pickle.dumps({"moments": weights}))
     else:
         key = {"last": "step", "last-by-epoch": "epoch", "last-with-no-step": "n"}[layout]
         write(run / "last.pt", pickle.dumps({key: step, "model": weights}))
 
 
 def load():
+    if layout == "two-folders":
+        found = list(run.glob("*/*.pt"))
+        return max((int(path.stem.split("_")[1]) for path in found if pickle.loads(path.read_bytes())), default=0)
     if layout != "directory":
         return next(iter(pickle.loads((run / "last.pt").read_bytes()).values())) if (run / "last.pt").exists() else 0
     if not (found := os.environ.get("CKPTSYNC_RESUME_FROM")):
