@@ -9,6 +9,7 @@ from ckptsync.detect.numbers import NAMES_CACHED, guessed_step, has_time, patter
 
 _SEPARATE_WORDS: Final = RUN_WORDS - {"node", "rank", "worker", "task"} | {"slurm", "launch"}
 _LAUNCH_WORDS: Final = frozenset({"version", "job", "slurm", "attempt", "launch"})
+_NAMED_TRIAL: Final = re.compile(r"(?:trial|experiment)[-_=.].", re.IGNORECASE)
 _CLOCK_OR_JOB_ID: Final = re.compile(r"[0-2][0-9][-_.:][0-5][0-9][-_.:][0-5][0-9]|[1-9][0-9]{4,}")
 
 
@@ -19,7 +20,7 @@ def _is_launch(name: str) -> bool:
 
 def _is_separate(name: str) -> bool:
     is_numbered_run = any(map(str.isdigit, name)) and bool(words(name) & _SEPARATE_WORDS)
-    return is_numbered_run or has_time(name) or bool(_CLOCK_OR_JOB_ID.fullmatch(name))
+    return is_numbered_run or bool(_NAMED_TRIAL.match(name)) or has_time(name) or bool(_CLOCK_OR_JOB_ID.fullmatch(name))
 
 
 @lru_cache(NAMES_CACHED)
