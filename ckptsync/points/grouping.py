@@ -65,7 +65,7 @@ def _goes_with(
     are_two_runs = pattern(base(move.path)) == pattern(base(last.path)) and not move.is_called_a_part
     between = sorted((file for file in files if last.end < file.end < move.start), key=lambda file: file.place)
     pause = min(pause, longest_pause([last, *between, move])[1])
-    return pause * CONTRAST < gap and not are_two_runs and not habits.has_one_without_the_other(move.role, last.role)
+    return pause * CONTRAST < gap and not are_two_runs and not habits.is_one_more_frequent(move.role, last.role)
 
 
 def split_found(moves: Sequence[Move], habits: Habits, settle: float) -> list[list[Move]]:

@@ -114,8 +114,8 @@ class Habits:
     def pause_with(self, role: str) -> float:
         return max((habit.pause for habit in self.records if role in habit.roles), default=0.0)
 
-    def has_one_without_the_other(self, role: str, other: str) -> bool:
-        return any((role in habit.roles) != (other in habit.roles) for habit in self.records)
+    def is_one_more_frequent(self, role: str, other: str) -> bool:
+        return abs(sum((role in habit.roles) - (other in habit.roles) for habit in self.records[-_RECENT:])) > 1
 
 
 def _follows(habit: Habit, role: str, here: Collection[str]) -> bool:

@@ -119,7 +119,7 @@ class Timeline:
         early = [move for move in early if kind_of(base(move.path)) != "config"]  # It is written at each launch.
         early = [move for move in early if habits.order_of(move.role, bursts[0].saves[0].role) != {False}]
         first, newest = bursts[0], {move.path: move for move in early}.values()
-        reach = max(self.settle, (bursts[-1].start - first.saves_end) / (len(bursts) * grouping.CONTRAST))
+        reach = max(self.settle, (bursts[-1].start - bursts[-2:][0].saves_end) / grouping.CONTRAST)
         known = (
             move
             for move in newest
