@@ -8,7 +8,7 @@ from functools import cached_property
 from ckptsync.base import paths
 from ckptsync.base.log import log
 from ckptsync.base.tasks import each
-from ckptsync.detect.names import base, is_export
+from ckptsync.detect.names import base, is_export, kind_of
 from ckptsync.detect.runs import lineage_of, number_in, role_in_run, run_of
 from ckptsync.detect.shape import is_by_product
 from ckptsync.format.pointer import Entry, Order, StoredTrainerPointer
@@ -92,7 +92,9 @@ def _roles_in_force(run: Run) -> frozenset[str]:
     """Scores and notes of the best so far may change between two saves. The newest serves, unless the run went back."""
     latest = run.latest
     if latest and any(entry.abandoned and entry.rank > latest.rank for entry in run.entries):
-        return run.state_roles
+        # What has come with only this save so far is likelier to be its state than a note that was edited since.
+        recorded = (role_in_run(ref.path) for ref in (latest.point.files if latest.point else ()))
+        return run.state_roles | {role for role in recorded if kind_of(base(role)) != "config"}
     return frozenset(role for role in run.state_roles if not (is_by_product(role) or is_export(base(role))))
 
 
