@@ -49,7 +49,8 @@ def _goes_with(
     group: Sequence[Move], move: Move, habits: Habits, settle: float, gap: float | None, files: Sequence[Move] = ()
 ) -> bool:
     last, pause = group[-1], move.start - max(other.end for other in group)
-    if _begins_the_next(last, move, habits):
+    is_self_sufficient = all(each.is_marked and each.has_state for each in (move, last))
+    if _begins_the_next(last, move, habits) or (is_self_sufficient and _is_rival(move, last, Habits())):
         return False
     if move.is_part or all(other.is_part for other in group) or any(map(move.is_twin_of, group)):
         return True

@@ -45,7 +45,7 @@ class Tracker:
         return [*self.closed, *self.open]
 
     def look(self, sight: Sight) -> News:
-        """Blocks, and changes nothing that the other methods give."""
+        """Blocks. No verdict holds until `update` has been given what it returns."""
         moves = {move for timeline in self._timelines.values() for move in timeline.moves}
         noisy = set.intersection(*(each.noisy() for each in self._timelines.values() or [self._early_files]))
         news = self.observer.look(sight, moves.__contains__, noisy)
@@ -53,12 +53,8 @@ class Tracker:
         for move in sorted({*moves, *news.saves}, key=lambda move: move.place):
             by_run[run_of(move.path)].append(move)
         for recent in (found[-8:] for found in by_run.values()):
-            if (
-                len({move.role for move in recent}) > 1
-                or self.habits.records
-                or recent[-1].is_guess
-                or recent[-1].was_cut_short
-            ):
+            is_in_doubt = recent[-1].is_guess or recent[-1].was_cut_short
+            if is_in_doubt or self.habits.records or len({move.role for move in recent}) > 1:
                 self.observer.look_for_state(recent)
         return news
 

@@ -44,9 +44,8 @@ class Judge:
             burst.lacks = f"{some([move.path for move in unfinished])} is not finished"
             is_first = not habits.records and any(move.replaces or self._has_twin(burst, move) for move in unfinished)
             burst.is_disproved = is_first and (any(m.replaces for m in unfinished) or self._is_at_rest(burst))
-            return all(move.save and move.save.state == "settling" for move in unfinished) and not self._unseen(
-                burst, later, habits.lacks(roles, checkpoints), is_last
-            )
+            is_only_settling = all(move.save and move.save.state == "settling" for move in unfinished)
+            return is_only_settling and not self._unseen(burst, later, habits.lacks(roles, checkpoints), is_last)
         if burst.is_released:
             return True
         if any(move.was_cut_short for move in burst.saves):
@@ -92,9 +91,8 @@ class Judge:
         return move.save is not None and any(move.is_twin_of(other) for other in burst.saves if other is not move)
 
     def _compare(self, burst: Burst, lacks: Lacks, is_last: bool) -> None:
-        if any(role not in self.excused for role in lacks.needed) and not (
-            is_last and self._is_made_on_a_signal(burst)
-        ):
+        is_excused = all(role in self.excused for role in lacks.needed)
+        if not (is_excused or (is_last and self._is_made_on_a_signal(burst))):
             burst.lacks = f"lacks {some(lacks.needed)}, which came with the last saves"
             burst.is_cut_short = bool(is_last and self.ending and self.ending.died_at is not None)
             lacks_state = any(is_training_state(role) and not role.endswith(".json") for role in lacks.needed)

@@ -63,6 +63,8 @@ class Recorder:
         self._refs: dict[tuple[TrainerPointer, str], tuple[StoredTrainerPointer, PointerRef]] = {}
         self._told: set[tuple[tuple[str, ...], int]] = set()
         self._said: set[Version] = set()
+        self._looking = asyncio.Lock()
+        """While a thread reads the scan, the moves have changed and the verdicts have not."""
         self._checked: Run | None = None
         self.knows_ending = False
         """Whether we have been told how the trainer stopped."""
@@ -94,7 +96,8 @@ class Recorder:
         """`at` is when the scan began, by the steady clock."""
         workspace, tracker, scan = self._workspace, self._tracker, scanned.scan
         sight = Sight(scan, scanned.detected, at, lambda save: workspace.index.entry_of(save, scan))
-        news = await workspace.runtime.offload(partial(tracker.look, sight))
+        async with self._looking:
+            news = await workspace.runtime.offload(partial(tracker.look, sight))
         run, is_first = self._history.run, tracker.observer.scans == 1
         earlier = {save.path for save in scanned.detected.saves if is_first and self._is_earlier(save, sight)}
         tracker.update(news, at, run, ending, earlier)
@@ -166,13 +169,15 @@ class Recorder:
 
     async def with_commit(self, entry: Entry, commit: Change) -> Change:
         """`commit`, and with it the point, if that lacks nothing else: a lone checkpoint takes one update."""
-        burst = self._bursts.get((entry.path, entry.finished_ns))
+        async with self._looking:
+            burst = self._bursts.get((entry.path, entry.finished_ns))
         change = burst and await self._prepare(burst, self._history.run.with_commit(entry))
         return (lambda run: change(commit(run))) if change else commit
 
     async def store_again(self, lead: Entry, ref: PointerRef) -> bool:
         """For a state file that was deleted from the destination. False if the disk has moved on."""
-        files = self._tracker.observer.small_files
+        async with self._looking:
+            files = self._tracker.observer.small_files
         if (file := files.get(ref.path)) is None:
             return False
         stored = StoredTrainerPointer.of(replace(file, names=file.names or (lead.path,), mtime_ns=ref.mtime_ns))
@@ -186,7 +191,8 @@ class Recorder:
         """For what is finished, or comes to light, after the commits."""
         while True:
             await self._changed.until(lambda: not self.is_idle)
-            burst, before = self._next_due(), self._history.run.latest
+            async with self._looking:
+                burst, before = self._next_due(), self._history.run.latest
             if burst and (change := await self._prepare(burst, self._history.run)):
                 latest = (await self._history.update(change)).latest
                 if latest and latest.id != (before and before.id):

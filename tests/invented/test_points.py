@@ -315,3 +315,15 @@ def test_a_declared_layout_leaves_nothing_to_guess_even_in_the_first_save(saves,
         assert rig.files() == (written(declared(1)) if saves else {})
 
     Rig(layout=[LAYOUT]).run(story)
+
+
+@rigged()
+async def test_two_trainers_in_step_do_not_wait_for_each_other(rig):
+    def save(folder, step):
+        state = Write(f"{folder}/checkpoint-{step}/trainer_state.json", json.dumps({"global_step": step}).encode())
+        return [*(weights(f"{folder}/checkpoint-{step}/{name}.pt", step) for name in ("model", "optimizer")), state]
+
+    await rig.start()
+    await rig.play([*each_step(lambda step: save("bert", step) + save("gpt", step), (10, 20, 30)), *save("bert", 40)])
+    assert await rig.finish() == 0
+    assert "bert/checkpoint-40/model.pt" in await rig.restore()
