@@ -24,7 +24,12 @@ def test_the_reference_names_every_command_and_flag():
     commands = typer.main.get_command(application()).commands
     flags = {flag for command in commands.values() for param in command.params for flag in param.opts if flag[0] == "-"}
     assert {name for name in (*commands, *flags) if not re.search(rf"[` \[]{name}[` \]]", text)} == set()
-    assert set(re.findall(r"--[a-z][a-z-]+", text)) - flags <= {"--help", "--version"}
+    assert set(re.findall(r"--[a-z][a-z-]+", text)) - flags <= {
+        "--help",
+        "--version",
+        "--install-completion",
+        "--show-completion",
+    }
 
 
 @pytest.mark.quick

@@ -11,6 +11,7 @@ from ckptsync.base.log import to_host
 from ckptsync.detect.numbers import as_step, finite_metrics
 from ckptsync.errors import UsageError
 from ckptsync.history.choose import Ask
+from ckptsync.history.tags import check_tag
 from ckptsync.settings import Settings
 from ckptsync.settings.loading import load_settings
 
@@ -63,10 +64,10 @@ def several(argument: str, values: str | Iterable[str]) -> tuple[str, ...]:
     return found
 
 
-def ask_of(step: SupportsIndex | None, name: str | None) -> Ask:
+def ask_of(step: SupportsIndex | None, name: str | None, tag: str | None = None) -> Ask:
     if not isinstance(name, str | None):
         raise UsageError(f"`name` must be a checkpoint's path or id, as a string, not {name!r:.100}")
-    return Ask(None if step is None else step_of(step), name)
+    return Ask(None if step is None else step_of(step), name, tag=None if tag is None else check_tag(tag))
 
 
 def timeout_of(timeout: float | None) -> float | None:

@@ -11,7 +11,7 @@ from typing import BinaryIO, Final, Self, SupportsFloat, TypeVar
 
 from ckptsync.api.arguments import Place, metrics_of, several
 from ckptsync.api.engine import Engine, Work
-from ckptsync.api.remote_file import RemoteFile
+from ckptsync.api.remote_file import BufferedRemoteFile
 from ckptsync.base.log import log
 from ckptsync.base.tasks import each
 from ckptsync.daemon.reader import Reader
@@ -57,6 +57,8 @@ class Checkpoint:
     """`healthy`, `unhealthy` or `unchecked`."""
     health_reason: str = field(repr=False, compare=False)
     """Why, unless a scan found it healthy."""
+    tags: tuple[str, ...] = field(repr=False, compare=False)
+    """While it has one, nothing removes it."""
     _entry: Entry = field(repr=False, compare=False)
     _is_replaced: bool = field(repr=False, compare=False)
     _engine: Engine = field(repr=False, compare=False)
@@ -78,6 +80,7 @@ class Checkpoint:
             abandoned=entry.abandoned,
             health=entry.health_state,
             health_reason=entry.health_reason,
+            tags=entry.tags,
             _entry=entry,
             _is_replaced=newest_by_name.get(entry.path, entry).id != entry.id,
             _engine=engine,
@@ -98,19 +101,28 @@ class Checkpoint:
         self._read(lambda source: source.fetch(place, self._entry, several("only", only)))
         return place / self.path
 
+    def download_folder(self, directory: Place, only: str | Iterable[str] = ()) -> Path:
+        """`download`, but it gives the folder that holds the files, as `from_pretrained` wants.
+
+        That differs for a checkpoint that is known by one file, such as the Trainer's final `model.safetensors`.
+        """
+        self.download(directory, only)
+        return run_directory(directory) / self._directory(self._members())
+
     def open(self, name: str | None = None) -> BinaryIO:
         """One of `files()`, seekable, with every byte verified. Only the 8 MiB blocks that are read are fetched.
 
         A checkpoint that is a file needs no `name`.
         """
-        member = self._member(name)
+        return self._open(self._member(name))
 
+    def _open(self, member: Member) -> io.BufferedReader:
         def fetch(blocks: Sequence[Block]) -> list[bytes]:
             return self._read(
                 lambda source: each(blocks, partial(remote_read.read_block, source.history.client, self.id, member))
             )
 
-        return io.BufferedReader(RemoteFile(member, fetch))
+        return BufferedRemoteFile(member, fetch)
 
     def inspect(self, only: str | Iterable[str] = ()) -> Inspection:
         """Read its tensors back, from every file or those that match the gitignore patterns `only`, and list them.

@@ -1,29 +1,40 @@
 """A run's destination, for those who use its checkpoints."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Final, Literal, Self, SupportsFloat, overload
+from typing import TYPE_CHECKING, Final, Literal, Self, SupportsFloat, overload
 
 from ckptsync.api.arguments import Place, ask_of, settings_of, several, step_of, timeout_of
 from ckptsync.api.checkpoint import Checkpoint
 from ckptsync.api.engine import Engine
 from ckptsync.daemon.reader import Reader
-from ckptsync.errors import NoCheckpoint, UsageError
+from ckptsync.errors import NoCheckpoint, NotSafe, UsageError
 from ckptsync.format.health import Mark
 from ckptsync.format.pointer import Entry, Timing
 from ckptsync.format.run import Run
-from ckptsync.history import ending, evaluators, health
+from ckptsync.history import ending, evaluators, health, tags
 from ckptsync.history.choose import Ask, find
 from ckptsync.history.ending import WriterState
 from ckptsync.history.heartbeat import last_of
 from ckptsync.history.ordering import Setback
 from ckptsync.history.repair import repair
+from ckptsync.manage import survey
+from ckptsync.manage.check import problems
+from ckptsync.manage.finding import require_run
+from ckptsync.manage.survey import RunSummary
 from ckptsync.retention import pruning
 from ckptsync.retention.policy import Policy, Reasons
 from ckptsync.workspace.state import run_directory
 
+if TYPE_CHECKING:
+    from ckptsync.manage.copy_run import Copied
+    from ckptsync.manage.removal import Deletion
+    from ckptsync.manage.usage import Usage
+
 _POLL: Final = 1.0
+_DEEPEST: Final = 64
 
 
 @dataclass(frozen=True)
@@ -106,13 +117,22 @@ class Destination:
 
     @overload
     def get(
-        self, step: int | None = None, *, name: str | None = None, missing_ok: Literal[False] = False
+        self,
+        step: int | None = None,
+        *,
+        name: str | None = None,
+        tag: str | None = None,
+        missing_ok: Literal[False] = False,
     ) -> Checkpoint: ...
     @overload
-    def get(self, step: int | None = None, *, name: str | None = None, missing_ok: bool) -> Checkpoint | None: ...
-    def get(self, step: int | None = None, *, name: str | None = None, missing_ok: bool = False) -> Checkpoint | None:
-        """The newest of that step, or whose path or id is `name`."""
-        return self._find(ask_of(step, name), missing_ok)
+    def get(
+        self, step: int | None = None, *, name: str | None = None, tag: str | None = None, missing_ok: bool
+    ) -> Checkpoint | None: ...
+    def get(
+        self, step: int | None = None, *, name: str | None = None, tag: str | None = None, missing_ok: bool = False
+    ) -> Checkpoint | None:
+        """The newest of that step, or whose path or id is `name`; or the one that has `tag`."""
+        return self._find(ask_of(step, name, tag), missing_ok)
 
     def restore(
         self,
@@ -162,37 +182,48 @@ class Destination:
         step: int | None = None,
         *,
         name: str | None = None,
+        tag: str | None = None,
         metrics: Mapping[str, SupportsFloat] | None = None,
     ) -> None:
         """`Checkpoint.ack`, by step or by path or id. Raises `UsageError` if that could mean several."""
-        ask = ask_of(step, name)
+        ask = ask_of(step, name, tag)
         if not ask:
-            raise UsageError("say which checkpoint is done: give its step, or its path or id")
+            raise UsageError("say which checkpoint is done: give its step, its path or id, or a tag")
         save = self._engine.run(lambda source: evaluators.to_acknowledge(source.history, ask, consumer))
         if isinstance(save, Entry):
             self._wrap(save).ack(metrics, consumer=consumer)
         elif consumer not in save.acks:
             self._engine.log.warning(evaluators.PRUNED_FIRST, checkpoint=save.path)
 
-    def mark(self, verdict: Mark | None, step: int | None = None, *, name: str | None = None) -> list[Checkpoint]:
+    def mark(
+        self, verdict: Mark | None, step: int | None = None, *, name: str | None = None, tag: str | None = None
+    ) -> list[Checkpoint]:
         """Call a checkpoint `"bad"` or `"good"`, whatever the scan found; or with None, go by the scan again.
 
         It marks all of that step, or the newest of that path or id, with the rest of their saves, and gives them.
         """
         if verdict not in ("good", "bad", None):
             raise UsageError(f'`verdict` must be "good", "bad" or None, not {verdict!r:.100}')
-        if not (ask := ask_of(step, name)):
-            raise UsageError("say which checkpoint to mark: give its step, or its path or id")
+        if not (ask := ask_of(step, name, tag)):
+            raise UsageError("say which checkpoint to mark: give its step, its path or id, or a tag")
         return list(map(self._wrap, self._engine.amend(lambda source: health.mark(source.history, ask, verdict))))
 
     def wait(
-        self, step: int, consumers: str | Iterable[str] = (), *, timeout: float | None = None
+        self,
+        step: int | None = None,
+        consumers: str | Iterable[str] = (),
+        *,
+        tag: str | None = None,
+        timeout: float | None = None,
     ) -> Checkpoint | None:
         """Block until `step` is committed, and acknowledged by all `consumers`. None if it has since been pruned.
 
-        Raises `NoCheckpoint` after `timeout` seconds, or if the run ends without it.
+        Raises `NoCheckpoint` after `timeout` seconds, or if the run ends without it. With `tag`, it waits for that.
         """
-        number, names = step_of(step), [evaluators.check_consumer(name) for name in several("consumers", consumers)]
+        if (step is None) == (tag is None):
+            raise UsageError("say what to wait for: give a step or a tag")
+        number = tags.check_tag(tag) if step is None else step_of(step)
+        names = [evaluators.check_consumer(name) for name in several("consumers", consumers)]
         patience = timeout_of(timeout)
         save = self._engine.run(lambda source: evaluators.wait(source.history, number, names, self._poll, patience))
         return self._wrap(save) if isinstance(save, Entry) else None
@@ -226,12 +257,97 @@ class Destination:
         done = call(lambda source: pruning.prune(source.history, policy, heeds_writer=wait, dry_run=dry_run))
         return [self._wrap(entry) for entry in sorted(done.removed, key=lambda entry: entry.rank)], done.reasons
 
-    def remove(self, step: int | None = None, *, name: str | None = None, dry_run: bool = False) -> list[Checkpoint]:
-        """Remove every checkpoint of that step, path or id, whatever would keep it, and give them. Never the latest."""
-        if not (ask := ask_of(step, name)):
-            raise UsageError("say which checkpoint to remove: give its step, or its path or id")
+    def remove(
+        self,
+        step: int | None = None,
+        *,
+        name: str | None = None,
+        tag: str | None = None,
+        whole_save: bool = False,
+        dry_run: bool = False,
+    ) -> list[Checkpoint]:
+        """Remove every checkpoint of that step, path or id, and give them. Never the latest, nor one that a tag keeps.
+
+        `whole_save` adds the checkpoints that were saved with them.
+        """
+        if not (ask := ask_of(step, name, tag)):
+            raise UsageError("say which checkpoint to remove: give its step, its path or id, or a tag")
         call = self._engine.run if dry_run else self._engine.amend
-        return list(map(self._wrap, call(lambda source: pruning.remove(source.history, ask, dry_run=dry_run))))
+        return list(
+            map(
+                self._wrap,
+                call(lambda source: pruning.remove(source.history, ask, whole_save=whole_save, dry_run=dry_run)),
+            )
+        )
+
+    def _remove_these(self, shown: Iterable[Checkpoint]) -> list[Checkpoint]:
+        """No more than a person has agreed to, whatever has been committed since."""
+        ids = {each.id for each in shown}
+        return list(map(self._wrap, self._engine.amend(lambda source: pruning.remove_by_id(source.history, ids))))
+
+    def delete(self, *, dry_run: bool = False) -> "Deletion":
+        """Delete the whole run, without asking. It refuses one that has a live writer or a tag."""
+        from ckptsync.manage.removal import delete_run
+
+        call = self._engine.run if dry_run else self._engine.amend
+        return call(lambda source: delete_run(source.history, dry_run=dry_run))
+
+    def tag(self, tag: str, step: int | None = None, *, name: str | None = None, move: bool = False) -> Checkpoint:
+        """Keep the latest checkpoint, or that of a step, path or id, for ever, with the rest of its save.
+
+        `move` takes the tag from another checkpoint that has it.
+        """
+        checked, ask = tags.check_tag(tag), ask_of(step, name)
+        return self._wrap(self._engine.amend(lambda source: tags.tag(source.history, checked, ask, move=move)))
+
+    def untag(self, tag: str) -> Checkpoint:
+        """Gives the checkpoint that had it, which retention may now remove."""
+        checked = tags.check_tag(tag)
+        return self._wrap(self._engine.amend(lambda source: tags.untag(source.history, checked)))
+
+    def tags(self) -> dict[str, Checkpoint]:
+        run = self._engine.run(lambda source: require_run(source.history))
+        return {tag: self._wrap(run.tagged[tag]) for tag in sorted(run.tagged)}
+
+    def copy_to(
+        self, target: "Place | Destination", step: int | None = None, *, name: str | None = None, tag: str | None = None
+    ) -> "Copied":
+        """Copy the whole run; or with a step, path, id or tag, make a new run that starts from that save.
+
+        Give a `Destination` as `target` if it needs settings of its own.
+        """
+        from ckptsync.api import copying
+
+        ours, ask = self._engine.settings, ask_of(step, name, tag)
+        theirs = (
+            target._engine.settings
+            if isinstance(target, Destination)
+            else copying.target_settings(ours, os.fspath(target))
+        )
+        return self._engine.run(lambda source: copying.copy_run(source.client, ours, theirs, ask))
+
+    def runs(self, *, depth: int = survey.DEPTH) -> list[RunSummary]:
+        """The runs at this destination or below it, by name, down to `depth` folders."""
+        if not (isinstance(depth, int) and 0 <= depth <= _DEEPEST):
+            raise UsageError(f"`depth` must be a whole number from 0 to {_DEEPEST}, not {depth!r:.100}")
+        return self._engine.run(lambda source: survey.find_runs(source.client, depth))
+
+    def usage(self) -> "Usage":
+        """The bytes that the run holds in its bucket. It lists every object."""
+        from ckptsync.manage.usage import usage_of
+
+        return self._engine.run(lambda source: usage_of(source.history))
+
+    def check(self, *, max_age: float | None = None) -> None:
+        """Raise `NotSafe` if the writer is silent or stopped unsafe, or the last save is over `max_age` seconds old."""
+        limit = timeout_of(max_age)
+
+        async def look(source: Reader) -> list[str]:
+            run = await require_run(source.history)
+            return list(problems(run, await last_of(source.client, run.pointer), source.runtime.now(), limit))
+
+        if found := self._engine.run(look):
+            raise NotSafe(f"{self.url}: {'; '.join(found)}")
 
     def repair(self) -> bool:
         """Build a deleted or damaged pointer again from the manifests. False if it was sound."""
@@ -250,9 +366,7 @@ class Destination:
         """Raises `NoCheckpoint` if nothing has been synced yet."""
 
         async def read(source: Reader) -> Status:
-            client, run = source.history.client, await source.history.refresh()
-            if run is None:
-                raise NoCheckpoint(f"nothing has been synced to {client.location} yet")
+            client, run = source.history.client, await require_run(source.history)
             beat = await last_of(client, run.pointer)
             return Status(
                 latest=self._wrap(run.latest) if run.latest else None,
@@ -275,6 +389,11 @@ class Destination:
     def _run(self) -> Run | None:
         return self._engine.run(lambda source: source.history.refresh())
 
+    def _why_empty(self) -> str:
+        run = self._engine.last_read
+        hint = run.half_done if run else self._engine.run(lambda source: survey.parent_hint(source.client))
+        return hint or f"{self.url} has no checkpoint yet"
+
     def _wrap(self, entry: Entry, consumer: str | None = None) -> Checkpoint:
         return Checkpoint._of(entry, self._engine, consumer)
 
@@ -285,3 +404,9 @@ class Destination:
             if missing_ok:
                 return None
             raise
+
+
+def runs(prefix: Place | None = None, *, depth: int = survey.DEPTH, **settings: object) -> list[RunSummary]:
+    """The runs below a bucket, a prefix or a directory. `settings` are as for `Destination`."""
+    with Destination(prefix, **settings) as parent:
+        return parent.runs(depth=depth)

@@ -14,6 +14,13 @@ _MOST_BYTES_AT_ONCE: Final = 64 << 20
 _BLOCKS_KEPT: Final = 3
 
 
+class BufferedRemoteFile(io.BufferedReader):
+    def __init__(self, member: Member, fetch: Callable[[Sequence[Block]], list[bytes]]) -> None:
+        super().__init__(RemoteFile(member, fetch))
+        self.size = member.size
+        """fsspec's helpers look for it."""
+
+
 class RemoteFile(io.RawIOBase):
     def __init__(self, member: Member, fetch: Callable[[Sequence[Block]], list[bytes]]) -> None:
         self.name = member.path

@@ -13,6 +13,7 @@ from ckptsync.base.log import log
 from ckptsync.base.progress import Progress
 from ckptsync.base.tasks import race
 from ckptsync.daemon import watcher
+from ckptsync.daemon.notices import end_of_syncing, telling
 from ckptsync.daemon.report import report
 from ckptsync.detect.model import Ending
 from ckptsync.errors import CkptsyncError
@@ -48,7 +49,7 @@ async def _serve(parent: Connection, parent_id: int, run_dir: Path, settings: Se
                 _send(parent, (point.path, point.step) if point else (None, None))
             return await watching
 
-        verdict: Verdict = await race(work(), obey())
+        verdict: Verdict = await telling(writer.repo, writer.settings, race(work(), obey()), end_of_syncing)
         return verdict
 
 

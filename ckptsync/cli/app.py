@@ -7,14 +7,15 @@ from typing import Annotated, Any, Final
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from ckptsync.cli.commands import evaluating, health, plan, reading, rehearse, training, upkeep
+from ckptsync.cli.commands import evaluating, health, managing, plan, reading, rehearse, training, upkeep
 
 COMMANDS: Final = {
     "Beside a trainer": {name: getattr(training, name) for name in ("run", "watch", "sync", "resume", "flush")},
     "Reading a run": {name: getattr(reading, name) for name in ("status", "ls", "latest", "restore", "verify")},
+    "Managing runs": {name: getattr(managing, name) for name in ("runs", "du", "tag", "cp", "rm")}
+    | {"prune": upkeep.prune, "repair": upkeep.repair},
     "After a divergence": {"inspect": health.inspect, "mark": health.mark},
     "Trying it out": {"demo": upkeep.demo, "rehearse": rehearse.rehearse, "plan": plan.plan, "doctor": upkeep.doctor},
-    "Upkeep": {"prune": upkeep.prune, "repair": upkeep.repair},
     "Evaluators": {name: getattr(evaluating, name) for name in ("follow", "ack", "wait", "finish")},
 }
 
@@ -49,7 +50,6 @@ def application(only: str | None = None) -> typer.Typer:
     """With the name of a command, just that one: building all their flags takes a tenth of a second."""
     app = typer.Typer(
         cls=_Group,
-        add_completion=False,
         no_args_is_help=True,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,

@@ -47,6 +47,7 @@ def as_json(save: Entry | Checkpoint, location: Location) -> dict[str, object]:
         "saved_with": entry.lead,
         "metrics": entry.metrics,
         "acks": entry.acks,
+        "tags": list(entry.tags),
         "health": entry.health_state,
         "health_reason": entry.health_reason,
     }
@@ -60,7 +61,9 @@ def print_table(checkpoints: Sequence[Checkpoint], latest: Checkpoint | None = N
             shown_size(each.size),
             f"{each.committed_at:%Y-%m-%dT%H:%M:%SZ}",
             each.id,
-            "latest" if each == latest else _state(each._entry),
+            ",".join(
+                filter(None, ["latest" if each == latest else _state(each._entry), *(f"@{tag}" for tag in each.tags)])
+            ),
             each.health,
             _main_metrics(each.metrics),
         )

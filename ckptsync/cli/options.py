@@ -25,6 +25,7 @@ OptionalDest = Annotated[
 ]
 Step = Annotated[int | None, typer.Option(metavar="N", min=0, help="The checkpoint of this step.")]
 Named = Annotated[str | None, typer.Option(metavar="ID|PATH", help="The checkpoint of this id or path.")]
+Tagged = Annotated[str | None, typer.Option("--tag", metavar="NAME", help="The checkpoint that has this tag.")]
 BestBy = Annotated[
     str | None, typer.Option("--best", metavar="METRIC:min|max", help="The checkpoint that is best by this metric.")
 ]
@@ -44,6 +45,7 @@ def duration(flag: str, text: str | None) -> float | None:
 
 READING: Final = (
     "endpoint_url",
+    "profile",
     "ca_bundle",
     "request_timeout",
     "retry_for",
@@ -56,4 +58,10 @@ WRITING: Final = (*names_in(StoreSettings), "no_reuse")
 MOVING: Final = ("workers", "connections", "bwlimit")
 WRITER: Final = (*names_in(DetectionSettings, NodeSettings), *MOVING, *WRITING, "state_dir", "verdict_file")
 """For every command that joins a run directory to a destination."""
-SYNCING: Final = (*WRITER, *names_in(SyncSettings, RetentionSettings, TransferSettings), "metrics")
+SYNCING: Final = (
+    *WRITER,
+    *names_in(SyncSettings, RetentionSettings, TransferSettings),
+    "metrics",
+    "notify",
+    "notify_after",
+)

@@ -10,7 +10,6 @@ import humanize
 from ckptsync.base.paths import shown
 from ckptsync.base.units import counted, shown_size
 from ckptsync.cli import listing
-from ckptsync.errors import NoCheckpoint
 from ckptsync.format.pointer import Timing
 from ckptsync.format.run import Run
 from ckptsync.history.ending import WriterState, writer_state
@@ -18,6 +17,7 @@ from ckptsync.history.health import trouble
 from ckptsync.history.heartbeat import Heartbeat, last_of
 from ckptsync.history.ordering import Setback
 from ckptsync.history.pointer_store import History
+from ckptsync.manage.finding import require_run
 from ckptsync.stores.spec import Location
 
 _OUTCOMES: Final = ("done", "skipped", "failed", "pending")
@@ -34,9 +34,7 @@ class Report:
 
     @classmethod
     async def of(cls, history: History) -> Self:
-        client, run = history.client, await history.refresh()
-        if run is None:
-            raise NoCheckpoint(f"nothing has been synced to {client.location} yet")
+        client, run = history.client, await require_run(history)
         return cls(client.location, run, await last_of(client, run.pointer), client.runtime.now())
 
     @property
@@ -60,6 +58,7 @@ class Report:
             "age_seconds": latest and max(0.0, self.now - latest.committed_at),
             "checkpoints": len(self.run.entries),
             "size": sum(entry.size for entry in self.run.entries),
+            "tags": {tag: entry.id for tag, entry in sorted(self.run.tagged.items())},
             "epoch": self.run.pointer.epoch,
             "ended": self.run.has_ended,
             "nodes": len(self.run.pointer.members),
@@ -90,6 +89,9 @@ class Report:
             yield "stored", f"{counted(len(run.entries), 'checkpoint')}, {shown_size(size)}"
         else:
             yield "latest", "no checkpoint yet"
+        if run.half_done:
+            yield "WARNING", run.half_done
+        yield from (("tag", f"{tag}: {run.tagged[tag].path}") for tag in sorted(run.tagged))
         if setback := Setback.of(run):
             yield "WARNING", str(setback)
         if unhealthy := trouble(run):

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from ckptsync.base import signals
 from ckptsync.cli.frame import shown_progress
+from ckptsync.daemon.notices import End, telling
 from ckptsync.daemon.watcher import attached
 from ckptsync.settings import Settings
 from ckptsync.sync.writer import Writer
@@ -14,7 +15,16 @@ from ckptsync.workspace.state import run_directory
 T = TypeVar("T")
 
 
-def live(run_dir: str, settings: Settings, task: Callable[[Writer], Awaitable[T]], *, for_ever: bool = False) -> T:
+def live(
+    run_dir: str,
+    settings: Settings,
+    task: Callable[[Writer], Awaitable[T]],
+    *,
+    for_ever: bool = False,
+    end: Callable[[T], End | None] = lambda _: None,
+) -> T:
+    """`end` says what `--notify` is to tell of the outcome."""
+
     async def main() -> T:
         loop = asyncio.get_running_loop()
         with shown_progress(settings) as progress:
@@ -27,7 +37,7 @@ def live(run_dir: str, settings: Settings, task: Callable[[Writer], Awaitable[T]
 
                 signals.handle(on_signal)
                 try:
-                    return await task(writer)
+                    return await telling(writer.repo, writer.settings, task(writer), end)
                 finally:
                     signals.ignore()
 

@@ -6,11 +6,15 @@ from typing import Final
 
 from ckptsync.disk.scan import Kind
 
+OWN: Final = ".ckptsync/"
 POINTER: Final = ".ckptsync/latest"
 PENDING_WORK: Final = ".ckptsync/notes/"
 ANSWERS: Final = ".ckptsync/group/answers/"
+TAGS: Final = ".ckptsync/tags/"
+DELETED: Final = ".ckptsync/deleted/"
+LEFTOVERS: Final = "_epochs/"
 NODES: Final = "_nodes/"
-RESERVED: Final = (".ckptsync/", "_epochs/", NODES)
+RESERVED: Final = (OWN, LEFTOVERS, NODES)
 
 _SUFFIXES: Final[dict[Kind, str]] = {"symlink": ".symlink", "dir": ".emptydir", "file": ""}
 # What some store refuses or alters, or what would read as one of our own names. `%` alone stays as it is.
@@ -55,6 +59,12 @@ def manifest(save_id: str) -> str:
     return f".ckptsync/manifests/{save_id}.json"
 
 
+def save_of(key: str) -> str | None:
+    """The id in a versioned key, or in a manifest's."""
+    found = re.match(r"\.ckptsync/(?:data/([^/]+)/|manifests/([^/]+)\.json\Z)", key)
+    return found and (found[1] or found[2])
+
+
 def page(page_id: str) -> str:
     return f".ckptsync/history/{page_id}.json"
 
@@ -64,7 +74,7 @@ def heartbeat(epoch: int) -> str:
 
 
 def left_by(epoch: int, mirrored_key: str) -> str:
-    return f"_epochs/{epoch}/{mirrored_key}"
+    return f"{LEFTOVERS}{epoch}/{mirrored_key}"
 
 
 def loose_of(rank: int) -> str:
@@ -72,7 +82,7 @@ def loose_of(rank: int) -> str:
 
 
 def deleted(rank: int) -> str:
-    return f".ckptsync/deleted/{rank}"
+    return f"{DELETED}{rank}"
 
 
 def announcement(rank: int) -> str:

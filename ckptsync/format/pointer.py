@@ -31,6 +31,7 @@ Outcome = Literal["done", "skipped", "failed"]
 """What an evaluator made of a checkpoint. One that `failed` is not delivered again, and is not acknowledged either."""
 
 MOST_ROLES: Final = 128
+TAG_PATTERN: Final = r"^[A-Za-z](?:[A-Za-z0-9._-]{0,62}[A-Za-z0-9_-])?$"
 
 
 def reach_of(path: str, step: int | None) -> Reach | None:
@@ -155,6 +156,8 @@ class Entry(Amendable):
     """None if it was not scanned."""
     marked: Mark | None = None
     """A person's word, which overrules `health`."""
+    tags: tuple[Annotated[str, Field(pattern=TAG_PATTERN)], ...] = ()
+    """While it has one, nothing removes it, nor the rest of its save."""
 
     @field_validator("series")
     @classmethod
@@ -267,6 +270,10 @@ class Pointer(Document, Amendable):
     """The last epoch whose restore is counted."""
     habits: Annotated[tuple[Habit, ...], Field(max_length=64)] = ()
     """The last saves, so that the next writer knows what to wait for."""
+    copy_of: Id | None = None
+    """The run that `cp` copied here, until a trainer's writer opens this one."""
+    busy_with: Literal["cp", "rm"] | None = None
+    """It lists nothing because that command has not finished, which no writer may take for a first start."""
     checkpoint: Entry | None = None
     history: tuple[Entry, ...] = ()
     pages: Annotated[tuple[PageRef, ...], Field(max_length=10_000)] = ()

@@ -92,6 +92,16 @@ class Run:
         """The last save of each name that has none left."""
         return {gone.path: gone for gone in self.pointer.pruned if gone.path not in self.newest_by_name}
 
+    @cached_property
+    def tagged(self) -> dict[str, Entry]:
+        return {tag: entry for entry in self.entries for tag in entry.tags}
+
+    @property
+    def half_done(self) -> str | None:
+        """For people: why it is of no use as it is."""
+        what = {"cp": "a copy to it", "rm": "its deletion"}.get(command := self.pointer.busy_with or "")
+        return what and f"{what} is under way or was cut short, and the same `ckptsync {command}` finishes that"
+
     @property
     def has_ended(self) -> bool:
         return self.pointer.ended_in == self.pointer.epoch
@@ -225,6 +235,12 @@ class Run:
         due = (entry for entry in map(self.by_id.get, ids) if entry and entry.marked != said)
         changed = {entry.id: entry.but(marked=said) for entry in due}
         return self._replacing(changed) if changed else self
+
+    def with_tag(self, tag: str, save_id: str | None) -> "Run":
+        """On that checkpoint and on no other."""
+        holders = (entry for entry in self.entries if tag in entry.tags or entry.id == save_id)
+        tags = {each.id: {*each.tags} - {tag} | ({tag} if each.id == save_id else set()) for each in holders}
+        return self._replacing({each: self.by_id[each].but(tags=tuple(sorted(tags[each]))) for each in tags})
 
     def with_pointer(self, save_id: str, ref: PointerRef) -> "Run":
         entry = self.by_id.get(save_id)

@@ -8,7 +8,7 @@ from typing import Final, Self
 from ckptsync.base.log import log
 from ckptsync.base.paths import shown
 from ckptsync.detect.links import linked
-from ckptsync.errors import Damaged, NoCheckpoint, UsageError
+from ckptsync.errors import CkptsyncError, Damaged, NoCheckpoint, UsageError
 from ckptsync.format import keys
 from ckptsync.format.manifest import Manifest
 from ckptsync.format.pointer import Entry, Pruned
@@ -30,9 +30,12 @@ class Ask:
     best: values.Best | None = None
     healthy: bool = False
     """Not one whose save is unhealthy. That alone names no checkpoint, and leaves a first start a first start."""
+    tag: str | None = None
 
     @classmethod
-    def of(cls, step: int | None = None, checkpoint: str | None = None, best: str | None = None) -> Self:
+    def of(
+        cls, step: int | None = None, checkpoint: str | None = None, best: str | None = None, tag: str | None = None
+    ) -> Self:
         """From what a user typed."""
         try:
             rule = None if best is None else values.best(best)
@@ -40,7 +43,7 @@ class Ask:
             raise UsageError("--best: it takes METRIC:min or METRIC:max, such as eval_loss:min") from None
         if rule and rule.how_many > 1:
             raise UsageError(f"--best chooses one checkpoint; leave out the :{rule.how_many}")
-        return cls(step, checkpoint, rule)
+        return cls(step, checkpoint, rule, tag=tag)
 
     def __bool__(self) -> bool:
         return self != Ask(healthy=self.healthy)
@@ -50,12 +53,16 @@ class Ask:
         return bool(self or (self.healthy and run and run.latest and run.unhealthy_part(run.latest)))
 
     def matches(self, save: Entry | Pruned) -> bool:
-        """By its step and its name."""
+        """By its step, its name and its tags."""
+        if self.tag is not None and not (isinstance(save, Entry) and self.tag in save.tags):
+            return False
         name = None if self.checkpoint is None else self.checkpoint.removeprefix("./").rstrip("/") or "."
         return self.step in (None, save.step) and name in (None, save.id, save.path)
 
 
 def find(run: Run | None, ask: Ask, where: Location) -> Entry:
+    if run and run.half_done:
+        raise CkptsyncError(f"{where} cannot be read: {run.half_done}")
     if run is None or not (run.latest or (run.entries and ask)):
         raise NoCheckpoint(f"{where} has no checkpoint yet")
     if not ask and run.latest:
@@ -63,6 +70,11 @@ def find(run: Run | None, ask: Ask, where: Location) -> Entry:
             return found
         raise NoCheckpoint(f"every checkpoint in {where} is unhealthy; {_OVERRULING}")
     matches = list(filter(ask.matches, run.oldest_first))
+    if not matches and ask.tag is not None:
+        if holder := run.tagged.get(ask.tag):
+            raise NoCheckpoint(f"{ask.tag} is the tag of {holder.path!r}, which is not the other one named; give one")
+        known = f"it has {', '.join(sorted(run.tagged)[:20])}" if run.tagged else "`ckptsync tag` gives one"
+        raise NoCheckpoint(f"{where} has no tag {ask.tag!r:.100}; {known}")
     if not matches:
         wanted = f"at step {ask.step}" if ask.checkpoint is None else repr(ask.checkpoint)
         why = ", as retention has removed it" if any(map(ask.matches, run.pointer.pruned)) else ""

@@ -111,21 +111,22 @@ class Feed:
 
 
 async def wait(
-    history: History, step: int, consumers: Collection[str], interval: float, timeout: float | None
+    history: History, step: int | str, consumers: Collection[str], interval: float, timeout: float | None
 ) -> Entry | Pruned:
-    """Until `step` is committed, and acknowledged by every one of `consumers`."""
+    """Until `step` is committed, or that tag is given, and it is acknowledged by every one of `consumers`."""
+    what = f"step {step}" if isinstance(step, int) else f"the tag {step}"
     where, owing = history.client.location, list[str]()
     async for run in readings(history, interval, timeout):
         if run is None:
             continue
-        saves = _at_step(run, step)
-        if not saves and run.has_ended:
+        saves = _at_step(run, step) if isinstance(step, int) else [each for each in run.entries if step in each.tags]
+        if not saves and run.has_ended and isinstance(step, int):  # A tag may come after the end.
             raise NoCheckpoint(f"the run in {where} has ended with no checkpoint at step {step}")
         owing = [name for name in consumers if not all(_is_acknowledged(save, name) for save in saves)]
         if saves and not owing:
             return saves[-1]
     missing = f"acknowledged by {', '.join(map(repr, owing))}" if owing else f"committed to {where}"
-    raise NoCheckpoint(f"step {step} was not {missing} within {timeout:g} s")
+    raise NoCheckpoint(f"{what} was not {missing} within {timeout:g} s")
 
 
 def _at_step(run: Run, step: int) -> Sequence[Entry | Pruned]:

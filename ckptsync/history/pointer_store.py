@@ -71,6 +71,12 @@ class History:
                     return self.run
 
     async def open(self, opened: Run) -> bool:
+        """`take`, for a trainer's writer. From now on the run is no mere copy."""
+        if self.found and self.found.half_done:
+            raise NotOurs(f"{self.client.location} cannot be used: {self.found.half_done}")
+        return await self.take(opened.but(copy_of=None))
+
+    async def take(self, opened: Run) -> bool:
         """Become the writer, with `opened`'s nonce. False if the pointer has moved since it was read."""
         async with self._turn:
             # Only a writer raises the format: an `ack` or a `prune` must not stop an older release's watcher.

@@ -17,6 +17,7 @@ from ckptsync.format.run import Run
 from ckptsync.history.audit import missing_files
 from ckptsync.history.heartbeat import Heartbeat
 from ckptsync.history.pointer_store import History, PointerLost
+from ckptsync.history.tags import with_noted_tags
 from ckptsync.transfer.client import StoreClient
 
 
@@ -48,7 +49,7 @@ async def _rebuilt(history: History) -> Run:
     # Nothing says any more which names were pruned, and a delete for one of them may still be on its way.
     for entry in entries:
         run = run.retiring(entry.path, entry.series, entry.step)
-    return run.but(sorted(entries, key=lambda entry: entry.rank), checkpoint=latest)
+    return await with_noted_tags(client, run.but(sorted(entries, key=lambda entry: entry.rank), checkpoint=latest))
 
 
 async def _read(client: StoreClient, save_id: str) -> tuple[Entry, list[tuple[str, str]]] | None:

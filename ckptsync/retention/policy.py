@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Final, Self
 
 from ckptsync.base import paths
@@ -57,12 +58,8 @@ class References:
 def reasons_to_keep(run: Run, policy: Policy, references: References | None = None) -> Reasons:
     references = references or References()
     reasons: Reasons = defaultdict(list)
-
-    def add(found: Iterable[tuple[Entry, str]]) -> None:
-        for entry, reason in list(found):
-            if reason not in reasons[entry.id]:
-                reasons[entry.id].append(reason)
-
+    add = partial(_add, reasons)
+    add(_tagged(run.tagged))
     add(_whatever_the_rules(run, policy))
     series = defaultdict(list)
     for entry in run.oldest_first:
@@ -77,6 +74,28 @@ def reasons_to_keep(run: Run, policy: Policy, references: References | None = No
         add(_before_the_trouble(run, _live(saves), policy.keep_last or SAVES_KEPT_OF_A_NAME))
         add(_perhaps_several_models(saves))
     add((run.by_id[save_id], f"{shown(name)} names it") for save_id, name in references.pointers.items())
+    return _with_what_they_need(run, reasons, references)
+
+
+def kept_by_tag(run: Run, tag: str, references: References) -> Collection[str]:
+    """The ids of its checkpoint, and of all that a restore of that needs."""
+    reasons: Reasons = defaultdict(list)
+    _add(reasons, _tagged({tag: run.tagged[tag]}))
+    return _with_what_they_need(run, reasons, references, heirs=False).keys()
+
+
+def _tagged(tagged: Mapping[str, Entry]) -> _Found:
+    yield from ((entry, f"it is tagged {tag}") for tag, entry in tagged.items())
+
+
+def _add(reasons: Reasons, found: Iterable[tuple[Entry, str]]) -> None:
+    for entry, reason in list(found):
+        if reason not in reasons[entry.id]:
+            reasons[entry.id].append(reason)
+
+
+def _with_what_they_need(run: Run, reasons: Reasons, references: References, *, heirs: bool = True) -> Reasons:
+    add = partial(_add, reasons)
     add(_rest_of_their_saves(run, [run.by_id[save_id] for save_id in reasons]))
     # One level only: each of Ray's checkpoints names the one before it, and none would ever go.
     for entry in [run.by_id[save_id] for save_id in reasons]:
@@ -94,7 +113,7 @@ def reasons_to_keep(run: Run, policy: Policy, references: References | None = No
             if path in run.newest_by_name
         ]
         # Or the name would fall back to a save that the trainer has replaced.
-        if run.newest_by_name[entry.path].id not in reasons:
+        if heirs and run.newest_by_name[entry.path].id not in reasons:
             found.append((run.newest_by_name[entry.path], "an older save of its name is kept"))
         kept += {other.id: other for other, _ in found if other.id not in reasons}.values()
         add(found)

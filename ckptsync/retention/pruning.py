@@ -22,7 +22,7 @@ from ckptsync.history.nested_runs import without_other_runs
 from ckptsync.history.pending_work import PendingWork
 from ckptsync.history.pointer_store import History
 from ckptsync.history.trainer_pointers import TrainerPointers
-from ckptsync.retention.policy import Policy, Reasons, References, expired, reasons_to_keep
+from ckptsync.retention.policy import Policy, Reasons, References, expired, kept_by_tag, reasons_to_keep
 from ckptsync.retention.sweep import Sweeper
 from ckptsync.stores.base import Denied, StoreError
 from ckptsync.transfer.client import GaveUp, StoreClient
@@ -72,6 +72,16 @@ class Decider:
             references = replace(references, pointers={**await self._named_in_the_mirror(run), **references.pointers})
         return reasons_to_keep(run, replace(policy, wait_for=wait_for, saves_of_a_name=None), references)
 
+    async def require_untagged(self, run: Run, entries: Collection[Entry]) -> None:
+        references, where = await self._references(run) if run.tagged else References(), self._client.location
+        for tag in run.tagged:
+            kept = kept_by_tag(run, tag, references)
+            for entry in (entry for entry in entries if entry.id in kept):
+                raise UsageError(
+                    f"the tag {tag} keeps {entry.path!r} ({entry.id}), so nothing is deleted; "
+                    f"`ckptsync tag {where} {tag} --delete` lets it go"
+                )
+
     async def _references(self, run: Run) -> References:
         old = [entry for entry in run.entries if entry.links is None and entry.id not in self._links]
         found = await each(old, partial(links_of, self._client, run))
@@ -113,14 +123,21 @@ async def prune(history: History, policy: Policy, *, heeds_writer: bool = True, 
     return Pruning(removed, reasons)
 
 
-async def remove(history: History, ask: Ask, *, dry_run: bool = False) -> list[Entry]:
-    """Whatever the reasons to keep them: the user has named them."""
+async def remove(history: History, ask: Ask, *, whole_save: bool = False, dry_run: bool = False) -> list[Entry]:
     run = await _stored_run(history)
     find(run, ask, history.client.location)
-    ids = {entry.id for entry in run.entries if ask.matches(entry)}
+    named = list(filter(ask.matches, run.entries))
+    named += [part for entry in named for part in run.whole_save(entry)] if whole_save else []
+    return await remove_by_id(history, {entry.id for entry in named}, dry_run=dry_run)
+
+
+async def remove_by_id(history: History, ids: Collection[str], *, dry_run: bool = False) -> list[Entry]:
+    """Whatever the reasons to keep them, but for a tag: the user has named them."""
+    run, decider = await _stored_run(history), Decider(history.client)
 
     async def decide(run: Run) -> list[Entry]:
         entries = [entry for entry in run.oldest_first if entry.id in ids]
+        await decider.require_untagged(run, entries)
         if run.latest and run.latest.id in ids:
             raise UsageError(
                 f"{run.latest.path!r} ({run.latest.id}) is the latest checkpoint, and a trainer would resume from it; "
@@ -163,7 +180,7 @@ async def _drop_all(history: History, decide: Callable[[Run], Awaitable[list[Ent
 
 async def clear_leftovers(client: StoreClient, *, dry_run: bool = False) -> dict[str, int]:
     """Delete what writers have set aside: replaced loose files, and unfinished saves. Gives each key's size."""
-    sizes = {item.key: item.size for item in without_other_runs(await client.list("_epochs/"))}
+    sizes = {item.key: item.size for item in without_other_runs(await client.list(keys.LEFTOVERS))}
     if not dry_run:
         await each(sizes, client.delete)
     return sizes

@@ -36,13 +36,15 @@ class About(NamedTuple):
     """Most people need it, so the help lists it first."""
 
 
-def setting(default: T, takes: str | None, meaning: str, *, shown: str = "", common: bool = False) -> T:
+def setting(
+    default: T, takes: str | None, meaning: str, *, shown: str = "", common: bool = False, secret: bool = False
+) -> T:
     """`shown` is for a default that is worked out."""
     if isinstance(default, float):
         shown = f"{default / 60:g}m" if default > 60 else f"{default:g}s"
     elif takes and default not in (None, ()):
         shown = str(default)
-    return field(default=default, metadata={"about": About(takes, meaning, shown, common)})
+    return field(default=default, repr=not secret, metadata={"about": About(takes, meaning, shown, common)})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -141,6 +143,7 @@ class StoreSettings:
     endpoint_url: Annotated[str, Parsed(values.endpoint)] | None = setting(
         None, "URL", "The store's address, if it is not the cloud's own.", common=True
     )
+    profile: Word | None = setting(None, "NAME", "On S3, the AWS profile to use.", shown="AWS_PROFILE")
     ca_bundle: LocalPath | None = setting(None, "FILE", "Certificates to trust in place of the usual ones.")
     request_timeout: Interval = setting(30.0, "DURATION", "The silence after which a request is sent again.")
     retry_for: Duration = setting(
@@ -172,6 +175,10 @@ class OutputSettings:
     metrics: Annotated[Address, Parsed(values.address)] | None = setting(
         None, "HOST:PORT", "Serve /metrics, /healthz and /readyz."
     )
+    notify: Annotated[str, Parsed(values.webhook)] | None = setting(
+        None, "URL", "POST JSON there when something goes wrong, and when the job ends.", secret=True
+    )
+    notify_after: Interval = setting(300.0, "DURATION", "How long syncing must be stuck before --notify says so.")
     log_format: Annotated[Literal["text", "json"], Parsed(values.lower)] = setting(
         "text", "text|json", "The form of the log."
     )

@@ -117,6 +117,12 @@ def endpoint(url: object) -> str:
     return url.strip().rstrip("/")
 
 
+def webhook(url: object) -> str:
+    if not (isinstance(url, str) and url.isascii() and re.fullmatch(r"https?://[^\s/@]+(/[!-~]*)?", url.strip())):
+        raise ValueError("it takes a URL such as https://host/path, with no user name in it")
+    return url.strip()
+
+
 def word(text: object) -> str:
     """It goes into a header. A mounted secret often ends in a newline."""
     if not (isinstance(text, str) and re.fullmatch(r"[!-~]*", text.strip())):

@@ -26,7 +26,7 @@ def key_finder(spec: StoreSpec) -> FindKeys:
         with lock:
             from ckptsync.stores.s3.credentials import KeyFinder
 
-            finder = finder or KeyFinder(str(spec.location))
+            finder = finder or KeyFinder(str(spec.location), spec.profile)
             return finder(refused)
 
     return find

@@ -124,6 +124,7 @@ class Quirks:
 class StoreSpec:
     location: Location
     endpoint_url: str | None = None
+    profile: str | None = None
     ca_bundle: str | None = None
     storage_class: str | None = None
     """For the run's files. What lies under `.ckptsync/`, other than `.ckptsync/data/`, keeps the bucket's default."""

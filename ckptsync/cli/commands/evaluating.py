@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ckptsync.cli.frame import command, print_path
-from ckptsync.cli.options import MOVING, READING, WRITING, Dest, Json, Named, Step, Timeout, duration
+from ckptsync.cli.options import MOVING, READING, WRITING, Dest, Json, Named, Step, Tagged, Timeout, duration
 from ckptsync.errors import CkptsyncError, UsageError
 from ckptsync.settings import Settings
 
@@ -68,16 +68,17 @@ def ack(
     dest: Dest = None,
     step: Step = None,
     checkpoint: Named = None,
+    tag: Tagged = None,
     metric: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A result, for --best.")] = None,
 ) -> None:
     """Mark a checkpoint as done for an evaluator."""
     from ckptsync.cli.listing import destination
 
-    if step is None and checkpoint is None:
-        raise UsageError("say which checkpoint is done, with --step or --checkpoint")
+    if step is None and checkpoint is None and tag is None:
+        raise UsageError("say which checkpoint is done, with --step, --checkpoint or --tag")
     metrics = dict(map(_parsed, metric or ()))
     with destination(settings) as stored:
-        stored.ack(consumer, step, name=checkpoint, metrics=metrics)
+        stored.ack(consumer, step, name=checkpoint, tag=tag, metrics=metrics)
 
 
 def _parsed(text: str) -> tuple[str, float]:
@@ -93,8 +94,9 @@ def _parsed(text: str) -> tuple[str, float]:
 @command(*READING, poll=_POLL)
 def wait(
     settings: Settings,
-    step: Annotated[int, typer.Option(metavar="N", min=0, help="The step to wait for.")],
     dest: Dest = None,
+    step: Annotated[int | None, typer.Option(metavar="N", min=0, help="The step to wait for.")] = None,
+    tag: Annotated[str | None, typer.Option(metavar="NAME", help="Or the tag to wait for.")] = None,
     consumer: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Also until this evaluator has acknowledged it.")
     ] = None,
@@ -105,8 +107,10 @@ def wait(
 
     from ckptsync.cli import listing
 
+    if (step is None) == (tag is None):
+        raise UsageError("say what to wait for, with --step or --tag")
     with listing.destination(settings) as stored:
-        found = stored.wait(step, consumer or (), timeout=duration("--timeout", timeout))
+        found = stored.wait(step, consumer or (), tag=tag, timeout=duration("--timeout", timeout))
     if as_json:
         print(json.dumps(found and listing.as_json(found, settings.location)))
     elif found:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ckptsync.cli.frame import command, print_path, shown_progress
-from ckptsync.cli.options import MOVING, READING, WRITING, Dest, Json, Named, Step
+from ckptsync.cli.options import MOVING, READING, WRITING, Dest, Json, Named, Step, Tagged
 from ckptsync.errors import UsageError
 from ckptsync.settings import Settings
 
@@ -17,6 +17,7 @@ def inspect(
     dest: Dest = None,
     step: Step = None,
     checkpoint: Named = None,
+    tag: Tagged = None,
     compare: Annotated[
         str | None,
         typer.Option(metavar="N|ID|PATH", help="An earlier step or checkpoint: show what has blown up since."),
@@ -32,7 +33,7 @@ def inspect(
     from ckptsync.cli import listing, tensor_tables
 
     with shown_progress(settings) as progress, listing.destination(settings, progress) as stored:
-        chosen = stored.get(step, name=checkpoint)
+        chosen = stored.get(step, name=checkpoint, tag=tag)
         other = None if compare is None else tensor_tables.counterpart(stored, chosen, compare)
         found = chosen.inspect(only or ())
         if only and not found.tensors and not found.unread:
@@ -55,6 +56,7 @@ def mark(
     dest: Dest = None,
     step: Step = None,
     checkpoint: Named = None,
+    tag: Tagged = None,
     bad: Annotated[bool, typer.Option("--bad", help="It is unhealthy, whatever the scan found.")] = False,
     good: Annotated[bool, typer.Option("--good", help="It is healthy, whatever the scan found.")] = False,
     clear: Annotated[bool, typer.Option("--clear", help="Go by the scan again.")] = False,
@@ -62,11 +64,11 @@ def mark(
     """Overrule the verdict on a checkpoint's health. Prints each checkpoint that it marks."""
     from ckptsync.cli.listing import destination
 
-    if step is None and checkpoint is None:
-        raise UsageError("say which checkpoint to mark, with --step or --checkpoint")
+    if step is None and checkpoint is None and tag is None:
+        raise UsageError("say which checkpoint to mark, with --step, --checkpoint or --tag")
     if bad + good + clear != 1:
         raise UsageError("give one of --bad, --good and --clear")
     with destination(settings) as stored:
-        marked = stored.mark("bad" if bad else "good" if good else None, step, name=checkpoint)
+        marked = stored.mark("bad" if bad else "good" if good else None, step, name=checkpoint, tag=tag)
     for each in marked:
         print_path(each.path)

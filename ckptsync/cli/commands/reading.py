@@ -6,23 +6,38 @@ from typing import Annotated, Final
 import typer
 
 from ckptsync.cli.frame import command, complete, print_path, shown_progress
-from ckptsync.cli.options import MOVING, READING, BestBy, Dest, Json, Named, Step
-from ckptsync.errors import Damaged, NoCheckpoint, UsageError
+from ckptsync.cli.options import MOVING, READING, BestBy, Dest, Json, Named, Step, Tagged, duration
+from ckptsync.errors import Damaged, NoCheckpoint, NotSafe, UsageError
 from ckptsync.settings import Settings
 
 _HEALTHY: Final = "The newest checkpoint that is not unhealthy."
 
 
 @command(*READING)
-def status(settings: Settings, dest: Dest = None, as_json: Json = False) -> None:
+def status(
+    settings: Settings,
+    dest: Dest = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit 5 if the writer is silent, or stopped with something not safe.")
+    ] = False,
+    max_age: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="As --check, and also if the latest checkpoint is older.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
     """Show what is safe, how old it is, and who is writing."""
 
     from ckptsync.cli.status_report import Report
     from ckptsync.daemon.reader import reader
+    from ckptsync.manage.check import problems
 
+    limit = duration("--max-age", max_age)
     with reader(settings) as source:
         report = complete(Report.of(source.history))
-    print(json.dumps(report.as_json()) if as_json else "\n".join(report.lines()))
+    found = list(problems(report.run, report.beat, report.now, limit))
+    print(json.dumps(report.as_json() | {"problems": found}) if as_json else "\n".join(report.lines()), flush=True)
+    if found and (check or limit is not None):
+        raise NotSafe(f"{settings.location}: {'; '.join(found)}")
 
 
 @command(*READING)
@@ -35,7 +50,7 @@ def ls(settings: Settings, dest: Dest = None, as_json: Json = False) -> None:
     with listing.destination(settings) as stored:
         found = stored.checkpoints()
         if not found:  # A misspelt destination looks just like an empty one.
-            log.warning(f"{settings.location} has no checkpoint yet")
+            log.warning(stored._why_empty())
         if as_json:
             print(json.dumps([listing.as_json(each, settings.location) for each in found]))
         else:
@@ -66,12 +81,16 @@ def restore(
     directory: Annotated[str, typer.Argument(metavar="DIR", help="Where to put the run's files.")],
     step: Step = None,
     checkpoint: Named = None,
+    tag: Tagged = None,
     best: BestBy = None,
     everything: Annotated[bool, typer.Option("--all", help="Every checkpoint and loose file.")] = False,
     only: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Just the files that match.")] = None,
+    folder: Annotated[
+        bool, typer.Option("--folder", help="Print its folder, even if it is known by one file.")
+    ] = False,
     missing_ok: Annotated[bool, typer.Option("--missing-ok", help="Exit 0 if there is no such checkpoint.")] = False,
 ) -> None:
-    """Download the newest checkpoint, or another, with the loose files.
+    """Download a checkpoint, with the loose files. By default the newest.
 
     Prints its local path. A file in a checkpoint's way is moved aside; a loose file that differs is left as it is.
     """
@@ -80,12 +99,18 @@ def restore(
 
     if "://" in directory:
         raise UsageError("DIR must be a local directory, and comes after the destination: restore s3://b/p ./copy")
-    place, is_named = run_directory(directory), step is not None or checkpoint is not None
+    place, is_named = run_directory(directory), (step, checkpoint, tag) != (None, None, None)
     if best is not None and is_named:
-        raise UsageError("--best chooses the checkpoint; give it without --step and --checkpoint")
+        raise UsageError("--best chooses the checkpoint; give it without --step, --checkpoint and --tag")
     try:
         with shown_progress(settings) as progress, destination(settings, progress) as stored:
-            chosen = stored.best(best) if best is not None else stored.get(step, name=checkpoint) if is_named else None
+            chosen = (
+                stored.best(best)
+                if best is not None
+                else stored.get(step, name=checkpoint, tag=tag)
+                if is_named
+                else None
+            )
             path = stored.restore(place, chosen, everything=everything, only=only or ())
         if path is None:
             raise NoCheckpoint(f"{settings.location} has no checkpoint yet; --missing-ok accepts that")
@@ -94,7 +119,7 @@ def restore(
             raise
     else:
         if not only or path.exists():  # --only may have matched just loose files.
-            print_path(path)
+            print_path(path.parent if folder and path.is_file() else path)
 
 
 _FLAWS_SHOWN: Final = 10
@@ -106,10 +131,11 @@ def verify(
     dest: Dest = None,
     step: Step = None,
     checkpoint: Named = None,
+    tag: Tagged = None,
     everything: Annotated[bool, typer.Option("--all", help="Every checkpoint.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Read the newest checkpoint back, or others, and check every hash. Exits 6 on damage."""
+    """Read a checkpoint back, and check every hash. By default the newest. Exits 6 on damage."""
 
     from ckptsync.base.paths import shown
     from ckptsync.cli import listing
@@ -119,9 +145,9 @@ def verify(
     from ckptsync.restore.download import newest_good
     from ckptsync.restore.verify import flaws_of
 
-    ask = Ask(step, checkpoint)
+    ask = Ask(step, checkpoint, tag=tag)
     if everything and ask:
-        raise UsageError("--all reads every checkpoint; give it without --step and --checkpoint")
+        raise UsageError("--all reads every checkpoint; give it without --step, --checkpoint and --tag")
     read: list[tuple[Entry, list[str]]] = []
 
     async def read_back(source: Reader) -> str:

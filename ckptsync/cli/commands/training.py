@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ckptsync.cli.frame import command, conclude, print_path, shown_progress
-from ckptsync.cli.options import SYNCING, WRITER, BestBy, Named, OptionalDest, RunDir, Step, Timeout, duration
+from ckptsync.cli.options import SYNCING, WRITER, BestBy, Named, OptionalDest, RunDir, Step, Tagged, Timeout, duration
 from ckptsync.errors import UsageError
 from ckptsync.settings import JobSettings, Settings, names_in
 
@@ -31,11 +31,12 @@ def run(settings: Settings, run_dir: RunDir, words: _Words = None) -> None:
     import os
     import resource
     import signal
-    from functools import partial
 
     from ckptsync.base import signals
+    from ckptsync.daemon.notices import summary, telling
     from ckptsync.daemon.report import report
     from ckptsync.daemon.watcher import attached
+    from ckptsync.format.verdict import Verdict
     from ckptsync.job.command import require_runnable
     from ckptsync.job.orphans import reap_as_init
     from ckptsync.job.schedulers import requeue_command
@@ -52,18 +53,27 @@ def run(settings: Settings, run_dir: RunDir, words: _Words = None) -> None:
     job = Job(argv, resource.getrlimit(resource.RLIMIT_NOFILE)[0], requeue)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If our parent left it ignored, no exit status could be had.
 
+    verdicts: list[Verdict] = []
+
+    def conclude_attempt(verdict: Verdict) -> None:
+        verdicts.append(verdict)
+        report(settings, verdict)
+
+    def end(code: int) -> tuple[int, str]:
+        return code, " ".join([f"the job has ended with exit code {code}.", *map(summary, verdicts[-1:])])
+
     async def main() -> int:
         loop, reaping = asyncio.get_running_loop(), asyncio.ensure_future(reap_as_init())
         with shown_progress(settings, live=False) as progress:
             async with attached(directory, settings, progress, for_ever=True) as (repo, workspace, placed):
-                supervisor = Supervisor(repo, workspace, placed, job, partial(report, settings))
+                supervisor = Supervisor(repo, workspace, placed, job, conclude_attempt)
 
                 def on_signal(number: int) -> None:
                     loop.call_soon_threadsafe(supervisor.on_signal, number)
 
                 signals.handle(on_signal)
                 try:
-                    return await supervisor.run()
+                    return await telling(repo, placed, supervisor.run(), end)
                 finally:
                     signals.ignore()
                     reaping.cancel()
@@ -85,6 +95,7 @@ def watch(settings: Settings, run_dir: RunDir, dest: OptionalDest = None) -> Non
     from ckptsync.cli.fence import staying_if_fenced
     from ckptsync.cli.writer import live
     from ckptsync.daemon import watcher
+    from ckptsync.daemon.notices import end_of_syncing
     from ckptsync.format.verdict import Verdict
     from ckptsync.sync.writer import Writer
 
@@ -93,13 +104,17 @@ def watch(settings: Settings, run_dir: RunDir, dest: OptionalDest = None) -> Non
             await writer.resume_unless_running()
         return await watcher.watch(writer)
 
-    conclude(settings, live(run_dir, settings, lambda writer: staying_if_fenced(writer, task(writer)), for_ever=True))
+    verdict = live(
+        run_dir, settings, lambda writer: staying_if_fenced(writer, task(writer)), for_ever=True, end=end_of_syncing
+    )
+    conclude(settings, verdict)
 
 
 @command(*SYNCING, drains=True)
 def sync(settings: Settings, run_dir: RunDir, dest: OptionalDest = None, finished: _Finished = False) -> None:
     """Sync a run directory once."""
     from ckptsync.cli.writer import live
+    from ckptsync.daemon.notices import end_of_syncing
     from ckptsync.format.verdict import Verdict
     from ckptsync.history.choose import Ask
     from ckptsync.sync.writer import Writer
@@ -114,7 +129,8 @@ def sync(settings: Settings, run_dir: RunDir, dest: OptionalDest = None, finishe
             await writer.resume(Ask())
         return await writer.sync(is_finished=finished)
 
-    conclude(settings, live(run_dir, settings, task))
+    # From cron, a message for each sync that went well would bury the one that did not.
+    conclude(settings, live(run_dir, settings, task, end=lambda done: None if done.safe else end_of_syncing(done)))
 
 
 @command(*WRITER, drains=True, healthy="The newest checkpoint that is not unhealthy.")
@@ -124,6 +140,7 @@ def resume(
     dest: OptionalDest = None,
     step: Step = None,
     checkpoint: Named = None,
+    tag: Tagged = None,
     best: BestBy = None,
     everything: Annotated[bool, typer.Option("--all", help="Bring back the older checkpoints too.")] = False,
 ) -> None:
@@ -137,14 +154,14 @@ def resume(
     from ckptsync.history.choose import Ask
     from ckptsync.sync.writer import Writer
 
-    ask = Ask.of(step, checkpoint, best)
+    ask = Ask.of(step, checkpoint, best, tag)
 
     async def task(writer: Writer) -> Path | None:
         point = await writer.resume(ask, everything=everything)
         await writer.hand_over()
         return Path(writer.workspace.root, point.path) if point else None
 
-    if path := live(run_dir, replace(settings, metrics=None), task):
+    if path := live(run_dir, replace(settings, metrics=None, notify=None), task):
         print_path(path)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Final
 import typer
 
 from ckptsync.cli.frame import command, complete
-from ckptsync.cli.options import WRITING, Dest, Json, Named, Step
+from ckptsync.cli.options import WRITING, Dest, Json, Named, Step, Tagged
 from ckptsync.errors import UsageError
 from ckptsync.settings import RetentionSettings, Settings, names_in
 
@@ -18,6 +18,7 @@ def prune(
     dest: Dest = None,
     step: Step = None,
     checkpoint: Named = None,
+    tag: Tagged = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only show what would go, and why each other stays.")
     ] = False,
@@ -27,9 +28,10 @@ def prune(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Remove the checkpoints that no rule keeps, and list them. It is safe beside a running watcher.
+    """Remove the checkpoints that no rule keeps.
 
-    With --step or --checkpoint it removes just what they name, whatever would keep it.
+    It lists them, and is safe beside a running watcher.
+    With --step or --checkpoint it removes just what they name, unless a tag keeps that.
     """
 
     from ckptsync.base.log import log
@@ -37,10 +39,10 @@ def prune(
     from ckptsync.cli import listing
     from ckptsync.retention.policy import Policy, Reasons
 
-    policy, is_named = Policy.of(settings), step is not None or checkpoint is not None
+    policy, is_named = Policy.of(settings), (step, checkpoint, tag) != (None, None, None)
     with listing.destination(settings) as stored:
         if is_named:
-            gone, reasons = stored.remove(step, name=checkpoint, dry_run=dry_run), Reasons()
+            gone, reasons = stored.remove(step, name=checkpoint, tag=tag, dry_run=dry_run), Reasons()
         else:
             gone, reasons = stored._prune(policy, wait=not no_wait, dry_run=dry_run)
         kept = [each for each in stored.checkpoints() if each.id in reasons]
@@ -64,7 +66,7 @@ def prune(
 
 @command(*WRITING)
 def repair(settings: Settings, dest: Dest = None) -> None:
-    """Build a deleted or damaged pointer again from the manifests, and list the checkpoints. Deletes nothing."""
+    """Rebuild a deleted or damaged pointer. It goes by the manifests, lists the checkpoints, and deletes nothing."""
     from ckptsync.base.log import log
     from ckptsync.cli import listing
 

@@ -44,7 +44,7 @@ class S3Client:
                 raise
 
     def _connect(self) -> Any:
-        spec, session = self._spec, new_session()
+        spec, session = self._spec, new_session(self._spec.profile)
         ca_bundle = spec.ca_bundle or session.get_config_variable("ca_bundle")
         if ca_bundle and not Path(ca_bundle).exists():
             raise StoreError(f"{ca_bundle} does not exist: check --ca-bundle and AWS_CA_BUNDLE")

@@ -51,8 +51,9 @@ _FIND_CREDENTIALS: Final = (
 )
 
 
-def new_session() -> Session:
-    session = Session()
+def new_session(profile: str | None = None) -> Session:
+    """As with the AWS CLI's --profile, one that is named here beats the keys in the environment."""
+    session = Session(profile=profile)
     session.register_component("data_loader", _LOADER)
     if region := os.environ.get("AWS_REGION"):  # The AWS CLI prefers this one, and boto3 does not read it.
         session.set_config_variable("region", region)
@@ -62,8 +63,9 @@ def new_session() -> Session:
 class KeyFinder:
     """For one thread at a time."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, profile: str | None = None) -> None:
         self._url = url
+        self._profile = profile
         self._found: Credentials | None = None
         self._given: Keys | None = None
 
@@ -71,7 +73,7 @@ class KeyFinder:
         # A session reads a credentials file only once. Unset meanwhile, so that a failure also brings a new one.
         found, self._found = None if refused and refused == self._given else self._found, None
         try:
-            if (found := found or new_session().get_credentials()) is None:
+            if (found := found or new_session(self._profile).get_credentials()) is None:
                 raise boto.NoCredentialsError
             self._given = _keys(found)
         except Exception as error:
@@ -137,7 +139,7 @@ def _meaning(error: Exception, url: str) -> StoreError | None:
             advice = "; run `aws sso login`" if is_sso else ""
             return Denied(f"{url}: the AWS profile gives no credentials: {str(error).rstrip('.')}{advice}")
         case boto.ProfileNotFound():
-            return Denied(f"{url}: {error}: check AWS_PROFILE")
+            return Denied(f"{url}: {error}: check AWS_PROFILE and --profile")
         case boto.CredentialRetrievalError() if _is_container_outage(error):
             return Transient(f"{url}: the service that gives this container its AWS credentials is not answering")
         case _ if isinstance(error, _NO_USABLE_CREDENTIALS):

@@ -1,0 +1,1 @@
+"""Whole runs, from outside their writers: finding, measuring, copying and deleting them."""
