@@ -10,7 +10,7 @@ from typing import Final
 from ckptsync.base import paths
 from ckptsync.detect.names import parent
 from ckptsync.detect.numbers import pattern, serial_number
-from ckptsync.detect.runs import lineage_of, run_of
+from ckptsync.detect.runs import lineage_of, role_in_run, run_of
 from ckptsync.format.health import Health, Mark
 from ckptsync.format.pointer import Entry, Habit, Order, Outcome, Point, Pointer, PointerRef, Pruned
 
@@ -59,6 +59,18 @@ class Run:
     def unhealthy_part(self, entry: Entry) -> Entry | None:
         """Of its save. Sound weights beside an optimizer of NaN are no point to resume from."""
         return next((each for each in (entry, *self.whole_save(entry)) if each.health_state == "unhealthy"), None)
+
+    def roles_missing_from(self, entry: Entry) -> list[str]:
+        """What comes with every save, and was written over before anyone knew that it belonged to this one."""
+        lead, *_ = own = self.whole_save(entry)
+        alike = [habit for habit in self.pointer.habits if role_in_run(lead.path) in habit.roles]
+        if lead.point is None or len(alike) < 2 or lead == self.latest:
+            return []
+        here = {role_in_run(each.path) for each in own} | {
+            role_in_run(ref.path) for ref in (*lead.point.files, *lead.pointers)
+        }
+        usual = set.intersection(*(set(habit.roles) - set(habit.optional) for habit in alike[-2:]))
+        return sorted(usual - here)
 
     def is_whole_save_listed(self, entry: Entry) -> bool:
         lead, *parts = self.whole_save(entry)

@@ -110,8 +110,11 @@ def find_point(run: Run | None, ask: Ask, where: Location) -> Entry:
     """For a rollback. Only somebody who names the checkpoint itself gets it without the rest of its save."""
     entry = find(run, ask, where)
     assert run is not None
-    if not run.is_whole_save_listed(entry):
+    if (missing := run.roles_missing_from(entry)) or not run.is_whole_save_listed(entry):
         why = "the rest of its save was never stored" if entry.held else "retention has removed the rest of its save"
+        why = (
+            f"{shown(missing[0])} is not stored as it was then" if missing and run.is_whole_save_listed(entry) else why
+        )
         if ask.checkpoint is None:
             way_on = f"choose another, or give --checkpoint {entry.id} to resume from it all the same"
             raise NoCheckpoint(f"{shown(entry.path)} in {where} is no point to resume from: {why}; {way_on}")

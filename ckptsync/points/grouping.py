@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Final
 
-from ckptsync.detect.names import base
+from ckptsync.detect.names import base, parent
 from ckptsync.detect.numbers import pattern
 from ckptsync.points.burst import longest_pause
 from ckptsync.points.habits import Habits
@@ -14,6 +14,7 @@ from ckptsync.points.move import Move
 CONTRAST: Final = 2.0
 _CONTRAST_FOR_LOOK_ALIKES: Final = 4.0
 _AT_ONCE: Final = 0.5
+_MOST_OPEN: Final = 8
 
 
 def where_next_begins(so_far: Sequence[Move], move: Move, habits: Habits) -> int | None:
@@ -74,8 +75,9 @@ def split_found(moves: Sequence[Move], habits: Habits, settle: float) -> list[li
     clumps: dict[int | None, list[list[Move]]] = defaultdict(list)
     for move in sorted(moves, key=lambda move: move.place):
         same = clumps[move.number]
-        if move.number is not None and same and not any(_is_rival(move, other, habits) for other in same[-1]):
-            same[-1].append(move)
+        fitting = (clump for clump in same[-_MOST_OPEN:] if move.number is not None and _may_join(clump, move, habits))
+        if clump := next(fitting, None):
+            clump.append(move)
         else:
             same.append([move])
     unnumbered = [clump[0] for clump in clumps.pop(None, [])]
@@ -87,7 +89,7 @@ def split_found(moves: Sequence[Move], habits: Habits, settle: float) -> list[li
         near = [
             group
             for group in groups[-2:]
-            if not any(_series(other) == _series(move) for other in group)
+            if _may_join(group, move, habits)
             and _goes_with(*((group, move) if move.end >= group[0].end else ([move], group[0])), habits, settle, None)
         ]
         if near:
@@ -96,6 +98,18 @@ def split_found(moves: Sequence[Move], habits: Habits, settle: float) -> list[li
         else:
             groups.insert(sum(group[-1].place < move.place for group in groups), [move])
     return groups
+
+
+def _may_join(group: Sequence[Move], move: Move, habits: Habits) -> bool:
+    """With no times to go by, folders side by side hold two experiments, unless their names or a habit say not."""
+
+    def is_related(other: Move) -> bool:
+        here, there = (f"{parent(each.path)}/".lstrip("/") for each in (move, other))
+        is_named = any(each.is_part or each.is_called_a_part for each in (move, other))
+        is_habit = move.role != other.role and bool(habits.order_of(move.role, other.role))
+        return here.startswith(there) or there.startswith(here) or is_named or is_habit
+
+    return any(map(is_related, group)) and not any(_is_rival(move, other, habits) for other in group)
 
 
 def _series(move: Move) -> str:

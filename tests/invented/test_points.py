@@ -327,3 +327,27 @@ async def test_two_trainers_in_step_do_not_wait_for_each_other(rig):
     await rig.play([*each_step(lambda step: save("bert", step) + save("gpt", step), (10, 20, 30)), *save("bert", 40)])
     assert await rig.finish() == 0
     assert "bert/checkpoint-40/model.pt" in await rig.restore()
+
+
+@rigged()
+async def test_a_torn_experiment_holds_back_no_other_that_was_found_beside_it(rig):
+    torn = Write("ablation/step_10/model.pt", torch_zip(1)[:300])
+    rig.without_watcher()
+    await rig.play([weights("baseline/ckpt_10.pt", 10), torn, weights("wider/last.pt", 3), TRAIN])
+    await rig.sync()
+    assert sorted(await rig.restore()) == ["baseline/ckpt_10.pt", "wider/last.pt"]
+
+
+@rigged()
+async def test_a_rollback_to_a_save_whose_other_half_was_never_stored_is_refused(rig):
+    def save(step):
+        return [weights(f"epoch={step}.ckpt", step), weights("last.ckpt", step)]
+
+    rig.without_watcher()
+    await rig.play(each_step(save, (1, 2)))
+    await rig.start(keeps_disk=True)
+    await rig.play(each_step(save, (3, 4)))
+    await rig.lose_machine()
+    with pytest.raises(NoCheckpoint, match=r"last\.ckpt is not stored as it was then"):
+        await rig.start(step=1)
+    assert await rig.start(checkpoint="epoch=1.ckpt") == "epoch=1.ckpt"
