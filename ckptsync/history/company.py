@@ -1,7 +1,7 @@
 """What comes back with `latest`: the rest of its restore point, and the newest of all that stood beside it."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +9,7 @@ from ckptsync.base import paths
 from ckptsync.base.log import log
 from ckptsync.base.tasks import each
 from ckptsync.detect.names import base, is_export, kind_of
+from ckptsync.detect.numbers import guessed_step
 from ckptsync.detect.runs import lineage_of, number_in, role_in_run, run_of
 from ckptsync.detect.shape import is_by_product
 from ckptsync.format.pointer import Entry, Order, StoredTrainerPointer
@@ -29,22 +30,24 @@ class Company:
     """Of all such files, in this point or not."""
     ends: dict[str, Order]
     """By run, where its restore point lies."""
+    saved: Collection[str] = ()
+    """The files of its checkpoints. The `meta_300.json` of a save that has no weights yet is still a loose file."""
 
     @cached_property
     def _numbers(self) -> dict[tuple[str, str], int]:
-        return {
-            (run_of(file.path), role_in_run(file.path)): number_in(file.path) or 0
-            for file in sorted(self.state, key=lambda file: number_in(file.path) or 0)
-        }
+        """By run and role, the highest that the point has."""
+        beside = (path for path in self.saved if guessed_step(base(path)) is not None and not is_by_product(base(path)))
+        numbered = sorted((number_in(path) or 0, path) for path in (*beside, *(file.path for file in self.state)))
+        return {(run_of(path), role_in_run(path)): number for number, path in numbered}
 
     def is_later(self, path: str, written: Order) -> bool:
         """Whether a loose file is the state of a save after the point."""
         run, role = run_of(path), role_in_run(path)
-        if role not in self.roles or run not in self.ends:
+        if run not in self.ends:
             return False
         if (run, role) in self._numbers:
             return (number_in(path) or 0) > self._numbers[run, role]
-        return written > self.ends[run]
+        return role in self.roles and written > self.ends[run]
 
 
 async def company_of(client: StoreClient, run: Run, *, to_resume: bool) -> Company:

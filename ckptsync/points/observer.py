@@ -133,6 +133,7 @@ class Observer:
             move.is_released, move.was_cut_short = bool(entry and not entry.held), bool(entry and entry.cut_short)
             if part := self._earlier_part_of(save, sight):
                 move.replaces = part.version if part.is_whole else part.replaces
+                move.start, move.scan = min(move.start, part.start), part.scan
                 news.undone.append(part)
             self.saves[save.path] = move
             news.saves.append(move)

@@ -135,7 +135,8 @@ class Timeline:
         position, gap = longest_pause([ended, *files, following.saves[0]])
         trailing, leading = files[: position - 1], files[position - 1 :]
         # Where saves follow each other closely, what a file says or has always done counts for more than its time.
-        late = [move for move in leading if self._is_late_file_of(burst, move, trailing, habits)]
+        unnamed = (move for move in leading if not following.is_named_by(move) or burst.is_named_by(move))
+        late = [move for move in unnamed if self._is_late_file_of(burst, move, trailing, habits)]
         reach = max(self.settle, gap / grouping.CONTRAST)
         for move in (*self._chain(trailing, burst.saves_end, reach), *late):
             # A file that was only touched again would be expected twice of every later save.

@@ -143,7 +143,8 @@ class Tracker:
                     taught = taught.plus(burst.habit().but(**_of_checkpoints(burst)))
             for burst in bursts[-1:] if is_over else ():
                 burst.lacks = ""  # The resume has judged it.
-                if self.habits.records and not (burst.is_released or burst.lead.was_cut_short):
+                is_usual = any(habit.roles == burst.habit().roles for habit in self.habits.records)
+                if is_usual and not (burst.is_released or burst.lead.was_cut_short):
                     self.habits = self.habits.plus(burst.habit())
             self.closed += [burst for burst in bursts if not burst.is_released]
             self._groups_found[name], self._taught[name] = [] if is_over else groups[-1:], taught

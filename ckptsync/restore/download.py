@@ -1,6 +1,7 @@
 """`restore`: a download. It writes nothing to the destination."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from ckptsync.base.log import log
 from ckptsync.errors import Damaged, NoCheckpoint, UsageError
@@ -35,6 +36,7 @@ async def download(
         await restorer.companions(
             as_then.settled, [*company.entries, *(reversed(run.newest_by_name.values()) if everything else ())]
         )
+        company = replace(company, saved=restorer.files)
         if only is None:
             recorded = {each.path: each for each in (*company.pointers, *company.state)}.values()
             pointers = [each for each in recorded if all(name in restorer.restored for name in each.names)]

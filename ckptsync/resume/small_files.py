@@ -32,7 +32,7 @@ class SmallFiles:
             is_state = left and (pointer.path in left.own_files or self._is_stored_as_it_is(pointer.path, pointer.text))
             if pointer.names or pointer.kind == "symlink" or not pointer.text or not is_state:
                 yield pointer.path, "it names a checkpoint that is not here"
-        for path in detected.loose if self._company.roles else ():
+        for path in detected.loose:
             if path not in written and self._is_later(path):
                 yield path, "it belongs to a later save"
 

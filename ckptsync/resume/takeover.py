@@ -300,7 +300,7 @@ async def _carry_out(
     present = {path: each.order for path, each in plan.staying.items()}
     present |= {path: entry.order for path, entry in restorer.restored.items()}
     loose = LooseRestorer(repo.client, repo.mover, target, extends=False, rank=workspace.group.rank)
-    company = company if workspace.group.rank == 0 else _as_on_another_node(company)
+    company = _as_on_another_node(company) if workspace.group.rank else replace(company, saved=restorer.files)
     small = SmallFiles(company, plan, scanned, present)
     taken = {*restorer.files, *(file.path for file in small.state)}
     await loose.restore(
