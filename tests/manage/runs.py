@@ -47,3 +47,7 @@ def mirror(store):
 
 def beside(bucket, name):
     return replace(bucket, url=f"{bucket.url}-{name}")
+
+
+def address(url):
+    return f"ckptsync://{url.replace('://', '/') if '://' in url else f'file{url}'}"
