@@ -92,7 +92,7 @@ class Lookout:
     def __init__(self, repo: Repository, patience: float) -> None:
         self._repo = repo
         self._patience = patience
-        self._is_stuck = self._is_unhealthy = self._is_behind = False
+        self._is_stuck = self._is_fenced = self._is_unhealthy = self._is_behind = False
         self._answered_at = self._moved_at = steady_now()
         self._sent: tuple[str, int] | None = None
         self._run: Run | None = None
@@ -113,17 +113,24 @@ class Lookout:
         lag, outage = progress.lag(self._repo.runtime.now()), now - self._answered_at
         # A large checkpoint that is still going up is slow, not stuck.
         is_moving = now - self._moved_at < min(self._patience, _LONGEST_STANDSTILL)
-        if not self._is_stuck and (outage >= self._patience or (lag >= self._patience and not is_moving)):
+        # On two looks, since the pointer has our own next nonce a moment before we do.
+        was_fenced, self._is_fenced = self._is_fenced, self._has_lost_the_run()
+        if not self._is_stuck and was_fenced and self._is_fenced:
+            self._is_stuck = True
+            yield "stuck", "another writer has taken the run over, so NOTHING that this job saves is stored"
+        elif not self._is_stuck and (outage >= self._patience or (lag >= self._patience and not is_moving)):
             self._is_stuck = True
             yield "stuck", f"syncing has been STUCK for {humanize.naturaldelta(max(lag, outage))}: {self._cause()}"
-        elif self._is_stuck and not outage and lag < self._patience and progress.ready:
+        elif self._is_stuck and not (outage or self._is_fenced) and lag < self._patience and progress.ready:
             self._is_stuck = False
             yield "recovered", "syncing has recovered"
 
+    def _has_lost_the_run(self) -> bool:
+        history = self._repo.history
+        return bool(history.nonce and history.found and history.found.pointer.nonce != history.nonce)
+
     def _cause(self) -> str:
-        progress, history = self._repo.progress, self._repo.history
-        if history.nonce and history.found and history.found.pointer.nonce != history.nonce:
-            return "another writer has taken the run over, so nothing that this job saves is stored"
+        progress = self._repo.progress
         if progress.missing_nodes and not progress.store_trouble:
             return f"a commit waits for the nodes {', '.join(map(str, progress.missing_nodes[:10]))}"
         unfinished = (f"{path} is unfinished ({why})" for path, why in reversed(progress.unfinished.items()))

@@ -84,6 +84,17 @@ def test_the_end_of_a_job_has_its_exit_code_and_a_good_sync_is_silent(cli, local
     assert "safe: step_1.pt" in receiver.messages[0]["text"]
 
 
+def test_a_job_that_trains_on_after_losing_its_run_says_so_at_once(cli, local_bucket, receiver, tmp_path):
+    ckptsync, run = cli.on(local_bucket), tmp_path / "run"
+    job = ckptsync.start("run", run, ckptsync.dest, "--notify", receiver.url, "--", "sleep", 600)
+    job.wait_for("watching")
+    save_file(tmp_path / "other", "step_1.pt")
+    ckptsync.sync(tmp_path / "other", "--take-over", 1)
+    job.wait_until(lambda: receiver.events, "the first message")
+    job.stop(code=4)
+    assert receiver.events == ["stuck", "ended"] and "taken the run over" in receiver.messages[0]["text"]
+
+
 def test_a_sidecar_tells_too(local_bucket, receiver, tmp_path):
     with ckptsync.Sidecar(tmp_path / "run", local_bucket.url, notify=receiver.url):
         save_file(tmp_path / "run", "step_1.pt")

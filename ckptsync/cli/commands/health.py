@@ -25,7 +25,7 @@ def inspect(
     only: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Just the files that match.")] = None,
     as_json: Json = False,
 ) -> None:
-    """List the tensors of the newest checkpoint, or another, or compare two.
+    """List a checkpoint's tensors, or compare two. By default the newest.
 
     It reads the files back from the destination, through the temporary directory.
     """

@@ -54,7 +54,7 @@ def ls(settings: Settings, dest: Dest = None, as_json: Json = False) -> None:
         if as_json:
             print(json.dumps([listing.as_json(each, settings.location) for each in found]))
         else:
-            listing.print_table(found, stored.latest(healthy=False, missing_ok=True))
+            listing.print_table(found, stored.latest(healthy=False, missing_ok=True) if found else None)
 
 
 @command(*READING, healthy=_HEALTHY)

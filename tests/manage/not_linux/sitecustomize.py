@@ -8,8 +8,8 @@ import socket
 import sys
 
 _LINUX_ONLY = {
-    os: "sched_getaffinity sched_setaffinity posix_fadvise posix_fallocate copy_file_range fdatasync pipe2 waitid splice "
-    "getxattr setxattr listxattr memfd_create eventfd pidfd_open getrandom O_TMPFILE O_PATH O_DIRECT O_NOATIME",
+    os: "sched_getaffinity sched_setaffinity posix_fadvise posix_fallocate copy_file_range fdatasync pipe2 waitid "
+    "splice getxattr setxattr listxattr memfd_create eventfd pidfd_open getrandom O_TMPFILE O_PATH O_DIRECT O_NOATIME",
     fcntl: "F_SETLEASE F_GETLEASE F_SETPIPE_SZ",
     select: "epoll",
     signal: "sigwaitinfo sigtimedwait pidfd_send_signal SIGPWR SIGRTMIN SIGRTMAX",
