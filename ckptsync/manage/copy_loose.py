@@ -88,9 +88,10 @@ class LooseCopier:
     async def _read(self, key: str, seen: Stat, has_no_hash: bool, block: Block) -> bytes:
         def read(store: Store) -> bytes:
             data, found = store.get(key, block.offset, max(block.length, 1))
-            if found.version != seen.version:
+            # A log that has grown since still begins with the bytes that were seen, as their hash will show.
+            if found.version != seen.version and (has_no_hash or len(data) < block.length):
                 raise Conflict(f"{key!r} changed while it was being copied")
-            return data
+            return data[: block.length]
 
         def read_twice(store: Store) -> bytes:
             if (data := read(store)) != read(store):

@@ -44,6 +44,8 @@ def test_it_installs_and_runs_outside_the_checkout(cli, tmp_path, source):
     cli, program = cli.with_env(PYTHONPATH=""), tmp_path / "venv/bin/ckptsync"
     assert cli.spawn(program, "--version", cwd=tmp_path).wait().stdout.startswith("ckptsync 0.")
     assert SUCCESS in cli.spawn(program, "demo", cwd=tmp_path).wait().stdout
+    registered = "import fsspec; assert fsspec.filesystem('ckptsync').protocol == 'ckptsync'"
+    cli.spawn(tmp_path / "venv/bin/python", "-c", registered, cwd=tmp_path).wait()
     late = ("stores.s3.store", "stores.gcs.store", "stores.azure.store", "daemon.metrics")
     stores = "import " + ", ".join(f"ckptsync.{module}" for module in late)
     cli.spawn(tmp_path / "venv/bin/python", "-c", stores, cwd=tmp_path).wait()

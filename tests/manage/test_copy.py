@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import ckptsync
+from ckptsync.manage.copy_loose import LooseCopier
 from ckptsync.manage.copy_run import RunCopier
 from tests.api.rig import Rig
 from tests.daemon.runs import is_part, slow
@@ -101,6 +102,21 @@ def test_a_source_that_prunes_under_the_copy_is_followed(rig, monkeypatch):
     monkeypatch.setattr(RunCopier, "_bring_file", bring_and_train_on)
     assert rig.dest.copy_to(copy.url).step == 2
     assert mirror(copy.open()) == mirror(rig.store)
+
+
+def test_a_log_that_grows_faster_than_it_can_be_copied_arrives_as_it_once_was(rig, monkeypatch):
+    (log := rig.run / "train.log").write_text("one\n")
+    rig.sync()
+    read, copy = LooseCopier._read, beside(rig.bucket, "copy")
+
+    async def read_late(copier, *rest):
+        log.write_text(log.read_text() + "more\n")
+        await copier._source.runtime.offload(rig.sync)
+        return await read(copier, *rest)
+
+    monkeypatch.setattr(LooseCopier, "_read", read_late)
+    rig.dest.copy_to(copy.url)
+    assert mirror(copy.open()) == {"train.log": b"one\n"}
 
 
 def test_damage_at_the_source_is_never_copied(rig):
