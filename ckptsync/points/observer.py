@@ -82,8 +82,8 @@ class Observer:
         for move in gone:
             del self.saves[move.path]
             self._earlier.pop(move.path, None)
-        self._last_save_at = max([self._last_save_at, *(move.start for move in news.saves)])
         self._look_at_files(sight, noisy, news)
+        self._last_save_at = max([self._last_save_at, *(move.start for move in news.saves)])
         self._nodes, self._last_at, self.scans = sight.scan.nodes, sight.at, self.scans + 1
         return news
 

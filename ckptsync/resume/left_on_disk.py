@@ -40,9 +40,15 @@ async def look_at(workspace: Workspace, run: Run | None, scanned: ScanResult) ->
         return left
     tracker = Tracker(workspace.open, workspace.settle, run)
     sight = Sight(scan, scanned.detected, now, lambda save: workspace.index.entry_of(save, scan))
-    tracker.update(await workspace.runtime.offload(lambda: tracker.look(sight)), now, run, Ending(), ())
-    has_temporaries = any(final_name(paths.name(path)) is not None for path in scan.excluded)
-    has_temporaries |= any(save.is_temporary for save in scanned.detected.saves)
+    # What was left under a temporary name shows when the trainer died.
+    temporaries = [node for path, node in scan.excluded.items() if final_name(paths.name(path)) is not None]
+    mtimes = [node.mtime_ns for node in temporaries] + [
+        save.finished_ns for save in scanned.detected.saves if save.is_temporary
+    ]
+    newest_ns = max((save.finished_ns for save in scanned.detected.saves), default=0)
+    has_temporaries = bool(mtimes) and max(mtimes) >= newest_ns
+    ending = Ending(died_at=now - (scan.at - max(mtimes) / 1e9) if has_temporaries else None)
+    tracker.update(await workspace.runtime.offload(lambda: tracker.look(sight)), now, run, ending, ())
     for burst in tracker.bursts:
         if burst.lacks:
             left.lacking |= {move.path: burst.lacks for move in burst.saves if not move.is_released}
