@@ -173,6 +173,7 @@ def test_killed_between_stores_it_lists_nothing_and_then_carries_on_within_the_f
     assert target.json("du")["kinds"]["unfinished"]["size"] == 0
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_is_read_again_and_a_refused_copy_is_streamed(s3_proxy, tmp_path, threads_for_workers):
     rig = Rig(s3_proxy.bucket, tmp_path)
     (rig.run / "train.log").write_text("a line\n")
@@ -197,6 +198,7 @@ def test_from_one_cloud_to_another(cli, s3_bucket, azure_bucket, tmp_path, threa
     assert azure.restored() == tree(rig.run)
 
 
+@pytest.mark.slow
 def test_the_target_may_have_its_own_endpoint_and_profile(cli, s3_bucket, s3_proxy, tmp_path, threads_for_workers):
     rig, env = Rig(s3_bucket, tmp_path), s3_bucket.env
     rig.train(numbered, 1)

@@ -54,7 +54,7 @@ def test_an_open_file_and_a_filesystem_stay_on_one_save(rig, filesystem):
         start = file.read(100)
         save_large(rig, 2, "last.pt")
         assert start + file.read() == first
-    assert filesystem.cat_file(url, -50) == first[-50:]
+    assert filesystem.cat_file(url, -5000) == first[-5000:]
     second = (rig.run / "last.pt").read_bytes()
     with fsspec.open(url) as file:
         assert file.read() == second

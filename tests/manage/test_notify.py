@@ -9,7 +9,7 @@ import pytest
 
 import ckptsync
 from ckptsync.settings.loading import checked
-from tests.daemon.runs import outage, save_file
+from tests.daemon.runs import outage, save_file, slow
 from tests.health.scanning import NAN, floats, safetensors
 from tests.support.cli import tree
 from tests.support.local_http import Answer, LocalHttp
@@ -84,6 +84,7 @@ def test_the_end_of_a_job_has_its_exit_code_and_a_good_sync_is_silent(cli, local
     assert "safe: step_1.pt" in receiver.messages[0]["text"]
 
 
+@pytest.mark.slow
 def test_a_job_that_trains_on_after_losing_its_run_says_so_at_once(cli, local_bucket, receiver, tmp_path):
     ckptsync, run = cli.on(local_bucket), tmp_path / "run"
     job = ckptsync.start("run", run, ckptsync.dest, "--notify", receiver.url, "--", "sleep", 600)
@@ -95,13 +96,14 @@ def test_a_job_that_trains_on_after_losing_its_run_says_so_at_once(cli, local_bu
     assert receiver.events == ["stuck", "ended"] and "taken the run over" in receiver.messages[0]["text"]
 
 
+@pytest.mark.slow
 def test_a_sidecar_tells_too(local_bucket, receiver, tmp_path):
     with ckptsync.Sidecar(tmp_path / "run", local_bucket.url, notify=receiver.url):
         save_file(tmp_path / "run", "step_1.pt")
     assert [(each["event"], each["step"]) for each in receiver.messages] == [("ended", 1)]
 
 
-@pytest.mark.parametrize("fault", ["hangs", "redirects", "is gone"])
+@pytest.mark.parametrize("fault", ["hangs", slow("redirects"), slow("is gone")])
 def test_a_bad_receiver_holds_nothing_up_and_its_url_is_never_shown(cli, local_bucket, receiver, tmp_path, fault):
     ckptsync, run, url, over = cli.on(local_bucket), tmp_path / "run", receiver.url, threading.Event()
     receiver.answer = lambda: (fault == "hangs" and over.wait(), Answer(302, headers={"Location": url}))[1]
@@ -121,6 +123,7 @@ def test_a_bad_receiver_holds_nothing_up_and_its_url_is_never_shown(cli, local_b
     assert "s3cr3t" not in watcher.stderr + str(tree(tmp_path)) + str(tree(Path(ckptsync.dest)))
 
 
+@pytest.mark.slow
 def test_a_message_that_fails_is_sent_again_as_the_same_one(cli, local_bucket, receiver, tmp_path):
     receiver.answer = lambda: Answer(503 if len(receiver.messages) == 1 else 200)
     (run := tmp_path / "run").mkdir()

@@ -47,7 +47,7 @@ def test_it_refuses_a_live_writer_a_tag_and_a_parent(rig):
 
 
 def test_cut_short_at_any_delete_it_lists_nothing_and_can_be_finished(rig, monkeypatch):
-    rig.train(layouts.dcp, 1)
+    rig.train(layouts.huggingface, 1)
     rig.sync()
     delete = LocalStore.delete
     for survives in itertools.count():
@@ -68,7 +68,9 @@ def test_cut_short_at_any_delete_it_lists_nothing_and_can_be_finished(rig, monke
             except ckptsync.CkptsyncError as error:
                 assert str(error) == "killed"
             assert dest.checkpoints() == []
-            assert not list(place.glob("*/.metadata")) or len(list(place.glob("*/*.distcp"))) == 2
+            assert not list(place.glob("*/trainer_state.json")) or tree(place / "checkpoint-1") == tree(
+                rig.run / "checkpoint-1"
+            )
             with pytest.raises(ckptsync.NotSafe, match="the same `ckptsync rm` finishes"):
                 dest.check()
             dest.delete()
