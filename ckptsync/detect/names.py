@@ -230,3 +230,22 @@ def is_serial(name: str) -> bool:
     if not numbers_in(name).counters or said & RUN_WORDS:
         return False
     return serial_number(name) is not None or has_time(name) or bool(said & TRAINING_WORDS or metrics_in(name))
+
+
+_SCORE_WORDS: Final = _set("wer cer bleu rouge acc accuracy auc fid ppl perplexity psnr iou miou score loss eval")
+_BY_HAND_WORDS: Final = _set("readme note notes todo")
+
+
+def is_result(path: str) -> bool:
+    """A score or a report, which an evaluator may write after each save, and no trainer reads."""
+    *directories, name = path.split("/")
+    is_filed = any(words(each) & {"results", "reports"} for each in directories[-1:]) and not any(
+        map(str.isalpha, split_suffix(name)[0])
+    )
+    return is_filed or (bool(stem_words(name) & _SCORE_WORDS) and not is_essential(name))
+
+
+def is_written_by_hand(name: str) -> bool:
+    """People edit these between two jobs, and must find them as they left them."""
+    is_prose = name.endswith((".md", ".py", ".sh", ".ipynb")) or bool(stem_words(name) & _BY_HAND_WORDS)
+    return is_prose or kind_of(name) == "config"

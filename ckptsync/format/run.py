@@ -199,7 +199,13 @@ class Run:
         changed |= {each: self.by_id[each].but(point=None, lead=lead_id, held=False) for each in point.parts}
         changed[lead_id] = lead = self.by_id[lead_id].but(point=point, lead=None, held=False, cut_short=False)
         is_latest = self.latest is not None and self.latest.id in (*point.parts, *mended)
-        is_latest = is_latest or any(displaces(changed[each], self.latest) for each in (lead_id, *point.parts))
+        # A copy scrambles the order of two series, but within one the steps have decided.
+        own = [changed[each] for each in (lead_id, *point.parts)]
+        rivals = {entry.series: entry for entry in (self.whole_save(self.latest) if self.latest else ())}
+        pairs = [(entry, rivals[entry.series]) for entry in own if entry.series in rivals and entry.reach]
+        pairs = [(entry, rival) for entry, rival in pairs if rival.id != entry.id]
+        is_later = displaces(*pairs[0]) if pairs else any(displaces(entry, self.latest) for entry in own)
+        is_latest = is_latest or is_later
         if all(self.by_id[each] == entry for each, entry in changed.items()) and (not is_latest or self.latest == lead):
             return self
         # Where every save is one checkpoint alone, there is nothing to remember.

@@ -8,7 +8,7 @@ from functools import cached_property
 from ckptsync.base import paths
 from ckptsync.base.log import log
 from ckptsync.base.tasks import each
-from ckptsync.detect.names import base, is_export, kind_of
+from ckptsync.detect.names import base, is_export, is_result
 from ckptsync.detect.numbers import guessed_step
 from ckptsync.detect.runs import lineage_of, number_in, role_in_run, run_of
 from ckptsync.detect.shape import is_by_product
@@ -97,8 +97,10 @@ def _roles_in_force(run: Run) -> frozenset[str]:
     if latest and any(entry.abandoned and entry.rank > latest.rank for entry in run.entries):
         # What has come with only this save so far is likelier to be its state than a note that was edited since.
         recorded = (role_in_run(ref.path) for ref in (latest.point.files if latest.point else ()))
-        return run.state_roles | {role for role in recorded if kind_of(base(role)) != "config"}
-    return frozenset(role for role in run.state_roles if not (is_by_product(role) or is_export(base(role))))
+        return run.state_roles | set(recorded)
+    return frozenset(
+        role for role in run.state_roles if not (is_by_product(role) or is_result(role) or is_export(base(role)))
+    )
 
 
 async def _state_of(

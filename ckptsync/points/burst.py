@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Final
 
 from ckptsync.detect.model import TrainerPointer
-from ckptsync.detect.names import base, is_essential, is_helper
+from ckptsync.detect.names import base, is_essential, is_helper, is_training_state, words
 from ckptsync.format.pointer import MOST_ROLES, Habit
 from ckptsync.points.habits import Habits
 from ckptsync.points.move import Move
@@ -114,7 +114,7 @@ class Burst:
             files=tuple(dict.fromkeys(move.role for move in members if move.file)),
             empty=tuple(dict.fromkeys(move.role for move in members if move.file and not move.size and move.is_whole)),
             sure=tuple(dict.fromkeys(move.role for move in members if self._surely_belongs(move))),
-            optional=tuple(dict.fromkeys(move.role for move in members if self._is_optional(move))),
+            optional=tuple(dict.fromkeys(move.role for move in members if self.is_optional(move))),
             pause=max([0.0, *(later.start - move.end for move, later in pairwise(essential))]),
         )
 
@@ -132,13 +132,16 @@ class Burst:
         is_telling = move.is_called_latest or move.is_called_a_part or not any(other.has_state for other in others)
         return is_telling and any(map(move.is_twin_of, others))
 
-    def _is_optional(self, move: Move) -> bool:
+    def is_optional(self, move: Move) -> bool:
         is_copy = not move.is_called_latest and any(
             other.is_called_latest and move.looks_like(other) and not move.is_called_a_part for other in self.saves
         )
         # With a marker of its own, a checkpoint is whole whatever a trainer pointer says.
         is_redundant = self.is_marked and bool(move.file and move.file.names) and self._has_no_other_state()
-        return move.is_result or is_copy or is_redundant
+        # Beside one that has its optimizer too, a new file for each step is likelier an evaluator's than the trainer's.
+        is_state = is_essential(base(move.path)) or is_training_state(move.path) or "meta" in words(move.path)
+        is_added = self.is_marked and bool(self.lead.has_state) and not move.save and move.number is not None
+        return move.is_result or is_copy or is_redundant or (is_added and not is_state)
 
     def _has_no_other_state(self) -> bool:
         if len({move.path for move in self.files if move.file and move.file.names and not move.is_result}) > 1:

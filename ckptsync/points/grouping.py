@@ -50,8 +50,7 @@ def _goes_with(
     group: Sequence[Move], move: Move, habits: Habits, settle: float, gap: float | None, files: Sequence[Move] = ()
 ) -> bool:
     last, pause = group[-1], move.start - max(other.end for other in group)
-    is_self_sufficient = all(each.is_marked and each.has_state for each in (move, last))
-    if _begins_the_next(last, move, habits) or (is_self_sufficient and _is_rival(move, last, Habits())):
+    if _begins_the_next(last, move, habits) or any(_are_two_runs(move, other) for other in group):
         return False
     if move.is_part or all(other.is_part for other in group) or any(map(move.is_twin_of, group)):
         return True
@@ -68,6 +67,12 @@ def _goes_with(
     between = sorted((file for file in files if last.end < file.end < move.start), key=lambda file: file.place)
     pause = min(pause, longest_pause([last, *between, move])[1])
     return pause * CONTRAST < gap and not are_two_runs and not habits.is_one_more_frequent(move.role, last.role)
+
+
+def _are_two_runs(move: Move, other: Move) -> bool:
+    """Two experiments may save in step. Each has its own optimizer; or one has, and the other is not yet whole."""
+    states = {move.has_state, other.has_state}
+    return True in states and False not in states and _is_rival(move, other, Habits())
 
 
 def split_found(moves: Sequence[Move], habits: Habits, settle: float) -> list[list[Move]]:

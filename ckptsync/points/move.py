@@ -93,7 +93,9 @@ class Move:
     @property
     def is_result(self) -> bool:
         """A score or a note of the best so far. A save is whole without it."""
-        return self.save is None and (is_by_product(self.role) or names.is_export(base(self.path)))
+        return self.save is None and (
+            is_by_product(self.role) or names.is_result(self.path) or names.is_export(base(self.path))
+        )
 
     def is_twin_of(self, other: "Move") -> bool:
         """Whether they carry one step."""

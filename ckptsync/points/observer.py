@@ -195,7 +195,7 @@ class Observer:
 
     def _may_be_state(self, path: str, node: Node) -> bool:
         name = base(path)
-        if node.kind == "dir" or kind_of(name) == "log" or names.is_media(name):
+        if node.kind == "dir" or kind_of(name) == "log" or names.is_media(name) or names.is_written_by_hand(name):
             return False
         if any(above in self.saves or base(above) in NOT_SEARCHED for above in parents(path)):
             return False
@@ -204,8 +204,9 @@ class Observer:
         if node.target is not None:
             return link_stays_inside(path, node.target)
         if node.size > LARGEST_STATE_FILE:
-            return kind_of(name) == "binary" and not is_by_product(role_in_run(path))
-        return not (is_by_product(role := role_in_run(path)) and "*" in role)
+            is_data = names.stem_words(name) <= {"shard", "chunk", "part", "of"} or names.is_result(path)
+            return kind_of(name) == "binary" and not (is_data or is_by_product(role_in_run(path)))
+        return not ("*" in (role := role_in_run(path)) and (is_by_product(role) or names.is_result(path)))
 
     def _look_at_file(self, sight: Sight, path: str, pointer: TrainerPointer | None, reads: bool, news: News) -> None:
         node, last = sight.scan.nodes[path], self._files.get(path)

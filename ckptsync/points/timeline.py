@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from ckptsync.detect.model import TrainerPointer
-from ckptsync.detect.names import base, kind_of
 from ckptsync.detect.runs import role_in_run
 from ckptsync.points import grouping
 from ckptsync.points.burst import Burst, longest_pause
@@ -116,7 +115,6 @@ class Timeline:
 
     def _first_leading(self, early: Sequence[Move], bursts: Sequence[Burst], habits: Habits) -> list[Move]:
         """With no save before it, there is no gap to find."""
-        early = [move for move in early if kind_of(base(move.path)) != "config"]  # It is written at each launch.
         early = [move for move in early if habits.order_of(move.role, bursts[0].saves[0].role) != {False}]
         first, newest = bursts[0], {move.path: move for move in early}.values()
         reach = max(self.settle, (bursts[-1].start - bursts[-2:][0].saves_end) / grouping.CONTRAST)

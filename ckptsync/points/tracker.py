@@ -37,6 +37,8 @@ class Tracker:
         self._groups_found: dict[str, list[list[Move]]] = {}
         self._taught: dict[str, Habits] = {}
         """By run, what the saves that were found there say. It serves to judge the newest of them, and no other."""
+        self._torn: dict[str, int] = {}
+        """By role, in how many saves in a row the trainer went on and left it unfinished."""
         self._learnt: deque[int] = deque(maxlen=64)
         self._undecided: dict[Burst, list[Move]] = {}
 
@@ -54,7 +56,7 @@ class Tracker:
             by_run[run_of(move.path)].append(move)
         for recent in (found[-8:] for found in by_run.values()):
             is_in_doubt = recent[-1].is_guess or recent[-1].was_cut_short
-            if is_in_doubt or self.habits.records or len({move.role for move in recent}) > 1:
+            if is_in_doubt or self.habits.records or news.files or len({move.role for move in recent}) > 1:
                 self.observer.look_for_state(recent)
         return news
 
@@ -77,6 +79,7 @@ class Tracker:
                 self._groups_found.pop(run_of(move.path), None)
                 if not self._joins_a_closed_one(move, timeline):
                     self._close(timeline.add(move, self.habits), timeline, judge)
+        judge = replace(judge, never_whole={role for role, count in self._torn.items() if count > 1})
         for burst, later in list(self._undecided.items()):
             self._decide_closed(burst, later, judge)
         self.open = []
@@ -163,6 +166,15 @@ class Tracker:
 
     def _close(self, bursts: Sequence[Burst], timeline: Timeline, judge: Judge) -> None:
         for position, burst in enumerate(bursts):
+            torn = {
+                move.role
+                for move in burst.members
+                if not (move.is_whole or (move.save and move.save.state == "settling"))
+            }
+            self._torn = {
+                role: count for role, count in self._torn.items() if role not in burst.habit().roles or role in torn
+            }
+            self._torn |= {role: self._torn.get(role, 0) + 1 for role in torn}
             later = [*(move for other in bursts[position + 1 :] for move in other.members), *timeline.moves]
             self._decide_closed(burst, later + timeline.files, judge)
             self.closed.append(burst)
@@ -208,7 +220,7 @@ class Tracker:
     def _promote(self, burst: Burst, now: float) -> None:
         """A large file that moves with the saves is a part of each. One that never rests is a log."""
         habits = self.habits.before(burst.began_ns).records
-        for move in (move for move in burst.files if move.is_large):
+        for move in (move for move in burst.files if move.is_large and not burst.is_optional(move)):
             if move.end - move.start > max(self._settle, 2 * (burst.saves_end - burst.start)):
                 continue
             is_usual = any(move.role in habit.roles for habit in habits)

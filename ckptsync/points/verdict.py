@@ -28,6 +28,8 @@ class Judge:
     ending: Ending | None
     excused: Collection[str]
     """Roles that the save before this one did without too."""
+    never_whole: Collection[str] = ()
+    """Roles that stay unfinished save after save. Waiting for one would hold `latest` for ever."""
 
     def decide(self, burst: Burst, later: Sequence[Move], *, is_last: bool) -> bool:
         """Sets its verdict. `later` is all that has moved since. False if we may have missed one of its members."""
@@ -78,10 +80,12 @@ class Judge:
 
     def _awaits(self, burst: Burst, move: Move, habits: Habits) -> bool:
         """Something new that stays torn must not hold good saves back."""
-        if move.is_result:
+        if burst.is_optional(move) and move.save is None:
             return False
         if move.save and not any(other.is_whole and not (other.is_part or other.is_export) for other in burst.saves):
             return True
+        if move.role in self.never_whole:
+            return False
         is_habit = any(move.role in habit.roles and move.role not in habit.optional for habit in habits.records)
         is_nearly_done = move.save is not None and move.save.state == "settling" and not burst.lead.is_marked
         is_declared = any(pattern.matches(move.path) for pattern in _companions(burst))
@@ -119,7 +123,7 @@ class Judge:
             return False
         is_vouched = any(burst.is_named_by(move) and move.end >= burst.saves_end for move in burst.files)
         is_guess = any(move.is_guess and not burst.has_gone_past(move, habits) for move in burst.saves)
-        is_unmarked_and_short = not burst.is_marked and any(not move.is_whole for move in burst.saves)
+        is_unmarked_and_short = not burst.lead.is_marked and any(not move.is_whole for move in burst.saves)
         return (is_guess and not is_vouched) or is_unmarked_and_short or self._has_only_begun_its_state(burst, habits)
 
     def _has_only_begun_its_state(self, burst: Burst, habits: Habits) -> bool:

@@ -49,13 +49,16 @@ async def look_at(workspace: Workspace, run: Run | None, scanned: ScanResult) ->
     has_temporaries = bool(mtimes) and max(mtimes) >= newest_ns
     ending = Ending(died_at=now - (scan.at - max(mtimes) / 1e9) if has_temporaries else None)
     tracker.update(await workspace.runtime.offload(lambda: tracker.look(sight)), now, run, ending, ())
+    last_whole = {run_of(burst.lead.path): burst for burst in tracker.bursts if not burst.lacks}
     for burst in tracker.bursts:
-        if burst.lacks:
+        whole = last_whole.get(run_of(burst.lead.path))
+        # No trainer looks at what lies before a whole save.
+        if burst.lacks and not (whole and whole.start > burst.start):
             left.lacking |= {move.path: burst.lacks for move in burst.saves if not move.is_released}
             left.later_files |= {move.path for move in burst.files}
             if all(move.is_whole and move.was_cut_short for move in burst.saves) and burst.lead.has_state:
                 left.likely_whole |= {move.path for move in burst.saves}
-        elif burst.lead.save:
+        elif burst.lead.save and not burst.lacks:
             left.leads |= {move.path: burst.lead.save for move in burst.saves}
             left.own_files |= {move.path for move in burst.files if not _is_written_again(move, burst, run)}
     for burst in tracker.open:
@@ -68,8 +71,8 @@ async def look_at(workspace: Workspace, run: Run | None, scanned: ScanResult) ->
             if leads or burst.lacks or has_temporaries or not move.is_whole:
                 left.later_files.add(move.path)
     for burst in (burst for burst in tracker.open if burst.lacks):
-        whole = (each.saves_end for each in tracker.bursts if not each.lacks and each.start < burst.start)
-        since = max(whole, default=-math.inf)
+        ends = (each.saves_end for each in tracker.bursts if not each.lacks and each.start < burst.start)
+        since = max(ends, default=-math.inf)
         left.later_files |= {
             move.path
             for move in tracker.files

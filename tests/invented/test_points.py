@@ -351,3 +351,73 @@ async def test_a_rollback_to_a_save_whose_other_half_was_never_stored_is_refused
     with pytest.raises(NoCheckpoint, match=r"last\.ckpt is not stored as it was then"):
         await rig.start(step=1)
     assert await rig.start(checkpoint="epoch=1.ckpt") == "epoch=1.ckpt"
+
+
+def with_own_optimizer(path, step):
+    return [weights(f"{path}/{name}.pt", step) for name in ("model", "optimizer")]
+
+
+def hugging_face(step):
+    state = json.dumps({"global_step": step}).encode()
+    return [*with_own_optimizer(f"checkpoint-{step}", step), Write(f"checkpoint-{step}/trainer_state.json", state)]
+
+
+@pytest.mark.parametrize("name", ["wer_{}.txt", "results/{}.json", "glorp_{}.json", "shard_{}.dat", "glorp_{}.dat"])
+def test_what_somebody_adds_after_each_marked_save_holds_none_back(name):
+    async def story(rig):
+        def save(step):
+            return [*hugging_face(step), Pause(1), Write(name.format(step), b"1" * (900 if ".dat" in name else 9))]
+
+        await rig.start()
+        await rig.play([*each_step(save, (10, 20, 30)), *hugging_face(40), Pause(0.5)])
+        await rig.kill_trainer()
+        assert await rig.start(keeps_disk=True) == "checkpoint-40"
+        await rig.lose_machine()
+        await rig.start()
+        assert name.format(30) in rig.files()
+
+    Rig(under="run").run(story)
+
+
+@rigged()
+async def test_experiments_with_no_marker_that_save_in_step_stay_apart(rig):
+    def save(step, names=("alice", "bob")):
+        return [write for name in names for write in with_own_optimizer(f"{name}/step_{step}", step)]
+
+    await rig.start()
+    await rig.play([*each_step(save, (10, 20)), *save(30, ["alice"]), TRAIN])
+    await rig.lose_machine()
+    await rig.start()
+    assert (rig.names("alice"), rig.names("bob")) == (["step_30"], ["step_20"])
+
+
+@rigged()
+async def test_a_copy_in_any_order_resumes_from_its_highest_step(rig):
+    actors = [write for step in (1000, 800, 900) for write in with_own_optimizer(f"actor/step_{step}", step)]
+    rig.without_watcher()
+    await rig.play(
+        [*actors, *(weights(f"critic/{step}.pt", step) for step in (1000, 800, 900)), note("loop.json", 1000), TRAIN]
+    )
+    await rig.sync()
+    assert await rig.start() == "actor/step_1000"
+    assert rig.files()["loop.json"] == note("", 1000).data
+
+
+@rigged()
+async def test_notes_that_were_written_with_the_saves_and_edited_since_stay_edited(rig):
+    await rig.start()
+    await rig.play(each_step(lambda step: [note("notes.md", step), *hugging_face(step)], (10, 20)))
+    await rig.play([note("notes.md", "edited"), TRAIN])
+    await rig.lose_machine()
+    await rig.start()
+    assert rig.files()["notes.md"] == note("", "edited").data
+
+
+@rigged()
+async def test_a_companion_that_is_never_whole_does_not_hold_latest_for_ever(rig):
+    def save(step):
+        return [weights(f"ckpt_{step}.pt", step), Write(f"extra/z_{step}.pt", torch_zip(step)[:500])]
+
+    await rig.start()
+    await rig.play(each_step(save, (10, 20, 30, 40)))
+    assert rig.pointer()["checkpoint"]["step"] == 40

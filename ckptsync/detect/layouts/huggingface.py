@@ -102,6 +102,9 @@ def claim_export(disk: Disk, files: Sequence[str]) -> Claim | None:
         return None
     missing = _missing_weights(disk, parent(files[0]), names)
     found = Claim("huggingface-export", f"lacks {some(missing)}" if missing else "", listed=files)
+    indexes = [name for name in missing if name.endswith(".index.json") and name not in names]
+    if missing and missing == indexes and all(_numbered_shards(index, names) <= set(names) for index in indexes):
+        found = replace(found, lacks="", unproven=found.lacks)  # Some trainers never write one.
     return found if any(map(is_helper, names)) else replace(found, role="export")
 
 
