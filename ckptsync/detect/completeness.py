@@ -153,7 +153,13 @@ class CompletenessCheck:
         if draft.reason:
             return
         if doubt and not self._is_explained(draft, later, memory):
-            draft.reason, draft.lacks_only_state = doubt, bool(model and _lacks_only_state(draft, model))
+            # A trainer that ends its saves with a marker ends its last one so too.
+            last = self._context.series.get(draft.candidate.series)
+            is_unmarked = last is None or last.layout in GUESSED_LAYOUTS
+            draft.reason, draft.lacks_only_state = (
+                doubt,
+                bool(model and is_unmarked and _lacks_only_state(draft, model)),
+            )
             if not memory.held or memory.held.finished_ns <= draft.finished_ns:
                 memory.held = Sighting(draft.shape, draft.finished_ns)
             if later and _is_like(draft, later[0].shape):

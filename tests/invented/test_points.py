@@ -421,3 +421,10 @@ async def test_a_companion_that_is_never_whole_does_not_hold_latest_for_ever(rig
     await rig.start()
     await rig.play(each_step(save, (10, 20, 30, 40)))
     assert rig.pointer()["checkpoint"]["step"] == 40
+
+
+@rigged()
+async def test_weights_with_no_marker_after_marked_saves_are_no_final_model(rig):
+    await rig.start()
+    await rig.play([*each_step(hugging_face, (10, 20)), hugging_face(30)[0]])
+    assert await rig.kill_trainer() == 0
