@@ -95,11 +95,17 @@ class Recorder:
     async def saw(self, scanned: ScanResult, at: float, ending: Ending | None) -> None:
         """`at` is when the scan began, by the steady clock."""
         workspace, tracker, scan = self._workspace, self._tracker, scanned.scan
-        sight = Sight(scan, scanned.detected, at, lambda save: workspace.index.entry_of(save, scan))
+        # One that retention has dropped may be stored again, and must not then pass for a new save.
+        detected = (
+            replace(scanned.detected, saves=(*scanned.pruned, *scanned.detected.saves))
+            if scanned.pruned
+            else scanned.detected
+        )
+        sight = Sight(scan, detected, at, lambda save: workspace.index.entry_of(save, scan))
         async with self._looking:
             news = await workspace.runtime.offload(partial(tracker.look, sight))
         run, is_first = self._history.run, tracker.observer.scans == 1
-        earlier = {save.path for save in scanned.detected.saves if is_first and self._is_earlier(save, sight)}
+        earlier = {save.path for save in detected.saves if is_first and self._is_earlier(save, sight)}
         tracker.update(news, at, run, ending, earlier)
         passed = tracker.passed()
         if not (tracker.companions <= workspace.companions and passed <= workspace.passed):
@@ -107,6 +113,11 @@ class Recorder:
         workspace.companions, workspace.passed = workspace.companions | tracker.companions, passed
         self._kept.saw((*scanned.detected.saves, *scanned.pruned), run)
         self._look_around(scanned, run)
+        whole = {run_of(burst.lead.path): burst for burst in tracker.bursts if burst.lead.version in self._around}
+        kept = frozenset(path for burst in whole.values() for path in self._around[burst.lead.version].kept)
+        if whole and kept != workspace.index.kept:
+            workspace.index.kept = kept
+            self._rescan.set()
         self._checked, self.knows_ending = None, ending is not None
 
     def is_newest(self, path: str) -> bool:

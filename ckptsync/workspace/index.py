@@ -46,6 +46,8 @@ class LocalIndex:
         self._known: dict[str, Known | None] = {}
         self._scan: Scan | None = None
         self._comparer = comparer
+        self.kept: frozenset[str] = frozenset()
+        """The older checkpoints that the trainer has spared."""
         self.linked: set[str] = set()
         """The checkpoints that a symlink on disk leads into."""
 
@@ -141,14 +143,16 @@ class LocalIndex:
         """Takes out what retention has dropped."""
         self._scan = scan
         detected, gone = pruned.sift(
-            self._history.found, detected, scan, self._stamps, offered if self._group.rank else None
+            self._history.found, detected, scan, self._stamps, offered if self._group.rank else None, self.kept
         )
         self.linked = pruned.linked_to(detected.saves, detected.pointers)
         return detected, gone
 
     def is_pruned(self, save: Save, scan: Scan, offered: Container[str]) -> bool:
-        return save.path not in self.linked and pruned.is_pruned(
-            self._history.found, save, scan, self._stamps, offered if self._group.rank else None
+        return (
+            save.path not in self.linked
+            and save.path not in self.kept
+            and pruned.is_pruned(self._history.found, save, scan, self._stamps, offered if self._group.rank else None)
         )
 
     def is_sound(self, entry: Entry) -> bool:

@@ -1,6 +1,6 @@
 """Checkpoints that retention has dropped while the trainer still has them. They are not to be sent again."""
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from dataclasses import replace
 
 from ckptsync.base import paths
@@ -38,14 +38,20 @@ def linked_to(saves: Iterable[Save], pointers: Iterable[TrainerPointer]) -> set[
 
 
 def sift(
-    run: Run | None, detected: Detected, scan: Scan, copies: Copies, offered: Container[str] | None
+    run: Run | None,
+    detected: Detected,
+    scan: Scan,
+    copies: Copies,
+    offered: Container[str] | None,
+    kept: Collection[str],
 ) -> tuple[Detected, tuple[Save, ...]]:
     """What was detected, without them, and without the loose files in their directories; and the saves taken out."""
     if run is None or not run.pruned_names:
         return detected, ()
     gone = {save.path: save for save in detected.saves if is_pruned(run, save, scan, copies, offered)}
-    # What a link has since come to name is stored again.
+    # What a link has since come to name is stored again, and so is what the trainer has turned out to keep.
     wanted = sorted(linked_to([save for save in detected.saves if save.path not in gone], detected.pointers))
+    wanted += kept
     for path in wanted:
         if path in gone and gone[path].state != "unfinished":
             wanted += gone.pop(path).links

@@ -95,14 +95,14 @@ async def test_keep_last_frees_every_part_of_the_old_saves(rig):
 
 @rigged()
 async def test_a_slow_link_finishes_one_save_before_it_begins_a_newer(rig):
-    rig.sim.slowness = 4000  # Each file takes as long as the trainer takes between two saves.
+    rig.sim.slowness = 12_000  # The trainer saves twice while one file goes up.
     await rig.start()
     await rig.play(each_step(two_folders, range(10, 130, 10)))
     await rig.lose_machine()
     rig.sim.slowness = 1
     await rig.start()
     step = json.loads(rig.files()["loop.json"])["at"]
-    assert step >= 70
+    assert step >= 50
     assert written(two_folders(step)).items() <= rig.files().items()
 
 
@@ -166,6 +166,8 @@ async def test_a_guess_that_proves_wrong_is_mended_and_not_learnt_from(rig):
     await rig.kill_trainer()
     assert await rig.start() == "step_10"
     assert rig.files() == written(save(10))
+    sizes = [entry["size"] for entry in rig.stored() if not entry["abandoned"]]
+    assert sizes == [sum(map(len, rig.files().values()))]
 
 
 @rigged()
@@ -428,3 +430,13 @@ async def test_weights_with_no_marker_after_marked_saves_are_no_final_model(rig)
     await rig.start()
     await rig.play([*each_step(hugging_face, (10, 20)), hugging_face(30)[0]])
     assert await rig.kill_trainer() == 0
+
+
+@rigged(keep_last=1)
+async def test_a_best_that_was_pruned_before_the_trainer_spared_it_is_stored_again(rig):
+    await rig.start()
+    for step in range(1, 8):
+        await rig.play([*marked(f"step-{step}", step), *([Delete(f"step-{step - 2}")] if step != 4 else []), TRAIN])
+    await rig.lose_machine()
+    assert await rig.start() == "step-7"
+    assert rig.names() == ["step-2", "step-7"]
