@@ -10,9 +10,26 @@ from ckptsync.cli.listing import print_rows
 from ckptsync.restore.inspection import Inspection, TensorChange, TensorInfo
 
 
+def save_of(stored: Destination, chosen: Checkpoint) -> list[Checkpoint]:
+    """As the run was when `chosen` was looked up."""
+    run = stored._engine.last_read
+    assert run is not None
+    return list(map(stored._wrap, run.whole_save(chosen._entry)))
+
+
+def part_to_show(stored: Destination, parts: Sequence[Checkpoint], compare: str | None) -> Checkpoint:
+    """The first would often hide what has diverged, or be compared with another model."""
+    series = None if compare is None or _is_step(compare) else stored.get(name=compare).series
+    return max(parts, key=lambda each: (each.series == series, each.health == "unhealthy"))
+
+
+def _is_step(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) < 19
+
+
 def counterpart(stored: Destination, chosen: Checkpoint, text: str) -> Checkpoint:
     """A number is a step, and of the same model where several have it."""
-    if not (text.isascii() and text.isdigit() and len(text) < 19):
+    if not _is_step(text):
         return stored.get(name=text)
     same = [each for each in stored.checkpoints() if (each.step, each.series) == (int(text), chosen.series)]
     return same[-1] if same else stored.get(int(text))

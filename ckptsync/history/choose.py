@@ -86,7 +86,7 @@ def find(run: Run | None, ask: Ask, where: Location) -> Entry:
     if ask.best is None:
         return max(matches, key=_fitness)
     live = [entry for entry in matches if not (entry.abandoned or entry.held)]
-    if scored := best_first(live, ask.best):
+    if scored := best_first(run, live, ask.best):
         return scored[0]
     if any(ask.best.metric in entry.metrics for entry in live):
         raise NoCheckpoint(
@@ -122,13 +122,13 @@ def find_point(run: Run | None, ask: Ask, where: Location) -> Entry:
     return entry
 
 
-def best_first(entries: Iterable[Entry], rule: values.Best) -> list[Entry]:
+def best_first(run: Run, entries: Iterable[Entry], rule: values.Best) -> list[Entry]:
     """Those that have the metric. A tie goes to the earlier, since a trainer repeats its last score in later saves.
 
-    Not the unhealthy: once it has diverged, the Hugging Face Trainer logs a loss of 0.
+    None of an unhealthy save: once it has diverged, the Hugging Face Trainer logs a loss of 0.
     """
     sign = 1 if rule.direction == "min" else -1
-    scored = (entry for entry in entries if rule.metric in entry.metrics and entry.health_state != "unhealthy")
+    scored = (entry for entry in entries if rule.metric in entry.metrics and not run.unhealthy_part(entry))
     return sorted(scored, key=lambda entry: (sign * entry.metrics[rule.metric], entry.role != "resume", entry.rank))
 
 

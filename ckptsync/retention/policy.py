@@ -65,7 +65,7 @@ def reasons_to_keep(run: Run, policy: Policy, references: References | None = No
     for entry in run.oldest_first:
         series[entry.continues or entry.series].append(entry)
     for saves in series.values():
-        add(_by_rules(saves, policy))
+        add(_by_rules(run, saves, policy))
         add(_highest(saves))
         # A trainer that diverges and then starts from step 0 by mistake saves healthy checkpoints again.
         sound = [entry for entry in saves if not run.unhealthy_part(entry)]
@@ -209,11 +209,11 @@ def _live(saves: Iterable[Entry]) -> list[Entry]:
     return [entry for entry in saves if not (entry.abandoned or entry.held) and entry.role != "archive"]
 
 
-def _by_rules(series: Sequence[Entry], policy: Policy) -> _Found:
+def _by_rules(run: Run, series: Sequence[Entry], policy: Policy) -> _Found:
     whole = [entry for entry in series if entry.role != "archive"] or series
     live = [entry for entry in whole if not (entry.abandoned or entry.held)]
     has_steps = policy.keep_every and any(entry.step is not None for entry in live)
-    if not (live and (policy.keep_last or has_steps or any(best_first(live, rule) for rule in policy.keep_best))):
+    if not (live and (policy.keep_last or has_steps or any(best_first(run, live, rule) for rule in policy.keep_best))):
         yield from _by_default(series, policy.saves_of_a_name)
         return
     if policy.keep_last:
@@ -227,7 +227,7 @@ def _by_rules(series: Sequence[Entry], policy: Policy) -> _Found:
             yield from ((entry, f"--keep-every {every}") for step, entry in by_step.items() if step % every == 0)
         for best in policy.keep_best:
             rule = f"--keep-best {shown(best.metric)}:{best.direction}"
-            yield from ((entry, rule) for entry in best_first(saves, best)[: best.how_many])
+            yield from ((entry, rule) for entry in best_first(run, saves, best)[: best.how_many])
 
 
 def _last(saves: Sequence[Entry], count: int, rule: str) -> _Found:

@@ -34,6 +34,11 @@ def inspect(
 
     with shown_progress(settings) as progress, listing.destination(settings, progress) as stored:
         chosen = stored.get(step, name=checkpoint, tag=tag)
+        parts = tensor_tables.save_of(stored, chosen)
+        if checkpoint is None:
+            chosen = tensor_tables.part_to_show(stored, [chosen, *parts], compare)
+        if rest := [each.path for each in parts if each != chosen]:
+            log.info("showing one part of a save; --checkpoint chooses another", checkpoint=chosen.path, others=rest)
         other = None if compare is None else tensor_tables.counterpart(stored, chosen, compare)
         found = chosen.inspect(only or ())
         if only and not found.tensors and not found.unread:
