@@ -62,7 +62,11 @@ class CopyPlan:
             entry = theirs.get(ours.id, ours)
             # A tag that has moved at the source moves here too. No other is ever taken away.
             tags = {*(tag for tag in ours.tags if tag not in new_tags), *(entry.tags if ours.id in theirs else ())}
-            return entry.but(tags=tuple(sorted(tags)), abandoned=entry.abandoned or self._is_left_behind(entry))
+            return entry.but(
+                tags=tuple(sorted(tags)),
+                marked=entry.marked or ours.marked,  # Somebody may have marked it here.
+                abandoned=entry.abandoned or self._is_left_behind(entry),
+            )
 
         entries = {entry.id: merged(entry) for entry in target.entries}
         entries |= {each.id: theirs[each.id] for each in source.entries if each.id in theirs.keys() - entries.keys()}

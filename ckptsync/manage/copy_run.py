@@ -19,7 +19,7 @@ from ckptsync.format.manifest import Manifest, Member
 from ckptsync.format.pointer import Entry, Pointer, StoredTrainerPointer
 from ckptsync.format.run import Run
 from ckptsync.format.verdict import Finding, Verdict
-from ckptsync.history import pending_work, tags
+from ckptsync.history import health, pending_work, tags
 from ckptsync.history.choose import Ask
 from ckptsync.history.heartbeat import Heart
 from ckptsync.history.nested_runs import require_own_place
@@ -80,6 +80,7 @@ class RunCopier:
         finally:
             with suppress(CkptsyncError):
                 await wait_at_most(_TIME_FOR_LAST_WORD, heart.beat(verdict))
+        _warn_of_surprises(before, self._to.run)
         latest, new = self._to.run.latest, self._to.run.by_id.keys() - before.by_id.keys()
         path, step = (latest.path, latest.step) if latest else (None, None)
         return Copied(
@@ -238,6 +239,15 @@ class RunCopier:
             if (found := await self._source.stat(key)) and _is_its_own(found, entry, member):
                 return key, found
         return None
+
+
+def _warn_of_surprises(before: Run, after: Run) -> None:
+    for tag, was in before.tagged.items():
+        if (now := after.tagged.get(tag)) and now.id != was.id:
+            said = "a tag has moved to where the source has it, and no longer keeps its old checkpoint"
+            log.warning(said, tag=tag, was=was.path, id=was.id, now=now.path)
+    if after.latest:
+        health.warn_of(after, after.whole_save(after.latest), "the copy's latest save is unhealthy")
 
 
 def _is_its_own(found: Stat | None, entry: Entry, member: Member) -> bool:

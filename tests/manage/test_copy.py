@@ -194,7 +194,9 @@ def test_from_one_cloud_to_another(cli, s3_bucket, azure_bucket, tmp_path, threa
     rig = Rig(s3_bucket, tmp_path)
     save_large(rig, 1)
     azure = cli.on(azure_bucket)
-    azure.with_env(**s3_bucket.env).run("cp", s3_bucket.url, azure.dest)
+    here, there = s3_bucket.env["AWS_ENDPOINT_URL"], azure_bucket.env["CKPTSYNC_ENDPOINT_URL"]
+    endpoints = "--endpoint-url", here, "--to-endpoint-url", there
+    azure.with_env(**s3_bucket.env).run("cp", s3_bucket.url, azure.dest, *endpoints)
     assert azure.restored() == tree(rig.run)
 
 
@@ -215,3 +217,17 @@ def test_the_target_may_have_its_own_endpoint_and_profile(cli, s3_bucket, s3_pro
     s3_proxy.rule = lambda request: writes.append(request.method) and None
     ckptsync.run(*words, "good")
     assert "PUT" in writes and cli.on(copy).restored() == tree(rig.run)
+
+
+def test_a_second_copy_keeps_a_mark_and_says_when_it_moves_a_tag(rig, cli):
+    copy = beside(rig.bucket, "copy")
+    save_in_parts(rig, 10, 20)
+    rig.dest.copy_to(copy.url)
+    with ckptsync.Destination(copy.url) as there:
+        there.mark("bad", step=20)
+        there.tag("paper", step=10)
+        rig.dest.tag("paper", step=20)
+        again = cli.on(rig.bucket).run("cp", rig.bucket.url, copy.url)
+        assert there.latest(healthy=True).step == 10
+    assert again.events("a tag has moved", tag="paper")
+    assert again.events("latest save is unhealthy")
