@@ -72,6 +72,17 @@ def test_a_repair_brings_tags_back(rig):
     assert rig.steps() == [1, 3] and list(rig.dest.tags()) == ["kept"]
 
 
+def test_after_a_repair_a_tag_still_keeps_its_whole_save(rig, cli, tmp_path):
+    save_in_parts(rig, 10, 20, 30)
+    rig.dest.tag("kept", 10)
+    before = restored(rig.bucket.url, tmp_path, 10)
+    rig.store.delete(".ckptsync/latest")
+    cli.on(rig.bucket).run("repair", rig.bucket.url)
+    cli.on(rig.bucket).run("prune", rig.bucket.url, "--keep-last", "1")
+    assert rig.steps() == [10, 10, 30, 30] and rig.dest.latest().step == 30
+    assert restored(rig.bucket.url, tmp_path, 10) == before
+
+
 def test_an_older_release_is_kept_from_a_tagged_run(rig):
     rig.train(numbered, 1)
     rig.sync()
