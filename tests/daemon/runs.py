@@ -54,7 +54,7 @@ def flush(run: Path) -> None:
 
 def mirrored(ckptsync: Cli) -> dict[str, bytes]:
     """What any tool would find in a local destination."""
-    return {key: data for key, data in tree(Path(ckptsync.dest)).items() if not key.startswith(".ckptsync")}
+    return tree(Path(ckptsync.dest), without=".ckptsync")  # A live watcher's files come and go in there.
 
 
 def pinned(run: Path) -> int:

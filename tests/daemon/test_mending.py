@@ -96,13 +96,13 @@ def test_fields_of_a_later_release_outlive_a_rewrite_of_the_pointer(ckptsync, ru
     save_file(run, "step_1.pt")
     ckptsync.sync(run)
     path = Path(ckptsync.dest, POINTER)
-    pointer = json.loads(path.read_text()) | {"tags": {"a": [1]}}
-    pointer["history"][0]["health"] = pointer["checkpoint"]["health"] = "good"
+    pointer = json.loads(path.read_text()) | {"later_list": {"a": [1]}}
+    pointer["history"][0]["later_word"] = pointer["checkpoint"]["later_word"] = "good"
     path.unlink()
     path.write_text(json.dumps(pointer))
     ckptsync.run("ack", ckptsync.dest, "--step", "1", "--consumer", "eval")
     after = json.loads(path.read_text())
-    assert (after["tags"], after["history"][0]["health"]) == ({"a": [1]}, "good")
+    assert (after["later_list"], after["history"][0]["later_word"]) == ({"a": [1]}, "good")
     assert after["checkpoint"]["acks"] == {"eval": "done"}
 
 

@@ -187,10 +187,11 @@ class Cli:
         return [entry["path"] for entry in self.json("ls")]
 
 
-def tree(root: Path) -> dict[str, Any]:
+def tree(root: Path, without: str | None = None) -> dict[str, Any]:
     """Each file's bytes, each link's target as text, and None for an empty directory."""
     found = {}
-    for path in sorted(root.rglob("*")):
+    tops = [path for path in root.glob("*") if path.name != without]
+    for path in sorted([*tops, *(path for top in tops if not top.is_symlink() for path in top.rglob("*"))]):
         if path.is_symlink():
             found[str(path.relative_to(root))] = os.readlink(path)
         elif path.is_file() or not any(path.iterdir()):

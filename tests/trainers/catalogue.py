@@ -58,11 +58,11 @@ TRAINERS = {
         calls_step_6=1,
         calls_step_12=3,
     ),
-    # Across mounts the move is a copy onto the final name. Step 9's top-k file is whole, and `last.ckpt` is empty.
+    # Across mounts the move is a copy onto the final name. Step 9's best file is whole, and `last.ckpt` is empty: half a save.
     "lightning-copy": Trainer(
         "with_lightning.py",
         "lightning",
-        "checkpoints/*step=9.ckpt",
+        "checkpoints/last.ckpt",
         Freeze("open", once="checkpoints/last.ckpt", is_empty=True),
         ends_like="lightning-link",
         temp_on_another_mount=True,
