@@ -8,8 +8,8 @@ from typing import Annotated, Final, NoReturn
 from pydantic import Field
 
 from ckptsync.base.log import log
-from ckptsync.base.tasks import steady_now
-from ckptsync.errors import Damaged
+from ckptsync.base.tasks import steady_now, wait_at_most
+from ckptsync.errors import CkptsyncError, Damaged
 from ckptsync.format import keys
 from ckptsync.format.documents import Count, Document, Id, Seconds
 from ckptsync.format.pointer import Pointer
@@ -21,6 +21,7 @@ from ckptsync.transfer.client import StoreClient
 LONGEST_WAIT: Final = 120.0
 _MISSED_BEATS: Final = 3
 _SLOW_REQUEST: Final = 2.0
+_TIME_TO_LAND: Final = 1.0
 _CLOCK_SKEW: Final = 60.0
 _MOST_LISTED: Final = 50
 
@@ -97,7 +98,14 @@ class Heart:
             missing_nodes=progress.missing_nodes,
             verdict=verdict,
         )
-        await self._client.write(keys.heartbeat(pointer.epoch), beat.encode(), Expect.ANYTHING)
+        # A request goes on though its caller is cancelled. Landing on the last word, it would make a stop a death.
+        if (earlier := self._history.last_beat) and not earlier.done():
+            with suppress(CkptsyncError):
+                await wait_at_most(_TIME_TO_LAND, earlier)
+        write = asyncio.ensure_future(self._client.write(keys.heartbeat(pointer.epoch), beat.encode(), Expect.ANYTHING))
+        write.add_done_callback(lambda _: write.cancelled() or write.exception())  # Or asyncio may log a traceback.
+        self._history.last_beat = write
+        await (write if verdict else asyncio.shield(write))
 
     async def predecessor(self, member: str | None, wait: float) -> Heartbeat | None:
         """The beat of another writer that is still alive after `wait` seconds; None as soon as none is."""

@@ -36,6 +36,7 @@ class History:
         """The run as last read or written; None for a destination that has none."""
         self.nonce: str | None = None
         """Ours, once we are the writer."""
+        self.last_beat: asyncio.Future[Version] | None = None
         self.member: str | None = None
         """Ours, once an epoch lists us as a node other than 0."""
         self.times_put_back = 0

@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -44,6 +45,24 @@ def test_finding_runs_never_lists_what_is_in_one(s3_proxy, tmp_path, threads_for
     s3_proxy.rule = lambda request: requests.append(request) and None
     assert len(ckptsync.runs(s3_proxy.bucket.url)) == 1
     assert len(requests) == 5 and not any("/a/" in str(request.query) for request in requests)
+
+
+def test_a_slow_beat_does_not_land_on_the_last_word(s3_proxy, tmp_path, threads_for_workers):
+    rig, is_overtaken = Rig(s3_proxy.bucket, tmp_path), threading.Event()
+
+    def slow_unless_last(exchange):
+        if b'"verdict":null' in exchange.body:
+            is_overtaken.wait(0.4)
+            return exchange.forward()
+        reply = exchange.forward()
+        is_overtaken.set()
+        return reply
+
+    s3_proxy.rule = lambda request: slow_unless_last if request.is_write and "/heartbeats/" in request.key else None
+    rig.train(numbered, 5)
+    rig.sync(heartbeat=0.01)
+    wait_until(lambda: all(request.status for request in s3_proxy.requests), "every answer")
+    assert [run.writer for run in rig.dest.runs()] == ["stopped"]
 
 
 def test_ls_and_status_on_a_parent_point_to_runs(rig, cli):

@@ -58,7 +58,7 @@ TRAINERS = {
         calls_step_6=1,
         calls_step_12=3,
     ),
-    # Across mounts the move is a copy onto the final name. Step 9's best file is whole, and `last.ckpt` is empty: half a save.
+    # Across mounts the move is a copy onto the final name. Step 9 is half saved: `last.ckpt` is empty.
     "lightning-copy": Trainer(
         "with_lightning.py",
         "lightning",
