@@ -56,6 +56,8 @@ class Progress:
     transfer: Transfer | None = None
     observe_commit: Callable[[float], None] = _unobserved
     observe_restore: Callable[[float], None] = _unobserved
+    lag_by_choice: float = 0.0
+    """How much of the lag is a loose file's pause between two uploads."""
 
     def lag(self, now: float) -> float:
         return 0.0 if self.unsafe_since is None else max(0.0, now - self.unsafe_since)

@@ -110,7 +110,7 @@ class Lookout:
             self._sent, self._moved_at = sent, now
         if progress.store_trouble is None:
             self._answered_at = now
-        lag, outage = progress.lag(self._repo.runtime.now()), now - self._answered_at
+        lag, outage = progress.lag(self._repo.runtime.now()) - progress.lag_by_choice, now - self._answered_at
         # A large checkpoint that is still going up is slow, not stuck.
         is_moving = now - self._moved_at < min(self._patience, _LONGEST_STANDSTILL)
         # On two looks, since the pointer has our own next nonce a moment before we do.

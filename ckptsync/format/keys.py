@@ -55,6 +55,10 @@ def trainer_pointer(save_id: str, sha256: str) -> str:
     return f"{versioned_prefix(save_id)}pointers/{sha256}"
 
 
+def point(lead_id: str) -> str:
+    return f"{versioned_prefix(lead_id)}point"
+
+
 def manifest(save_id: str) -> str:
     return f".ckptsync/manifests/{save_id}.json"
 

@@ -16,6 +16,7 @@ from ckptsync.format.pointer import Entry, Pointer, PointerRef, StoredTrainerPoi
 from ckptsync.format.run import Run
 from ckptsync.history.audit import missing_files
 from ckptsync.history.heartbeat import Heartbeat
+from ckptsync.history.point_notes import with_noted_points
 from ckptsync.history.pointer_store import History, PointerLost
 from ckptsync.history.tags import with_noted_tags
 from ckptsync.transfer.client import StoreClient
@@ -49,7 +50,8 @@ async def _rebuilt(history: History) -> Run:
     # Nothing says any more which names were pruned, and a delete for one of them may still be on its way.
     for entry in entries:
         run = run.retiring(entry.path, entry.series, entry.step)
-    return await with_noted_tags(client, run.but(sorted(entries, key=lambda entry: entry.rank), checkpoint=latest))
+    run = run.but(sorted(entries, key=lambda entry: entry.rank), checkpoint=latest)
+    return await with_noted_tags(client, await with_noted_points(client, run))
 
 
 async def _read(client: StoreClient, save_id: str) -> tuple[Entry, list[tuple[str, str]]] | None:

@@ -12,7 +12,7 @@ from ckptsync.base.tasks import each
 from ckptsync.errors import Damaged, NoCheckpoint, UsageError
 from ckptsync.format import keys
 from ckptsync.format.documents import FORMAT, Document, Id
-from ckptsync.format.pointer import TAG_PATTERN, Entry, Point
+from ckptsync.format.pointer import TAG_PATTERN, Entry
 from ckptsync.format.run import Run
 from ckptsync.history.choose import Ask, find
 from ckptsync.history.heartbeat import last_of
@@ -25,9 +25,6 @@ MOST_TAGS: Final = 1000
 
 class _Note(Document):
     id: Id
-    lead: Id | None = None
-    point: Point | None = None
-    """No manifest says what was saved with it, and without this a prune after a repair would take that."""
 
 
 def check_tag(name: object) -> str:
@@ -69,13 +66,9 @@ async def untag(history: History, name: str) -> Entry:
 
 
 async def write_notes(client: StoreClient, run: Run, names: Iterable[str]) -> None:
-    async def write(name: str) -> None:
-        lead = run.whole_save(entry := run.tagged[name])[0]
-        await client.write(
-            keys.TAGS + name, _Note(id=entry.id, lead=lead.id, point=lead.point).encode(), Expect.ANYTHING
-        )
-
-    await each(names, write)
+    await each(
+        names, lambda name: client.write(keys.TAGS + name, _Note(id=run.tagged[name].id).encode(), Expect.ANYTHING)
+    )
 
 
 async def with_noted_tags(client: StoreClient, run: Run) -> Run:
@@ -83,9 +76,6 @@ async def with_noted_tags(client: StoreClient, run: Run) -> Run:
         with suppress(Damaged, UsageError):
             if note := await client.load(_Note, item.key):
                 run = run.with_tag(check_tag(item.key.removeprefix(keys.TAGS)), note.id)
-                if note.lead and note.point:
-                    parts = tuple(part for part in note.point.parts if part in run.by_id and part != note.lead)
-                    run = run.with_point(note.lead, note.point.but(parts=parts), (), run.pointer.habits)
     return run
 
 

@@ -24,6 +24,7 @@ from ckptsync.history.choose import Ask
 from ckptsync.history.heartbeat import Heart
 from ckptsync.history.nested_runs import require_own_place
 from ckptsync.history.pending_work import PendingSave, PendingWork
+from ckptsync.history.point_notes import note_point
 from ckptsync.history.pointer_store import History
 from ckptsync.history.publish import Publisher
 from ckptsync.manage.copy_loose import LooseCopier
@@ -141,6 +142,7 @@ class RunCopier:
         if renamed := tuple(path for path in was if names[path].id != was[path].id):
             await pending_work.write(self._target, PendingWork(id=self._target.runtime.token(), publish=renamed))
         run = await self._to.update(lambda run: plan.applied(run, arrived))
+        await each(run.by_id, partial(note_point, self._target, run))
         await tags.write_notes(self._target, run, run.tagged)
         await self._publish(run)
         await self._clear_records(keeping=set())

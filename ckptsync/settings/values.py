@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
+from urllib.parse import urlsplit
 
 from ckptsync.base.units import seconds, size
 
@@ -120,6 +121,10 @@ def endpoint(url: object) -> str:
 def webhook(url: object) -> str:
     if not (isinstance(url, str) and url.isascii() and re.fullmatch(r"https?://[^\s/@]+(/[!-~]*)?", url.strip())):
         raise ValueError("it takes a URL such as https://host/path, with no user name in it")
+    try:
+        _ = urlsplit(url.strip()).port
+    except ValueError:
+        raise ValueError("its host or port is not valid") from None  # Python's own words would repeat the secret.
     return url.strip()
 
 

@@ -161,6 +161,14 @@ class Mirror:
                     soonest = min(wait, soonest or wait)
             await wait_at_most(soonest, self._reschedule.wait())
 
+    def overdue_since(self) -> list[float]:
+        """For each change. It lies ahead for one that is only waiting its turn."""
+        now = self._repo.runtime.now()
+        return [
+            change.since if change.trouble else max(change.since, now + self._seconds_until_due(path, change))
+            for path, change in self.changes.items()
+        ]
+
     def _seconds_until_due(self, path: str, change: Change) -> float:
         if change.is_awaited:
             return change.not_before - steady_now()

@@ -86,14 +86,16 @@ class SyncStatus:
     def tally(self) -> None:
         progress, run = self._repo.progress, self._repo.history.run
         backlog, changes = list(self._admission.backlog), list(self._mirror.changes.values())
-        since = [waiting.seen_at for waiting in backlog] + [change.since for change in changes]
+        since = [waiting.seen_at for waiting in backlog]
         since += [at for at, _ in self._unreadable.values()]
         self._unproven = {path: at for path, at in self._unproven.items() if at * 1e9 > self._latest_ns()}
         since += self._unproven.values()
         held = self._recorder.held()
         since += [self._repo.runtime.now() - (steady_now() - burst.end) for burst in held]
         since += filter(None, (self._admission.skipped_since(), self._mender.damage and self._mender.damage[0]))
-        progress.unsafe_since = min(since, default=None)
+        progress.unsafe_since = min((*since, *(change.since for change in changes)), default=None)
+        overdue_since = min((*since, *self._mirror.overdue_since()), default=0.0)
+        progress.lag_by_choice = overdue_since - (progress.unsafe_since or 0.0)
         progress.lag_bytes = sum(waiting.size for waiting in backlog) + sum(change.node.size for change in changes)
         progress.pending_files = len(changes) + len(self._unreadable)
         progress.pending_files += sum(node.kind != "dir" for waiting in backlog for node in waiting.nodes.values())

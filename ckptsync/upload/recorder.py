@@ -8,12 +8,13 @@ from functools import partial
 from typing import Final, NoReturn
 
 from ckptsync.base.log import log
-from ckptsync.base.tasks import Pulse, each, steady_now
+from ckptsync.base.tasks import Pulse, each, steady_now, together
 from ckptsync.detect.model import Ending, Save, TrainerPointer
 from ckptsync.detect.runs import run_of
 from ckptsync.format import keys
 from ckptsync.format.pointer import Entry, Point, PointerRef, StoredTrainerPointer
 from ckptsync.format.run import Run
+from ckptsync.history.point_notes import note_point
 from ckptsync.history.pointer_store import History
 from ckptsync.history.trainer_pointers import store_pointer
 from ckptsync.points.burst import Burst
@@ -233,9 +234,13 @@ class Recorder:
         assert lead is not None
         stored = {ref.sha256 for ref in (*lead.pointers, *(lead.point.files if lead.point else ()))}
         files = [file for file, ref in self._files(burst) if ref.sha256 not in stored]
-        refs = await each(files, lambda file: store_pointer(self._history, lead.id, file))
-        if refs and lead.id in self._history.run.pruned:  # It was pruned meanwhile.
-            await each((keys.trainer_pointer(lead.id, ref.sha256) for ref in refs), self._history.client.tidy)
+        client = self._history.client
+        refs, _ = await together(
+            each(files, lambda file: store_pointer(self._history, lead.id, file)),
+            note_point(client, change(run), lead.id),
+        )
+        if lead.id in self._history.run.pruned:  # It was pruned meanwhile.
+            await each((keys.point(lead.id), *(keys.trainer_pointer(lead.id, ref.sha256) for ref in refs)), client.tidy)
         return change
 
     def _change_for(self, burst: Burst, run: Run) -> Change | None:

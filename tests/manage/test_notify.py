@@ -9,7 +9,7 @@ import pytest
 
 import ckptsync
 from ckptsync.settings.loading import checked
-from tests.daemon.runs import outage, save_file, slow
+from tests.daemon.runs import METRICS, outage, save_file, slow
 from tests.health.scanning import NAN, floats, safetensors
 from tests.support.cli import tree
 from tests.support.local_http import Answer, LocalHttp
@@ -135,6 +135,26 @@ def test_a_message_that_fails_is_sent_again_as_the_same_one(cli, local_bucket, r
 
 
 @pytest.mark.quick
+def test_a_log_that_waits_its_turn_is_not_stuck(cli, local_bucket, receiver, tmp_path):
+    (run := tmp_path / "run").mkdir()
+    options = ("--notify", receiver.url, "--notify-after", "2s", "--loose-interval", "1h", *METRICS)
+    watcher = cli.on(local_bucket).watch(run, *options)
+
+    def lag_after_a_line():
+        with (run / "train.log").open("a") as log:
+            log.write("a line\n")
+        return watcher.metric("lag_seconds")
+
+    watcher.wait_until(lambda: lag_after_a_line() > 4, "the lag")
+    watcher.stop()
+    assert "stuck" not in receiver.events
+
+
+def test_a_port_that_cannot_be_is_refused(cli, tmp_path):
+    refused = cli.run("sync", tmp_path, tmp_path.parent / "dest", "--notify", f"http://127.0.0.1:99999{SECRET}", code=2)
+    assert refused.events("port") and "s3cr3t" not in refused.stderr
+
+
 def test_the_url_is_in_no_error_and_no_repr(cli, tmp_path):
     assert "s3cr3t" not in repr(checked(notify=f"http://127.0.0.1{SECRET}"))
     refused = cli.run("sync", tmp_path, tmp_path.parent / "dest", "--notify", f"127.0.0.1{SECRET}", code=2)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import ckptsync
 from ckptsync.cli.app import application
 from ckptsync.history.pointer_store import History
 from tests.daemon.runs import flush
-from tests.manage.runs import numbered, restored, save_in_parts
+from tests.manage.runs import beside, numbered, restored, save_in_parts
 from tests.support import layouts
 from tests.support.cli import tree
 
@@ -81,6 +82,23 @@ def test_after_a_repair_a_tag_still_keeps_its_whole_save(rig, cli, tmp_path):
     cli.on(rig.bucket).run("prune", rig.bucket.url, "--keep-last", "1")
     assert rig.steps() == [10, 10, 30, 30] and rig.dest.latest().step == 30
     assert restored(rig.bucket.url, tmp_path, 10) == before
+
+
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_after_a_repair_each_save_comes_back_whole(rig, cli, tmp_path, is_copy):
+    save_in_parts(rig, 10, 20, 30)
+    layouts.finish(layouts.plain_directory(rig.run / "actor", 40, seed="actor"))
+    with suppress(AssertionError):  # Half a save is stored, and is not called safe.
+        rig.sync()
+    assert rig.steps()[-1] == 40
+    bucket = beside(rig.bucket, "copy") if is_copy else rig.bucket
+    if is_copy:
+        cli.on(rig.bucket).run("cp", rig.bucket.url, bucket.url)
+    before = [restored(bucket.url, tmp_path, step) for step in (20, None)]
+    bucket.open().delete(".ckptsync/latest")
+    cli.on(bucket).run("repair", bucket.url)
+    assert [restored(bucket.url, tmp_path, step) for step in (20, None)] == before
+    assert json.loads(before[0]["progress.json"]) == {"step": 20}
 
 
 def test_an_older_release_is_kept_from_a_tagged_run(rig):
