@@ -97,7 +97,9 @@ def test_a_restore_gives_the_old_checkpoint_or_the_new_and_nothing_finished_is_s
         flush(run)
         assert restored() == new, f"after a cut at request {nth} and a restart"
         assert {path: store.get(path, 0, 9 * MIB)[0] for path in new} == new
-        assert stored.isdisjoint(request.key for request in s3_proxy.requests[seen:] if sends_a_shard(request))
+        since = s3_proxy.requests[seen:]
+        told = "\n".join([*(f"{request.method} {request.key} {request.status}" for request in since), watcher.stderr])
+        assert stored.isdisjoint(request.key for request in since if sends_a_shard(request)), told
         spared += len(stored)
         if cut.commit_ended.is_set():
             break
