@@ -2,13 +2,14 @@
 
 import asyncio
 import os
+from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Annotated, Final, NoReturn
 
 from pydantic import Field
 
 from ckptsync.base.log import log
-from ckptsync.base.tasks import steady_now, wait_at_most
+from ckptsync.base.tasks import steady_now, together, wait_at_most
 from ckptsync.errors import CkptsyncError, Damaged
 from ckptsync.format import keys
 from ckptsync.format.documents import Count, Document, Id, Seconds
@@ -22,6 +23,7 @@ LONGEST_WAIT: Final = 120.0
 _MISSED_BEATS: Final = 3
 _SLOW_REQUEST: Final = 2.0
 _TIME_TO_LAND: Final = 1.0
+_TIME_FOR_LAST_WORD: Final = 2.0
 _CLOCK_SKEW: Final = 60.0
 _MOST_LISTED: Final = 50
 
@@ -77,6 +79,11 @@ class Heart:
             await self.beat()
             await asyncio.sleep(self._interval)
             await self._history.refresh()
+
+    async def say_last_word(self, verdict: Verdict, *closing: Awaitable[object]) -> None:
+        """A store that is down must not hold up the exit, nor hide its cause. `closing` shares the same time."""
+        with suppress(CkptsyncError):
+            await wait_at_most(_TIME_FOR_LAST_WORD, together(self.beat(verdict), *closing))
 
     async def beat(self, verdict: Verdict | None = None) -> None:
         pointer, progress, now = self._history.run.pointer, self._client.progress, self._client.runtime.now()

@@ -11,7 +11,7 @@ from typing import Final
 
 from ckptsync.base.log import log
 from ckptsync.base.progress import Transfer
-from ckptsync.base.tasks import each, race, wait_at_most
+from ckptsync.base.tasks import each, race
 from ckptsync.errors import CkptsyncError, Damaged, NoCheckpoint, NotOurs, UsageError
 from ckptsync.format import keys
 from ckptsync.format.labels import Label
@@ -38,7 +38,6 @@ from ckptsync.transfer.client import StoreClient
 
 _ROUNDS: Final = 8
 _HEARTBEAT: Final = 3.0
-_TIME_FOR_LAST_WORD: Final = 2.0
 
 
 @dataclass(frozen=True)
@@ -79,8 +78,7 @@ class RunCopier:
                 raise Damaged(f"all else is copied, but these could not be read whole at the source: {names}")
             verdict = Verdict.of([Finding(state="remark", cause=f"copied from {self._source.location}")])
         finally:
-            with suppress(CkptsyncError):
-                await wait_at_most(_TIME_FOR_LAST_WORD, heart.beat(verdict))
+            await heart.say_last_word(verdict)
         _warn_of_surprises(before, self._to.run)
         latest, new = self._to.run.latest, self._to.run.by_id.keys() - before.by_id.keys()
         path, step = (latest.path, latest.step) if latest else (None, None)

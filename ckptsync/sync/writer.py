@@ -2,12 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import replace
-from typing import Final, NoReturn
+from typing import NoReturn
 
 from ckptsync.base.log import log
-from ckptsync.base.tasks import race, together, wait_at_most
+from ckptsync.base.tasks import race
 from ckptsync.detect.model import Ending
 from ckptsync.disk.full import is_full, no_room
 from ckptsync.errors import CkptsyncError, NotOurs
@@ -29,8 +28,6 @@ from ckptsync.settings import Settings
 from ckptsync.sync.loop import SyncLoop
 from ckptsync.sync.shared_disk import HANDED_OVER, SharedDiskNode
 from ckptsync.workspace.workspace import Workspace
-
-_TIME_FOR_LAST_WORD: Final = 2.0
 
 Loop = SyncLoop | SharedDiskNode
 
@@ -213,8 +210,4 @@ class Writer:
     async def _say_last_word(self, verdict: Verdict) -> None:
         if self.repo.history.nonce and self.repo.history.found:
             closing = [self._loop.close()] if self._loop else []
-            with suppress(CkptsyncError):
-                await wait_at_most(
-                    _TIME_FOR_LAST_WORD,
-                    together(Heart(self.repo.history, self.settings.heartbeat).beat(verdict), *closing),
-                )
+            await Heart(self.repo.history, self.settings.heartbeat).say_last_word(verdict, *closing)
