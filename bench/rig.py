@@ -9,13 +9,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import boto3
 import psutil
 import trustme
 from botocore.exceptions import BotoCoreError, ClientError
+
+from bench.hosts import Host, host, linked_to
 
 REPO = Path(__file__).parents[1]
 MIB = 1 << 20
@@ -40,12 +42,13 @@ def _sh(command: str) -> None:
 
 
 class Rig:
-    def __init__(self, scratch: Path, objects: Path, servers: list[psutil.Popen]) -> None:
+    def __init__(self, scratch: Path, objects: Path, far_side: Host, servers: list[psutil.Popen]) -> None:
         self.scratch = scratch
         self.servers = servers
         self.ca_bundle = str(scratch / "ca.pem")
         self.endpoint = f"https://{_SERVER}:{_NEAR_PORT}"
         self._objects = objects
+        self._far_side = far_side
         self._numbers = itertools.count()
         session = boto3.Session(_KEY, _SECRET, region_name=_REGION)
         self._client = session.client("s3", endpoint_url=self.endpoint, verify=self.ca_bundle)
@@ -99,6 +102,9 @@ class Rig:
             self.endpoint = near
             _sh("tc qdisc del dev client root")
 
+    def hosts(self, count: int, rate: int) -> AbstractContextManager[list[Host]]:
+        return linked_to(self._far_side, count, rate)
+
     def sent(self) -> int:
         """By the kernel's count on the link, headers and all."""
         return psutil.net_io_counters(pernic=True)["client"].bytes_sent
@@ -128,10 +134,9 @@ def rigged(scratch: Path) -> Iterator[Rig]:
             stack.callback(process.kill)
             return process
 
-        holder = start("unshare", "--net", "sleep", "infinity").pid
-        wait_until(lambda: os.readlink(f"/proc/{holder}/ns/net") != os.readlink("/proc/self/ns/net"), "a namespace")
-        there = f"nsenter --target {holder} --net"
-        _sh(f"ip link add client type veth peer name server netns {holder}")
+        far_side = stack.enter_context(host())
+        there = " ".join(far_side.prefix)
+        _sh(f"ip link add client type veth peer name server netns {far_side.pid}")
         for prefix, device, address in (("", "client", _CLIENT), (there, "server", _SERVER)):
             _sh(f"{prefix} ip address add {address}/24 dev {device}")
             _sh(f"{prefix} ip link set {device} mtu 9000 up")
@@ -144,6 +149,6 @@ def rigged(scratch: Path) -> Iterator[Rig]:
             start(*there.split(), minio, *serve, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL),
             start(*there.split(), sys.executable, *relay, cwd=REPO),
         ]
-        rig = Rig(scratch, objects, servers)
+        rig = Rig(scratch, objects, far_side, servers)
         wait_until(rig.is_ready, "MinIO")
         yield rig
