@@ -54,7 +54,7 @@ READING: Final = (
     "requester_pays",
     "billing_project",
 )
-WRITING: Final = (*names_in(StoreSettings), "no_reuse")
+WRITING: Final = (*names_in(StoreSettings), "no_reuse", "hash")
 MOVING: Final = ("workers", "connections", "bwlimit")
 WRITER: Final = (*names_in(DetectionSettings, NodeSettings), *MOVING, *WRITING, "state_dir", "verdict_file")
 """For every command that joins a run directory to a destination."""

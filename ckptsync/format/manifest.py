@@ -1,10 +1,13 @@
 """The manifest: every file of one checkpoint, with its hashes. It never changes."""
 
-from typing import Annotated, Final, Self
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Annotated, Any, Final, Self
 
 from pydantic import Field, model_validator
 
 from ckptsync.base import paths
+from ckptsync.base.digests import Algorithm, Digest, algorithm_of, digits_of, named
 from ckptsync.detect.model import Role
 from ckptsync.disk.scan import Kind, Stamp
 from ckptsync.format import keys
@@ -40,15 +43,27 @@ class Member(Model):
     """Its mirrored or its versioned key, where it was stored. For people with jq: ckptsync works both out itself."""
     block_size: Annotated[int, Field(ge=MIN_PART_SIZE, le=MAX_FILE_SIZE)] = MIN_PART_SIZE
     sha256: tuple[Sha256, ...] = ()
-    """Of each block."""
+    blake3: tuple[Sha256, ...] = ()
+    """A file has one of these two, with the hash of each block."""
 
     @model_validator(mode="after")
     def _is_coherent(self) -> Self:
-        if self.kind == "file" and len(self.sha256) != max(1, -(-self.size // self.block_size)):
-            raise ValueError(f"{self.path!r} has {self.size} bytes but {len(self.sha256)} hashes")
+        if self.sha256 and self.blake3:
+            raise ValueError(f"{self.path!r} has hashes of two kinds")
+        count = len(self.sha256 or self.blake3)
+        if self.kind == "file" and count != max(1, -(-self.size // self.block_size)):
+            raise ValueError(f"{self.path!r} has {self.size} bytes but {count} hashes")
         if self.kind == "symlink" and not paths.link_stays_inside(self.path, self.target or ""):
             raise ValueError(f"the link {self.path!r} leaves the run directory")
         return self
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return "blake3" if self.blake3 else "sha256"
+
+    @cached_property
+    def hashes(self) -> tuple[Digest, ...]:
+        return self.sha256 or tuple(named("blake3", digits) for digits in self.blake3)
 
     @property
     def stamp(self) -> Stamp:
@@ -73,6 +88,11 @@ class Member(Model):
         """Where its bytes may be, likeliest first. A file gets a versioned copy before its mirrored key is reused."""
         versioned = keys.versioned(save_id, self.node, self.mirrored_key)
         return [self.mirrored_key, versioned] if self.took_mirrored_key else [versioned, self.mirrored_key]
+
+
+def hash_fields(hashes: Sequence[Digest]) -> dict[str, Any]:
+    """For a `Member`."""
+    return {algorithm_of(hashes[0]): tuple(map(digits_of, hashes))} if hashes else {}
 
 
 class LocalName(Model):

@@ -15,4 +15,5 @@ class Repository:
         self.history = History(client)
         self.link = client.link = Link(settings.connections, settings.bwlimit)
         self.scans = not settings.no_health
+        self.algorithm = settings.hash
         self.mover = Mover(client, self.link, "checkpoint")

@@ -228,7 +228,7 @@ class RunCopier:
             Label("checkpoint", save=entry.id, node=member.node).metadata(),
             member.blocks,
             partial(read_block, self._source, entry.id, member),
-            hashes=member.sha256,
+            hashes=member.hashes,
             original=await self._original(entry, member) if member.size > MIN_PART_SIZE else None,
         )
         await self._relay.carry(cargo)

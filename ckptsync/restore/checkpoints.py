@@ -107,7 +107,7 @@ class Restorer:
         if node is None or (node.kind, node.size, node.target) != (member.kind, member.size, member.target):
             return False
         if member.kind == "file":
-            if not await self._mover.matches(Source(path, node.stamp), member.block_size, member.sha256):
+            if not await self._mover.matches(Source(path, node.stamp), member.block_size, member.hashes):
                 return False
             if (node.mode, node.mtime_ns) != (member.mode, member.mtime_ns):
                 self._disk.set_attributes(path, "file", member.mode, member.mtime_ns)
@@ -136,7 +136,7 @@ class Restorer:
 
         await self._runtime.offload(prepare)
         if member.kind == "file":
-            await self._mover.fetch(member.places(manifest.id), member.blocks, member.sha256, path)
+            await self._mover.fetch(member.places(manifest.id), member.blocks, member.hashes, path)
         if member.kind != "dir":
             await self._runtime.offload(seal)
 

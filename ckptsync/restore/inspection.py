@@ -95,7 +95,7 @@ async def inspect(repo: Repository, entry: Entry, only: Callable[[str], bool] | 
 
     # Where several nodes have the same bytes under one name, the lowest stands for all.
     members = sorted(filter(is_wanted, (await repo.history.manifest(entry)).files), key=lambda member: -member.node)
-    members = list({(member.path, member.sha256): member for member in members}.values())
+    members = list({(member.path, member.hashes): member for member in members}.values())
     # An index on node 0 describes the other nodes' files too.
     lead = Examination(repo.runtime, repo.mover, entry.path)
     nodes: dict[int, Mapping[str, Contents]] = {}
@@ -103,7 +103,7 @@ async def inspect(repo: Repository, entry: Entry, only: Callable[[str], bool] | 
 
     async def scan(examination: Examination, member: Member) -> None:
         path = f"{directory}/{next(numbers)}"
-        await repo.mover.fetch(member.places(entry.id), member.blocks, member.sha256, path)
+        await repo.mover.fetch(member.places(entry.id), member.blocks, member.hashes, path)
         found = repo.runtime.disk.node(path)
         assert found is not None
         await examination.read_indexes({member.path: Source(path, found.stamp)})

@@ -1,9 +1,9 @@
 """Reads a checkpoint where it lies in the bucket, with no download."""
 
-import hashlib
 from functools import partial
 from typing import Final
 
+from ckptsync.base.digests import has_digest
 from ckptsync.base.tasks import each
 from ckptsync.errors import CkptsyncError, Damaged
 from ckptsync.format import keys
@@ -26,7 +26,7 @@ def mirrored_key(entry: Entry) -> str:
 async def read_block(client: StoreClient, save_id: str, member: Member, block: Block) -> bytes:
     def fetch(key: str, store: Store) -> bytes:
         data = store.get(key, block.offset, block.length)[0]
-        if hashlib.sha256(data).hexdigest() != member.sha256[block.number - 1]:
+        if not has_digest(data, member.hashes[block.number - 1]):
             raise Garbled(f"block {block.number} does not match its hash")
         return data
 

@@ -24,7 +24,7 @@ async def verify(history: History, mover: Mover, entry: Entry, found: Callable[[
 
     async def read_back(member: Member) -> None:
         try:
-            await mover.fetch(member.places(entry.id), member.blocks, member.sha256, None)
+            await mover.fetch(member.places(entry.id), member.blocks, member.hashes, None)
         except Damaged as error:
             found(error)
 

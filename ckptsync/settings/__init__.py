@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Final, Literal, NamedTuple, TypeVar
 
+from ckptsync.base.digests import Algorithm
 from ckptsync.base.layout import layouts
 from ckptsync.errors import UsageError
 from ckptsync.settings import values
@@ -131,6 +132,9 @@ class TransferSettings:
     bwlimit: Size | None = setting(None, "SIZE", "Bytes a second, such as 50M.")
     nice: Annotated[Whole, Within(0, 19)] = setting(
         10, "N", "The niceness of a watcher's workers until the drain, up to 19."
+    )
+    hash: Annotated[Algorithm, Parsed(values.lower)] = setting(
+        "blake3", "blake3|sha256", "The hash that new checkpoints are verified by. Both are always read."
     )
     no_health: bool = setting(False, None, "Do not scan checkpoints for values that are not finite.")
     no_reuse: bool = setting(False, None, "Send every byte, and never have the store copy those that it holds.")

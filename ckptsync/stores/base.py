@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, BinaryIO, Final, Literal, Protocol, Self
 
 import google_crc32c
 
+from ckptsync.base.digests import Algorithm, Digest
 from ckptsync.errors import CkptsyncError
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 MIN_PART_SIZE: Final = 8 << 20
 MAX_PARTS: Final = 10_000
 DIGEST: Final = "ckptsync_sha256"
+DIGESTS: Final[dict[Algorithm, str]] = {"sha256": DIGEST, "blake3": "ckptsync_blake3"}
 # Where an adapter keeps objects of its own, such as the parts of an upload. `list` never shows them.
 SCRATCH: Final = ".ckptsync/store/"
 
@@ -120,7 +122,7 @@ class Span:
     seen: Stat
     offset: int
     length: int
-    sha256: str
+    digest: Digest
 
 
 class Checksum(Protocol):
@@ -213,7 +215,7 @@ class Store(Protocol):
     def copy_part(self, key: str, upload: str, number: int, span: Span) -> str:
         """Like `put_part`, but the server takes the bytes from `span`, whose object has over `MIN_PART_SIZE`.
 
-        Raises `Conflict` or `NotFound` as `copy` does. Only a store that sees the bytes checks `span.sha256`.
+        Raises `Conflict` or `NotFound` as `copy` does. Only a store that sees the bytes checks `span.digest`.
         """
 
     def complete(

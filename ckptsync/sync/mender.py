@@ -182,7 +182,7 @@ class Mender:
             return False
         versioned = keys.versioned(entry.id, member.node, member.mirrored_key)
         source = Source(f"{self._workspace.root}/{member.path}", node.stamp_on_disk)
-        upload = Upload(source, versioned, Expect.ANYTHING, _label(entry, member), member.sha256)
+        upload = Upload(source, versioned, Expect.ANYTHING, _label(entry, member), member.hashes)
         try:
             async with pending_work.covering(self._client, versioned, member.size):
                 await self._repo.mover.send(upload, Journal(self._repo.runtime.disk))

@@ -68,7 +68,7 @@ class Examination:
         """`source` is the one that `begin` gave. Blocks are left if they were sent before a restart."""
         if source.scan:
             if left := source.scan.unscanned:
-                await self._mover.hashes(source, left)
+                await self._mover.hashes(replace(source, algorithm="blake3"), left)
             self._files[path] = source.scan.result()
 
     async def _contents(self, path: str, source: Source) -> Contents:

@@ -1,6 +1,5 @@
 """What a worker does: hash, send or fetch one block. Memory is a few chunks a job, whatever the block's size."""
 
-import hashlib
 import io
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -8,16 +7,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, Final, TypeVar, cast
 
+from ckptsync.base.digests import Algorithm, Hasher, algorithm_of, digits_of
 from ckptsync.disk.files import GONE, Disk
 from ckptsync.disk.scan import Stamp
 from ckptsync.format.blocks import Block
 from ckptsync.health.file_scan import FileScan
 from ckptsync.health.tensors import FLOATS, Span, Tally
 from ckptsync.stores.base import (
-    DIGEST,
+    DIGESTS,
     MIN_PART_SIZE,
     Body,
-    Checksum,
     Condition,
     Conflict,
     Garbled,
@@ -42,6 +41,7 @@ class Source:
     stamp: Stamp
     may_grow: bool = False
     """Only its first `stamp.size` bytes are wanted, and the caller compares their hashes."""
+    algorithm: Algorithm = "sha256"
     scan: FileScan | None = field(default=None, compare=False)
     """In the parent: each block is scanned for it, by whichever job reads that block first."""
     tap: Callable[[bytes], None] | None = field(default=None, compare=False)
@@ -122,18 +122,11 @@ def _check(disk: Disk, file: BinaryIO, source: Source) -> None:
         raise SourceChanged
 
 
-def _hash(
-    file: BinaryIO, block: Block, also: Checksum | None = None, tap: Callable[[bytes], None] | None = None
-) -> str:
-    sha256 = hashlib.sha256()
+def _feed(file: BinaryIO, block: Block, *takers: Callable[[bytes], object] | None) -> None:
     window = _Window(file, block)
     while chunk := window.read(_CHUNK):
-        sha256.update(chunk)
-        if also is not None:
-            also.update(chunk)
-        if tap is not None:
-            tap(chunk)
-    return sha256.hexdigest()
+        for take in filter(None, takers):
+            take(chunk)
 
 
 @contextmanager
@@ -141,16 +134,19 @@ def _body(store: Store, disk: Disk, source: Source, block: Block, expected: str 
     """One reading feeds our hash and the server's checksum, so bytes that the server accepts match the hash."""
     with opened(disk, source) as file:
         checksum = new_checksum(store.checksum_kind)
-        sha256 = _hash(file, block, checksum, source.tap)
+        hasher = Hasher(algorithm_of(expected) if expected else source.algorithm)
+        _feed(file, block, hasher.update, checksum.update, source.tap)
         _check(disk, file, source)
-        if expected not in (None, sha256):
+        if expected not in (None, digest := hasher.digest()):
             raise SourceChanged
-        yield Body(lambda: cast(BinaryIO, _Window(file, block)), block.length, checksum.digest()), sha256
+        yield Body(lambda: cast(BinaryIO, _Window(file, block)), block.length, checksum.digest()), digest
 
 
 def hash_of(source: Source, block: Block, disk: Disk) -> str:
+    hasher = Hasher(source.algorithm)
     with opened(disk, source) as file:
-        return _hash(file, block, tap=source.tap)
+        _feed(file, block, hasher.update, source.tap)
+    return hasher.digest()
 
 
 def prepare_to_scan(chunk: bytes) -> None:
@@ -185,18 +181,18 @@ def hash_block(source: Source, block: Block, store: Store, disk: Disk) -> str:
 def put_whole(
     source: Source, expected: str | None, key: str, condition: Condition, metadata: Metadata, store: Store, disk: Disk
 ) -> str:
-    with _body(store, disk, source, Block(1, 0, source.stamp.size), expected) as (body, sha256):
-        store.put(key, body, condition, {**metadata, DIGEST: sha256})
-    return sha256
+    with _body(store, disk, source, Block(1, 0, source.stamp.size), expected) as (body, digest):
+        store.put(key, body, condition, {**metadata, DIGESTS[algorithm_of(digest)]: digits_of(digest)})
+    return digest
 
 
 def put_part(
     source: Source, block: Block, expected: str | None, key: str, upload: str, store: Store, disk: Disk
 ) -> tuple[str, str]:
     """Gives the block's hash and the store's receipt."""
-    with _body(store, disk, source, block, expected) as (body, sha256):
+    with _body(store, disk, source, block, expected) as (body, digest):
         receipt = store.put_part(key, upload, block.number, body)
-    return sha256, receipt
+    return digest, receipt
 
 
 def _stored_body(store: Store, key: str, seen: Stat, block: Block) -> Body:
@@ -205,7 +201,8 @@ def _stored_body(store: Store, key: str, seen: Stat, block: Block) -> Body:
     def stored() -> BinaryIO:
         return cast(BinaryIO, _StoredFile(store, key, seen, block.offset + block.length))
 
-    _hash(stored(), block, checksum := new_checksum(store.checksum_kind))
+    checksum = new_checksum(store.checksum_kind)
+    _feed(stored(), block, checksum.update)
     return Body(lambda: cast(BinaryIO, _Window(stored(), block)), block.length, checksum.digest())
 
 
@@ -221,16 +218,16 @@ def put_stored_part(source: str, seen: Stat, block: Block, key: str, upload: str
 
 def fetch_block(key: str, block: Block, expected: str | None, path: str | None, store: Store, disk: Disk) -> str:
     """Read a block into its place in the file `path`, or only to hash it."""
-    sha256 = hashlib.sha256()
+    hasher = Hasher(algorithm_of(expected or ""))
     end = block.offset + block.length
     for offset in range(block.offset, end or 1, MIN_PART_SIZE):
         length = min(MIN_PART_SIZE, end - offset)
         data = store.get(key, offset, max(length, 1))[0]
-        sha256.update(data)
+        hasher.update(data)
         if path is not None:
             disk.write_at(path, offset, data[:length])
         if len(data) < length:
             break
-    if expected not in (None, sha256.hexdigest()):
+    if expected not in (None, hasher.digest()):
         raise Garbled(f"block {block.number} of {key!r} does not match its hash")
-    return sha256.hexdigest()
+    return hasher.digest()

@@ -31,8 +31,8 @@ class Journal:
         self._record(key, upload)
         return self._uploads[key]
 
-    def sent(self, key: str, upload: str, number: int, sha256: str, receipt: str) -> None:
-        self._record(key, upload, number, sha256, receipt)
+    def sent(self, key: str, upload: str, number: int, digest: str, receipt: str) -> None:
+        self._record(key, upload, number, digest, receipt)
 
     def _record(self, *fields: str | int) -> None:
         line = json.dumps(fields)
@@ -41,8 +41,8 @@ class Journal:
             with suppress(OSError):  # A full disk must not stop the upload that would make it safe to empty.
                 self._disk.append(self._path, f"\n{line}".encode())
 
-    def _apply(self, key: str, upload: str, number: int = 0, sha256: str = "", receipt: str = "") -> None:
+    def _apply(self, key: str, upload: str, number: int = 0, digest: str = "", receipt: str = "") -> None:
         if key not in self._uploads or self._uploads[key].upload != upload:
             self._uploads[key] = Parts(upload)
         if number:
-            self._uploads[key].sent[number] = (sha256, receipt)
+            self._uploads[key].sent[number] = (digest, receipt)

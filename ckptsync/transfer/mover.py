@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Final, TypeVar
 
+from ckptsync.base.digests import Algorithm, algorithm_of, named
 from ckptsync.base.tasks import each
 from ckptsync.errors import CkptsyncError, Damaged
 from ckptsync.format.blocks import Block, block_size_for, cut
 from ckptsync.stores.base import (
-    DIGEST,
+    DIGESTS,
     CannotCopy,
     Condition,
     Conflict,
@@ -45,6 +46,10 @@ class Upload:
     """Where known beforehand, the bytes are sent only if they still match."""
     basis: Basis | None = None
 
+    @property
+    def algorithm(self) -> Algorithm:
+        return algorithm_of(self.hashes[0]) if self.hashes else self.source.algorithm
+
     def made(self, found: Stat | None) -> bool:
         return (
             found is not None
@@ -71,6 +76,7 @@ class Mover:
 
     async def matches(self, source: Source, block_size: int, hashes: Sequence[str]) -> bool:
         """Whether a local file has these hashes. Stops at the first block that does not."""
+        source = replace(source, algorithm=algorithm_of(hashes[0]))
 
         async def check(block: Block) -> None:
             if await self._hash(source, block) != hashes[block.number - 1]:
@@ -111,21 +117,26 @@ class Mover:
         rest = upload.expected(whole), upload.key, upload.condition, upload.metadata
         try:
             async with self._link.slot(self._lane, whole.length):
-                sha256 = await self._read("put", whole, jobs.put_whole, upload.source, *rest)
+                digest = await self._read("put", whole, jobs.put_whole, upload.source, *rest)
         except Conflict:
             found = await self._client.stat(upload.key)
             if found is None or not upload.made(found):
                 raise
-            sha256 = found.metadata[DIGEST]
+            [digest] = await self._hashes_of_stored(upload, found)
         self._count(whole.length, sent=True)
-        return [sha256]
+        return [digest]
 
     async def recall(self, upload: Upload, found: Stat, journal: Journal) -> list[str]:
         """The hashes of a file that an earlier try stored."""
         self._count(found.size, sent=False)
         if len(cut(found.size)) == 1:
-            return [found.metadata[DIGEST]]
+            return await self._hashes_of_stored(upload, found)
         return await self._conclude(upload, journal.parts(upload.key))
+
+    async def _hashes_of_stored(self, upload: Upload, found: Stat) -> list[str]:
+        """Of a file of one block, whose object says them unless `--hash` has changed since."""
+        digits = found.metadata.get(DIGESTS[upload.algorithm])
+        return [named(upload.algorithm, digits)] if digits else await self.hashes(upload.source)
 
     async def begin(self, upload: Upload) -> str:
         is_copying = upload.basis is not None
@@ -147,13 +158,13 @@ class Mover:
         """The block's hash and receipt; or None, if it has to be sent."""
         if (basis := upload.basis) is None or basis.hash_of(block) is None:
             return None
-        sha256 = upload.expected(block) or await self._hash(upload.source, block)
-        if sha256 != basis.hash_of(block):
+        digest = upload.expected(block) or await self._hash(upload.source, block)
+        if digest != basis.hash_of(block):
             return None
-        span = Span(basis.key, basis.seen, block.offset, block.length, sha256)
+        span = Span(basis.key, basis.seen, block.offset, block.length, digest)
         try:
             async with self._link.slot(self._lane):
-                return sha256, await self._client.once(
+                return digest, await self._client.once(
                     "copy_part", lambda store: store.copy_part(upload.key, begun, block.number, span)
                 )
         except StoreError as error:
@@ -205,7 +216,10 @@ class Mover:
         # A `begin` whose reply was lost has left an upload open that we never heard of.
         await self._client.discard(upload.key)
         blocks = cut(upload.source.stamp.size)
-        if parts is None or len(parts.sent) < len(blocks):
+        # Parts from before a restart may have another algorithm's hashes.
+        if parts is None or sum(algorithm_of(each) == upload.algorithm for each, _ in parts.sent.values()) < len(
+            blocks
+        ):
             return await self.hashes(upload.source)
         return [parts.sent[block.number][0] for block in blocks]
 
@@ -236,8 +250,10 @@ class Mover:
 
         async def fetch_block(block: Block) -> str:
             expected = hashes[block.number - 1] if hashes else None
-            if path and left and block.offset + block.length <= left.size:
-                kept = await self._hash(Source(path, left.stamp, may_grow=True), block)
+            if path and left and expected and block.offset + block.length <= left.size:
+                kept = await self._hash(
+                    Source(path, left.stamp, may_grow=True, algorithm=algorithm_of(expected)), block
+                )
                 if kept == expected:
                     return kept
             cause = "it is missing"
@@ -245,20 +261,20 @@ class Mover:
             for key in (*places, places[0]):
                 try:
                     async with self._link.slot(self._lane, block.length):
-                        sha256 = await self._client.work("get", partial(jobs.fetch_block, key, block, expected, path))
+                        digest = await self._client.work("get", partial(jobs.fetch_block, key, block, expected, path))
                 except NotFound:
                     continue
                 except Damaged:
                     cause = f"block {block.number} does not match its hash"
                     continue
                 places.sort(key=lambda place: place != key)
-                return sha256
+                return digest
             raise Damaged(f"{self._client.location.url(keys[0])}: {cause}")
 
         async def counted(block: Block) -> str:
-            sha256 = await fetch_block(block)
+            digest = await fetch_block(block)
             self._advance(block.length)
-            return sha256
+            return digest
 
         try:
             return await each(blocks, counted, self.width)

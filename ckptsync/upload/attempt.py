@@ -16,7 +16,7 @@ from ckptsync.format.blocks import MAX_FILE_SIZE, block_size_for
 from ckptsync.format.documents import TooLarge
 from ckptsync.format.health import Findings
 from ckptsync.format.labels import Label
-from ckptsync.format.manifest import MAX_FILES, Listing, LocalName, Manifest, Member
+from ckptsync.format.manifest import MAX_FILES, Listing, LocalName, Manifest, Member, hash_fields
 from ckptsync.format.messages import Call, Part, answer_key
 from ckptsync.format.pointer import Entry, StoredTrainerPointer
 from ckptsync.format.run import Run
@@ -152,7 +152,7 @@ class Attempt:
         """Whether these are that commit's very bytes, as they are after a `touch` during its upload."""
 
         def contents(members: Iterable[Member]) -> set[object]:
-            return {(member.path, member.target, member.sha256) for member in members}
+            return {(member.path, member.target, member.hashes) for member in members}
 
         members = [*stored.own, *(member for part in stored.parts.values() for member in part.files)]
         if entry.abandoned or (self._group.share == "whole" and entry.size != self._waiting.size):
@@ -169,7 +169,7 @@ class Attempt:
             raise TooLarge(f"a checkpoint may have {MAX_FILES} files")
         if parts and (before := self._repo.history.run.newest_by_name.get(save.path)):
             with suppress(Damaged):
-                _require_no_stale_copy(members, (await self._repo.history.manifest(before)).files)
+                await self._require_no_stale_copy(members, (await self._repo.history.manifest(before)).files)
         history, rank = self._repo.history, self._waiting.rank
         findings = self._examination.with_others({n: part.findings for n, part in parts}) if self._examination else None
         listing = Listing(
@@ -269,10 +269,11 @@ class Attempt:
             target=node.target,
             key=key,
             block_size=block_size_for(node.size),
-            sha256=tuple(hashes),
+            **hash_fields(hashes),
         )
 
     async def _store_and_scan(self, path: str, source: Source) -> tuple[str, list[str]]:
+        source = replace(source, algorithm=self._repo.algorithm)
         if self._examination is None:
             return await self._store_file(path, source)
         source = await self._examination.begin(path, source)
@@ -331,16 +332,28 @@ class Attempt:
             manifest, data = earlier, stored.data
         return manifest, hashlib.sha256(data).hexdigest()
 
+    async def _require_no_stale_copy(self, members: list[Member], earlier: Sequence[Member]) -> None:
+        now = {(member.node, member.path): member for member in members}
+        held = {(old.node, old.path) for old in earlier}
+        by_path: dict[str, list[Member]] = {}
+        for old in earlier:
+            by_path.setdefault(old.path, []).append(old)
+        for member in (member for member in members if (member.node, member.path) not in held):
+            for old in by_path.get(member.path, ()):
+                own = now.get((old.node, old.path))
+                if own and await self._has_bytes_of(member, old) and not await self._has_bytes_of(own, old):
+                    raise StaleCopy(
+                        f"node {member.node} has another node's {member.path!r} of the save before; "
+                        "delete it there, or resume"
+                    )
 
-def _require_no_stale_copy(members: list[Member], earlier: Sequence[Member]) -> None:
-    held = {(member.node, member.path) for member in earlier}
-    now = {(member.node, member.path): member.sha256 for member in members}
-    rewritten = {(old.path, old.sha256) for old in earlier if now.get((old.node, old.path), old.sha256) != old.sha256}
-    for member in members:
-        if (member.path, member.sha256) in rewritten and (member.node, member.path) not in held:
-            raise StaleCopy(
-                f"node {member.node} has another node's {member.path!r} of the save before; delete it there, or resume"
-            )
+    async def _has_bytes_of(self, member: Member, old: Member) -> bool:
+        if member.size != old.size or (member.algorithm, member.block_size) == (old.algorithm, old.block_size):
+            return member.hashes == old.hashes
+        with suppress(Damaged):  # Hashes of two kinds say nothing of each other, so the stored bytes are read.
+            await self._repo.mover.fetch([member.key or member.mirrored_key], old.blocks, old.hashes, None)
+            return True
+        return False
 
 
 async def record_pointer(history: History, save_id: str, found: TrainerPointer) -> None:

@@ -36,7 +36,7 @@ class _LargeFiles:
         """Those that had a block of the save before. The next save will probably have some of theirs."""
         for member in large:
             old = before.like(save_path, member.path, member.size) if before else None
-            if old and any(map(str.__eq__, old.sha256[1:-1], member.sha256[1:])):
+            if old and any(map(str.__eq__, old.hashes[1:-1], member.hashes[1:])):
                 self.paths_that_shared.add(member.path)
 
     def like(self, save_path: str, path: str, size: int) -> Member | None:
@@ -70,9 +70,9 @@ class Bases:
             return None
         files = await self._files_of(entry)
         old = files.like(save_path, path, size) if files else None
-        if files is None or old is None or old.block_size != block_size_for(size):
+        if files is None or old is None or (old.block_size, old.algorithm) != (block_size_for(size), source.algorithm):
             return None
-        blocks = sample(cut(size)[: len(old.sha256)])
+        blocks = sample(cut(size)[: len(old.hashes)])
         if old.path not in files.paths_that_shared and not await self._shares_any(source, blocks, old):
             return None
         for key in old.places(entry.id):
@@ -80,12 +80,12 @@ class Bases:
             label = Label.of(seen.metadata if seen else {})
             # A mirrored key passes from save to save, and only the label says whose bytes it has now.
             if seen and (label.kind, label.save, label.node, seen.size) == ("checkpoint", entry.id, old.node, old.size):
-                return Basis(key, seen, old.sha256)
+                return Basis(key, seen, old.hashes)
         return None
 
     async def _shares_any(self, source: Source, blocks: Sequence[Block], old: Member) -> bool:
         hashes = await self._mover.hashes(source, blocks)
-        return any(old.sha256[block.number - 1] == found for block, found in zip(blocks, hashes, strict=True))
+        return any(old.hashes[block.number - 1] == found for block, found in zip(blocks, hashes, strict=True))
 
     async def _files_of(self, entry: Entry) -> _LargeFiles | None:
         async with self._turn:

@@ -42,7 +42,7 @@ class TouchCheck:
         for member in (self._state.load("borrowed", BorrowedFiles) or BorrowedFiles()).files:
             if member.path in doubted and (node := nodes[member.path]).size == member.size:
                 source = Source(f"{scan.root}/{member.path}", node.stamp_on_disk)
-                if await self._mover.matches(source, member.block_size, member.sha256):
+                if await self._mover.matches(source, member.block_size, member.hashes):
                     stamps[member.path] = node.stamp
         return stamps
 

@@ -212,7 +212,7 @@ class Comparer:
         question = _Question(nodes, await self._members(save_id, members, nodes))
         unknown = sorted(nodes.keys() - {member.path for member in question.members})
         question.differing = unknown[0] if unknown else await self._sample(question.members, nodes)
-        blocks = sum(len(member.sha256) for member in question.members)
+        blocks = sum(len(member.hashes) for member in question.members)
         question.is_answered = bool(question.differing) or len(_sampled(question.members)) == blocks
         self._asked.set()
         return question
@@ -222,7 +222,7 @@ class Comparer:
 
         def first_differing() -> str | None:
             for member, block in _sampled(members):
-                if _hash(self._runtime.disk, self._source(member, nodes), block) != member.sha256[block.number - 1]:
+                if _hash(self._runtime.disk, self._source(member, nodes), block) != member.hashes[block.number - 1]:
                     return member.path
             return None
 
@@ -230,13 +230,13 @@ class Comparer:
 
     async def _answer(self, question: _Question) -> None:
         for member in question.members:
-            if not await self._mover.matches(self._source(member, question.nodes), member.block_size, member.sha256):
+            if not await self._mover.matches(self._source(member, question.nodes), member.block_size, member.hashes):
                 question.differing = member.path
                 break
         question.is_answered = True
 
     def _source(self, member: Member, nodes: Mapping[str, Node]) -> Source:
-        return Source(f"{self._root}/{member.path}", nodes[member.path].stamp_on_disk)
+        return Source(f"{self._root}/{member.path}", nodes[member.path].stamp_on_disk, algorithm=member.algorithm)
 
 
 def _states(nodes: Mapping[str, Node]) -> dict[str, tuple[Stamp, int]]:

@@ -51,6 +51,9 @@ class Chaos:
         is_shared = self.nodes > 1 and rng.random() < 0.25
         self.sim = sim = Simulation(seed, self._draw_style(is_shared), echo=echo, **settings)
         sim.is_shared = is_shared
+        hashes = random.Random(f"hashes {seed}")
+        if hashes.random() < 0.2:
+            sim.settings_of_a_start = lambda: {"hash": hashes.choice(("blake3", "sha256"))}
         sim.slowness = rng.choice((1, 1, 10, 40))
         sim.event_delay = rng.choice((0.02, 0.2, 0.5, None))
         sim.meddling = rng.choice((0, 0.05, 0.3))

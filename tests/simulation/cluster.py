@@ -33,6 +33,7 @@ class Simulation:
         self.network = Network(self.bucket, self.loop, self.rng, self.trace)
         self.oracle = Oracle(self.network, self.clock, self.trace)
         self.oracle.rules = dict(settings)
+        self.settings_of_a_start = dict
         self.numbers = itertools.count(1)
         self.processes = {}
         self.jobs = []
@@ -230,7 +231,7 @@ class Pod:
             machine.volume.on_read = self._on_read
 
     def start(self, command, ask=None, **more):
-        settings = self.sim.settings | more
+        settings = self.sim.settings | self.sim.settings_of_a_start() | more
         if len(self.job.pods) > 1:
             settings |= {"nodes": len(self.job.pods), "node_rank": self.rank}
             settings |= {"writers": "0"} if self.sim.style.only_node_0 else {}

@@ -5,12 +5,12 @@ from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
+from ckptsync.base.digests import algorithm_of, digits_of
 from ckptsync.detect import rewrite
 from ckptsync.detect.completeness import CompletenessCheck
 from ckptsync.detect.draft import Draft
 from ckptsync.errors import NotOurs
 from ckptsync.format import keys
-from ckptsync.format.blocks import digest_of
 from ckptsync.format.labels import Label
 from ckptsync.format.pointer import Pointer
 from ckptsync.format.run import Run
@@ -24,11 +24,11 @@ from ckptsync.nodes.node_0 import Node0
 from ckptsync.resume import takeover
 from ckptsync.retention import policy, pruning
 from ckptsync.retention.sweep import Sweeper
-from ckptsync.stores.base import Body, Expect, Transient
+from ckptsync.stores.base import DIGESTS, Body, Expect, Transient
 from ckptsync.sync import writer
 from ckptsync.sync.mender import Mender
 from ckptsync.transfer import jobs, mover
-from ckptsync.transfer.client import DIGEST, StoreClient
+from ckptsync.transfer.client import StoreClient
 from ckptsync.upload import attempt, placing, reuse
 from ckptsync.upload.admission import Admission
 from ckptsync.upload.attempt import Attempt, StartOver
@@ -79,14 +79,17 @@ def retired_names_get_versioned_keys():
 def each_save_has_its_own_versioned_keys():
     """A file is not stored again while its mirrored key holds the same bytes."""
 
+    def holds(seen, hashes):
+        return len(hashes) == 1 and seen.metadata.get(DIGESTS[algorithm_of(hashes[0])]) == digits_of(hashes[0])
+
     async def store_file(real, attempt, path, source):
         hashes, seen = await attempt._repo.mover.hashes(source), await attempt._client.stat(keys.mirrored(path))
-        if seen and seen.metadata.get(DIGEST) == digest_of(hashes):
+        if seen and holds(seen, hashes):
             return keys.mirrored(path), hashes
         return await real(attempt, path, source)
 
     async def shows(real, publisher, seen, member, entry):
-        is_shared = seen and member.took_mirrored_key and seen.metadata.get(DIGEST) == digest_of(member.sha256)
+        is_shared = seen and member.took_mirrored_key and holds(seen, member.hashes)
         return is_shared or await real(publisher, seen, member, entry)
 
     async def sweep_plain_names(sweeper, gone, manifest):

@@ -10,6 +10,8 @@ import hashlib
 import json
 from collections import defaultdict
 
+from blake3 import blake3
+
 from tests.simulation.disk import RUN
 from tests.simulation.loop import Violation, require
 from tests.simulation.trainer import LINK, TRACKER
@@ -21,8 +23,16 @@ _KNOCKS = ".ckptsync/group/knocks/"
 _SAVES_KEPT_OF_A_NAME = 3
 
 
-def _blocks(data, size):
-    return tuple(hashlib.sha256(data[at : at + size]).hexdigest() for at in range(0, len(data) or 1, size))
+def _has_hashes_of(file, data):
+    kind, hash_of = ("blake3", blake3) if file["blake3"] else ("sha256", hashlib.sha256)
+    size = file["block_size"]
+    return file[kind] == [hash_of(data[at : at + size]).hexdigest() for at in range(0, len(data) or 1, size)]
+
+
+def _bytes_in(save, file):
+    """What the trainer wrote in that save, on any node, that has this member's path and hashes."""
+    same = (data for (_, path), data in save.files.items() if path == file["path"])
+    return next((data for data in same if _has_hashes_of(file, data)), None)
 
 
 class Oracle:
@@ -252,21 +262,19 @@ class Oracle:
         files = [file for file in self._load(key)["files"] if file["kind"] == "file"]
         self._rely(entry["id"], f"the manifest of {entry['path']}", [key], self._bucket.data(key))
         require(files, f"P1: {entry['path']} is committed with no files")
-        size = files[0]["block_size"]
-        claimed = {(file["path"], tuple(file["sha256"])) for file in files}
         saves = [
             save
             for save in self._finished[entry["path"]]
-            if claimed == {(path, _blocks(data, size)) for (_, path), data in save.files.items()}
+            if {(file["path"], _bytes_in(save, file)) for file in files}
+            == {(path, data) for (_, path), data in save.files.items()}
         ]
         if not saves:
             origins = ", ".join(self._origin(entry, file) for file in files)
             raise Violation(f"P1: {entry['path']} is committed, but the trainer finished no such save: {origins}")
         save = _likeliest(saves, {file["mtime_ns"] for file in files})
-        contents = {(path, _blocks(data, size)): data for (_, path), data in save.files.items()}
         for file in files:
             places = [file["path"], f"{_HOMES}{entry['id']}/{file['node']}/{file['path']}"]
-            self._rely(entry["id"], f"{file['path']} of {save}", places, contents[file["path"], tuple(file["sha256"])])
+            self._rely(entry["id"], f"{file['path']} of {save}", places, _bytes_in(save, file))
         self._committed[save.path].append(save)
         self.commits += 1
         if not save.is_export and save not in self._abandoned:
@@ -275,11 +283,7 @@ class Oracle:
         return save
 
     def _origin(self, entry, file):
-        def has_it(save):
-            same = (data for (_, path), data in save.files.items() if path == file["path"])
-            return any(_blocks(data, file["block_size"]) == tuple(file["sha256"]) for data in same)
-
-        steps = [save.step for save in self._finished[entry["path"]] if has_it(save)]
+        steps = [save.step for save in self._finished[entry["path"]] if _bytes_in(save, file) is not None]
         return f"node {file['node']}'s {file['path']} is of {f'step {steps[-1]}' if steps else 'none'}"
 
     def _rely(self, name, what, places, data):

@@ -18,6 +18,7 @@ from typing import Any, Final
 from azure.core import MatchConditions
 from azure.storage.blob import BlobBlock, BlobClient, BlobProperties, StandardBlobTier
 
+from ckptsync.base.digests import digits_of
 from ckptsync.errors import UsageError
 from ckptsync.stores import wire
 from ckptsync.stores.azure.client import AzureClient, PastTheEnd
@@ -167,7 +168,7 @@ class AzureStore:
         return block
 
     def copy_part(self, key: str, upload: str, number: int, span: Span) -> str:
-        block = _block_id(upload, number, bytes.fromhex(span.sha256)[:16])
+        block = _block_id(upload, number, bytes.fromhex(digits_of(span.digest))[:16])
         self._stage_copy(key, block, self, span.key, span.seen, span.offset, span.length)
         return block
 

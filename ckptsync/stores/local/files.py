@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import hashlib
 import io
 import os
 import time
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, cast
 
+from ckptsync.base.digests import Algorithm, Digest, Hasher
 from ckptsync.stores.base import BadChecksum, Body, StoreError, Transient, new_checksum
 
 _CHUNK = 1 << 20
@@ -117,13 +117,13 @@ class _Range(io.RawIOBase):
         return chunk
 
 
-def body_at(fd: int, offset: int, length: int) -> tuple[Body, str]:
-    """Some of a file's bytes, for `write_body`, and their SHA-256."""
-    checksum, sha256, stream = new_checksum("crc32c"), hashlib.sha256(), _Range(fd, offset, length)
+def body_at(fd: int, offset: int, length: int, algorithm: Algorithm) -> tuple[Body, Digest]:
+    """Some of a file's bytes, for `write_body`, and their hash."""
+    checksum, hasher, stream = new_checksum("crc32c"), Hasher(algorithm), _Range(fd, offset, length)
     while chunk := stream.read():
         checksum.update(chunk)
-        sha256.update(chunk)
-    return Body(lambda: cast(BinaryIO, _Range(fd, offset, length)), length, checksum.digest()), sha256.hexdigest()
+        hasher.update(chunk)
+    return Body(lambda: cast(BinaryIO, _Range(fd, offset, length)), length, checksum.digest()), hasher.digest()
 
 
 def write_body(fd: int, offset: int, body: Body) -> None:

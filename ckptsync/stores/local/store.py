@@ -18,6 +18,7 @@ from stat import S_ISDIR, S_ISREG
 
 from pydantic import TypeAdapter, ValidationError
 
+from ckptsync.base.digests import algorithm_of
 from ckptsync.stores.base import (
     SCRATCH,
     Body,
@@ -145,8 +146,8 @@ class LocalStore:
         with self._root(key) as root, _reading(root, span.key) as (fd, found):
             if found.version != span.seen.version:
                 raise Conflict(f"{self._location.url(span.key)} has changed")
-            body, sha256 = files.body_at(fd, span.offset, span.length)
-            if sha256 != span.sha256:
+            body, digest = files.body_at(fd, span.offset, span.length, algorithm_of(span.digest))
+            if digest != span.digest:
                 raise Conflict(f"{self._location.url(span.key)} is damaged")
             return self.put_part(key, upload, number, body)
 

@@ -42,7 +42,8 @@ class Stream:
 
     def _source(self, path: str, written: int) -> Source:
         tap = jobs.prepare_to_scan if self._repo.scans else None
-        return Source(f"{self._root}/{path}", Stamp(written - written % MIN_PART_SIZE, 0), may_grow=True, tap=tap)
+        stamp = Stamp(written - written % MIN_PART_SIZE, 0)
+        return Source(f"{self._root}/{path}", stamp, may_grow=True, algorithm=self._repo.algorithm, tap=tap)
 
     async def _open(self, file: Growing, bases: Bases) -> None:
         with suppress(StoreError, SourceChanged, OSError):
