@@ -17,6 +17,7 @@ from bench.meter import Cost
 from bench.report import OURS, Row, at_least, at_most, no_worse_than, within
 from bench.rig import MIB, Rig
 from bench.saves import save, scatter, weights, write_slowly
+from bench.sharing import sharing
 from bench.tools import Ckptsync, Peer, Tool
 
 T = TypeVar("T")
@@ -267,4 +268,4 @@ def scaling(bench: Bench) -> Iterator[Row]:
             yield Row(f"{title}, memory", "MiB", {OURS: tenfold.mebibytes}, at_most(400))
 
 
-CASES = {case.__name__: case for case in (safe, small, far, bulk, files, neighbour, scaling, idle, reuse)}
+CASES = {case.__name__: case for case in (safe, small, far, bulk, files, neighbour, scaling, idle, reuse, sharing)}

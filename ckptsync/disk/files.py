@@ -123,6 +123,11 @@ class Disk:
             if hasattr(os, "posix_fadvise"):
                 os.posix_fadvise(file.fileno(), offset, len(data), os.POSIX_FADV_DONTNEED)
 
+    def drop_cached(self, path: str, offset: int, length: int) -> None:
+        """So that the next reading of these bytes sees what another host has written."""
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_DONTNEED)
+
     def sync(self, path: str) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         try:

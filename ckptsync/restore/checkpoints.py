@@ -13,6 +13,7 @@ from ckptsync.format.pointer import Entry, StoredTrainerPointer
 from ckptsync.format.run import Run
 from ckptsync.history.pointer_store import History
 from ckptsync.restore.target import Target
+from ckptsync.sharing import loans
 from ckptsync.transfer.jobs import Source
 from ckptsync.transfer.mover import Mover
 
@@ -47,15 +48,18 @@ class Restorer:
         staging = f"{self._target.staging}/{entry.manifest_sha256[:32]}"
         size = sum(member.size for member in missing)
         if missing:
+            staged = (f"{staging}/{member.path}" for member in missing)
+            await self._runtime.offload(partial(loans.call_in, self._disk, self._target.root, staged))
             await self._runtime.offload(partial(self._check_room, missing, staging, entry.path))
             log.info("restoring", checkpoint=entry.path, step=entry.step, bytes=size)
             self._history.client.progress.transfer = Transfer("restoring", entry.path, size)
             try:
-                await each(missing, partial(self._stage, manifest, staging), self._mover.width)
+                await each(missing, partial(self._stage, manifest, staging), self._mover.files_at_once)
             except Damaged:
                 # The one before it may need the room.
                 await self._runtime.outwait_cancelled()
                 await self._runtime.offload(partial(self._disk.remove, staging))
+                await self._runtime.offload(partial(loans.call_in, self._disk, self._target.root))
                 raise
             finally:
                 self._history.client.progress.transfer = None
@@ -89,6 +93,7 @@ class Restorer:
                 if (node := self._target.node(member.path)) and node.kind == "dir":
                     self._disk.set_attributes(f"{self._target.root}/{member.path}", "dir", member.mode, member.mtime_ns)
             self._disk.remove(self._target.staging)
+            loans.call_in(self._disk, self._target.root)
             self._target.make_durable([*self.restored, *(pointer.path for pointer in pointers)])
 
         await self._runtime.offload(write)

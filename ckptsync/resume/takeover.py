@@ -31,6 +31,8 @@ from ckptsync.resume.plan import Choice, Plan, plan_resume
 from ckptsync.resume.small_files import SmallFiles
 from ckptsync.resume.unstored_health import why_unhealthy
 from ckptsync.settings import NodeSettings
+from ckptsync.sharing.helper import helping_until
+from ckptsync.sharing.mover import with_helpers
 from ckptsync.stores.base import Expect
 from ckptsync.transfer.client import StoreClient
 from ckptsync.workspace.group import Group
@@ -187,7 +189,7 @@ async def _resume_node_0(repo: Repository, workspace: Workspace, settings: NodeS
 async def _carry_out_with(
     roll: Roll, repo: Repository, workspace: Workspace, settings: NodeSettings, plan: Plan, scanned: ScanResult
 ) -> Plan:
-    plan = await _carry_out(repo, workspace, settings, plan, scanned)
+    plan = await with_helpers(repo, workspace, partial(_carry_out, repo, workspace, settings, plan, scanned))
     try:
         await roll.hear_restored()
     except Damaged as error:
@@ -209,7 +211,7 @@ async def _follow(repo: Repository, workspace: Workspace, settings: NodeSettings
                 log.error("DAMAGED: this node cannot restore the checkpoint", cause=str(error))
                 plan = None
             applicant.report(epoch, restored=plan is not None)
-            if await applicant.may_start(epoch) and plan:
+            if await helping_until(repo, workspace, applicant.may_start(epoch)) and plan:
                 repo.progress.observe_restore(repo.runtime.now() - began)
                 return plan
 

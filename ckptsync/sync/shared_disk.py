@@ -14,6 +14,7 @@ from ckptsync.history.heartbeat import Heartbeat, last_of
 from ckptsync.history.repository import Repository
 from ckptsync.nodes import relay
 from ckptsync.settings import NodeSettings
+from ckptsync.sharing.helper import Helper
 from ckptsync.sync.loop import SyncLoop
 from ckptsync.workspace.workspace import Workspace
 
@@ -40,8 +41,8 @@ class SharedDiskNode:
         if self._own:
             await together(self._own.work(), self._keep_listening())
         self._repo.progress.ready = True
-        log.info("watching is left to node 0, which has the same run directory")
-        await self._keep_listening()
+        log.info("watching is left to node 0, which has the same run directory; this node helps to send")
+        await together(self._keep_listening(), Helper(self._repo, self._workspace, "send").keep_helping())
 
     async def flush(self) -> Verdict:
         own = await self._own.flush() if self._own else None

@@ -25,6 +25,7 @@ from ckptsync.resume.ownership import become_writer
 from ckptsync.resume.restart import is_job_running
 from ckptsync.resume.takeover import ResumePoint, resume
 from ckptsync.settings import Settings
+from ckptsync.sharing.mover import with_helpers
 from ckptsync.sync.loop import SyncLoop
 from ckptsync.sync.shared_disk import HANDED_OVER, SharedDiskNode
 from ckptsync.workspace.workspace import Workspace
@@ -190,7 +191,8 @@ class Writer:
         answering = (
             [relay.keep_answering(self.repo.history, self.settings, self.flush)] if has_shared_disk_nodes else []
         )
-        await race(sync_loop.work(), until_drained(), self._mind_the_group(), *answering)
+        work = with_helpers(self.repo, self.workspace, sync_loop.work)
+        await race(work, until_drained(), self._mind_the_group(), *answering)
 
     async def _mind_the_group(self) -> None:
         """What is under way may still commit, so the end of the group is a drain like any other."""

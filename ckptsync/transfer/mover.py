@@ -2,12 +2,14 @@
 
 import errno
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Final, TypeVar
 
 from ckptsync.base.digests import Algorithm, algorithm_of, named
 from ckptsync.base.tasks import each
+from ckptsync.disk.scan import Stamp
 from ckptsync.errors import CkptsyncError, Damaged
 from ckptsync.format.blocks import Block, block_size_for, cut
 from ckptsync.stores.base import (
@@ -45,6 +47,8 @@ class Upload:
     hashes: Sequence[str] | None = None
     """Where known beforehand, the bytes are sent only if they still match."""
     basis: Basis | None = None
+    path: str | None = None
+    """In the run directory, for a file that other nodes may help to send."""
 
     @property
     def algorithm(self) -> Algorithm:
@@ -70,6 +74,10 @@ class Mover:
         self._link = link
         self._lane = lane
         self.width = link.slots
+
+    @property
+    def files_at_once(self) -> int:
+        return self.width
 
     async def hashes(self, source: Source, blocks: Sequence[Block] | None = None) -> list[str]:
         return await each(blocks or cut(source.stamp.size), partial(self._hash, source), self.width)
@@ -146,30 +154,35 @@ class Mover:
 
     async def send_block(self, upload: Upload, begun: str, block: Block) -> tuple[str, str]:
         """Make the block a part of the upload, by a copy on the server if it can. Gives its hash and its receipt."""
-        stored = copied = await self._copy_block(upload, begun, block)
-        if stored is None:
-            rest = block, upload.expected(block), upload.key, begun
-            async with self._link.slot(self._lane, block.length):
-                stored = await self._read("put_part", block, jobs.put_part, upload.source, *rest)
-        self._count(block.length, sent=copied is None)
+        copied = await self._copy_block(upload, begun, block, upload.expected(block))
+        return copied or await self.put_block(upload.source, block, upload.expected(block), upload.key, begun)
+
+    async def put_block(
+        self, source: Source, block: Block, expected: str | None, key: str, begun: str
+    ) -> tuple[str, str]:
+        async with self._link.slot(self._lane, block.length):
+            stored = await self._read("put_part", block, jobs.put_part, source, block, expected, key, begun)
+        self._count(block.length, sent=True)
         return stored
 
-    async def _copy_block(self, upload: Upload, begun: str, block: Block) -> tuple[str, str] | None:
+    async def _copy_block(self, upload: Upload, begun: str, block: Block, digest: str | None) -> tuple[str, str] | None:
         """The block's hash and receipt; or None, if it has to be sent."""
         if (basis := upload.basis) is None or basis.hash_of(block) is None:
             return None
-        digest = upload.expected(block) or await self._hash(upload.source, block)
+        digest = digest or await self._hash(upload.source, block)
         if digest != basis.hash_of(block):
             return None
         span = Span(basis.key, basis.seen, block.offset, block.length, digest)
         try:
             async with self._link.slot(self._lane):
-                return digest, await self._client.once(
+                receipt = await self._client.once(
                     "copy_part", lambda store: store.copy_part(upload.key, begun, block.number, span)
                 )
         except StoreError as error:
             self._could_not_copy(basis, error)
             return None
+        self._count(block.length, sent=False)
+        return digest, receipt
 
     async def _copy_whole(self, upload: Upload, basis: Basis) -> bool:
         size = upload.source.stamp.size
@@ -192,11 +205,12 @@ class Mover:
 
     async def _send_in_parts(self, upload: Upload, journal: Journal) -> list[str]:
         parts = journal.parts(upload.key)
-        for _ in range(_FRESH_STARTS):
+        for start in range(_FRESH_STARTS):
             if parts is None:
                 parts = journal.began(upload.key, await self.begin(upload))
             try:
-                await self._finish(upload, parts, journal)
+                # In the end alone, in case it is another node's parts that the store keeps refusing.
+                await self._finish(upload if start < 2 else replace(upload, path=None), parts, journal)
             except (Conflict, UploadGone) as error:
                 found = await self._client.stat(upload.key)
                 # After a lost reply, the resent `complete` fails though the object is there.
@@ -224,19 +238,22 @@ class Mover:
         return [parts.sent[block.number][0] for block in blocks]
 
     async def _finish(self, upload: Upload, parts: Parts, journal: Journal) -> None:
-        async def send_part(block: Block) -> str:
-            if block.number in parts.sent:
-                self._count(block.length, sent=False)
-            else:
-                stored = await self.send_block(upload, parts.upload, block)
-                journal.sent(upload.key, parts.upload, block.number, *stored)
-            return parts.sent[block.number][1]
-
-        receipts = await each(cut(upload.source.stamp.size), send_part, self.width)
+        blocks = cut(upload.source.stamp.size)
+        self._count(sum(block.length for block in blocks if block.number in parts.sent), sent=False)
+        await self._send_parts(
+            upload, parts.upload, [each for each in blocks if each.number not in parts.sent], journal
+        )
+        receipts = [parts.sent[block.number][1] for block in blocks]
         await self._client.request(
             "complete",
             lambda store: store.complete(upload.key, parts.upload, receipts, upload.condition, upload.metadata),
         )
+
+    async def _send_parts(self, upload: Upload, begun: str, blocks: Sequence[Block], journal: Journal) -> None:
+        async def send_part(block: Block) -> None:
+            journal.sent(upload.key, begun, block.number, *await self.send_block(upload, begun, block))
+
+        await each(blocks, send_part, self.width)
 
     async def fetch(
         self, keys: Sequence[str], blocks: Sequence[Block], hashes: Sequence[str] | None, path: str | None
@@ -245,39 +262,8 @@ class Mover:
 
         Blocks that an earlier try left in `path` are kept. Raises `Damaged` if no key has a block.
         """
-        left = self._client.runtime.disk.node(path) if path and hashes else None
-        places = list(keys)
-
-        async def fetch_block(block: Block) -> str:
-            expected = hashes[block.number - 1] if hashes else None
-            if path and left and expected and block.offset + block.length <= left.size:
-                kept = await self._hash(
-                    Source(path, left.stamp, may_grow=True, algorithm=algorithm_of(expected)), block
-                )
-                if kept == expected:
-                    return kept
-            cause = "it is missing"
-            # The first key is tried once more at the end: a writer may move the object between our two looks.
-            for key in (*places, places[0]):
-                try:
-                    async with self._link.slot(self._lane, block.length):
-                        digest = await self._client.work("get", partial(jobs.fetch_block, key, block, expected, path))
-                except NotFound:
-                    continue
-                except Damaged:
-                    cause = f"block {block.number} does not match its hash"
-                    continue
-                places.sort(key=lambda place: place != key)
-                return digest
-            raise Damaged(f"{self._client.location.url(keys[0])}: {cause}")
-
-        async def counted(block: Block) -> str:
-            digest = await fetch_block(block)
-            self._advance(block.length)
-            return digest
-
         try:
-            return await each(blocks, counted, self.width)
+            return await self._fetch_blocks(list(keys), blocks, hashes, path)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -285,6 +271,46 @@ class Mover:
                 f"the disk filled up while {path!r} was being written ({error.strerror}); "
                 "make room and run this again: it carries on where it stopped"
             ) from error
+
+    async def _fetch_blocks(
+        self, places: list[str], blocks: Sequence[Block], hashes: Sequence[str] | None, path: str | None
+    ) -> list[str]:
+        left = self._client.runtime.disk.node(path) if path and hashes else None
+
+        async def keep_or_fetch(block: Block) -> str:
+            expected = hashes[block.number - 1] if hashes else None
+            if path and left and expected and block.offset + block.length <= left.size:
+                async with self._link.slot(self._lane):
+                    if await self._holds(path, block, expected):
+                        self._advance(block.length)
+                        return expected
+            return await self.fetch_block(places, block, expected, path)
+
+        return await each(blocks, keep_or_fetch, self.width)
+
+    async def _holds(self, path: str, block: Block, expected: str) -> bool:
+        source = Source(path, Stamp(block.offset + block.length, 0), may_grow=True, algorithm=algorithm_of(expected))
+        with suppress(SourceChanged):
+            return await self.hash_at_once(source, block) == expected
+        return False
+
+    async def fetch_block(self, places: list[str], block: Block, expected: str | None, path: str | None) -> str:
+        """Moves the key that had it to the front of `places`."""
+        cause = "it is missing"
+        # The first key is tried once more at the end: a writer may move the object between our two looks.
+        for key in (*places, places[0]):
+            try:
+                async with self._link.slot(self._lane, block.length):
+                    digest = await self._client.work("get", partial(jobs.fetch_block, key, block, expected, path))
+            except NotFound:
+                continue
+            except Damaged:
+                cause = f"block {block.number} does not match its hash"
+                continue
+            places.sort(key=lambda place: place != key)
+            self._advance(block.length)
+            return digest
+        raise Damaged(f"{self._client.location.url(places[0])}: {cause}")
 
     def _count(self, size: int, *, sent: bool) -> None:
         if sent:

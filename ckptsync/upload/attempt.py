@@ -140,7 +140,7 @@ class Attempt:
             await self._examination.read_indexes(sources)
         # Largest first, so that the link is not left with one long file at the end.
         paths = sorted(self._save.files, key=lambda path: -self._waiting.nodes[path].size)
-        members = await each(paths, lambda path: self._member(path, sources), self._repo.mover.width)
+        members = await each(paths, lambda path: self._member(path, sources), self._repo.mover.files_at_once)
         self._bases.remember(self.id, self._save.path, members)
         return sorted(members, key=lambda member: member.path)
 
@@ -310,7 +310,7 @@ class Attempt:
             raise StoreError(f"{self._client.location} does not keep the metadata that objects are given") from error
 
     async def _create(self, path: str, key: str, source: Source, label: Label) -> list[str]:
-        upload = Upload(source, key, Expect.ABSENT, label.metadata())
+        upload = Upload(source, key, Expect.ABSENT, label.metadata(), path=path)
         # Asking first is cheaper than sending a large file only to be refused.
         if (self._is_resumed or source.stamp.size > MIN_PART_SIZE) and (found := await self._client.stat(key)):
             if not upload.made(found):

@@ -255,6 +255,9 @@ class Disk:
         old = volume.inodes[path].data if path in volume.inodes else b""
         volume.store(path, old[:offset].ljust(offset, b"\0") + data + old[offset + len(data) :])
 
+    def drop_cached(self, path, offset, length):
+        self._reading().get(path)
+
     def sync(self, path):
         self._reading().get(path.rstrip("/"))
 

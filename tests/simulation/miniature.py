@@ -15,6 +15,7 @@ from ckptsync.format.manifest import Manifest, Member
 from ckptsync.format.messages import Part
 from ckptsync.history import heartbeat, pointer_store
 from ckptsync.resume import takeover
+from ckptsync.sharing import crew
 from ckptsync.stores import base
 from ckptsync.sync import mender
 from ckptsync.upload import loose_store
@@ -57,6 +58,7 @@ def shrunk():
             stack.enter_context(mock.patch.object(takeover, "LONGEST_WAIT", WAIT_FOR_A_LIVE_WRITER))
             stack.enter_context(mock.patch.object(loose_store, "_LARGEST_SENT_UNASKED", PART_SIZE))
             stack.enter_context(mock.patch.object(mender, "_SECONDS_BETWEEN_CHECKS", SECONDS_BETWEEN_CHECKS))
+            stack.enter_context(mock.patch.multiple(crew, _FEWEST_BLOCKS=1, _FEWEST_SECONDS=0))
             _allow_blocks_of(PART_SIZE)
             stack.callback(_allow_blocks_of, real_size)
         yield

@@ -1,6 +1,7 @@
 """The plan for joining an upload's parts on GCS, where one compose takes at most 32 objects."""
 
 import functools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final, Self
@@ -27,6 +28,10 @@ class Piece:
     def name(self) -> str:
         """Holds the checksum, so that a late sending of a part's earlier bytes cannot replace its later ones."""
         return f"{self.first:05}-{self.last:05}-{self.size}-{self.crc32c:08x}"
+
+    @staticmethod
+    def is_name(name: str) -> bool:
+        return bool(re.fullmatch(r"[0-9]{5}-[0-9]{5}-[0-9]{1,13}-[0-9a-f]{8}", name))
 
     @classmethod
     def named(cls, name: str) -> Self:

@@ -179,6 +179,8 @@ class GcsStore:
         self, key: str, upload: str, receipts: Sequence[str], condition: Condition, metadata: Metadata
     ) -> Version:
         folder = f"{_parts_of(key)}{upload}/"
+        if not all(map(Piece.is_name, receipts)):  # Another node may have brought it.
+            raise self._upload_gone(key)
         whole = plan([Piece.named(receipt) for receipt in receipts])
         if any(piece.sources for piece in whole.sources):
             present = {listed.key.removeprefix(folder) for listed in self._everything_below(folder)}
