@@ -22,7 +22,9 @@ from ckptsync.stores.spec import Location
 
 _OUTCOMES: Final = ("done", "skipped", "failed", "pending")
 _MOST_RANKS: Final = 32
-_NOT_SHOWN: Final = dict.fromkeys(("format", "nonce", "member", "interval", "at"), True) | {"verdict": {"findings"}}
+_NOT_SHOWN: Final = dict.fromkeys(("format", "nonce", "member", "interval", "rest", "at"), True) | {
+    "verdict": {"findings"}
+}
 
 
 @dataclass(frozen=True)

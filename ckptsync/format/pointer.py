@@ -264,6 +264,8 @@ class Pointer(Document, Amendable):
     """The evaluators that the writer keeps checkpoints for. `prune` keeps them too."""
     ended_in: Count | None = None
     """The epoch in which training ended. In any later one it has not."""
+    knock: Seconds | None = None
+    """The time of the last idle heartbeat that somebody asked to have followed by quick ones."""
     commits: Timing = Timing()
     restores: Timing = Timing()
     restored_in: Count | None = None

@@ -5,7 +5,7 @@ from typing import Final, Literal
 from ckptsync.base.log import log
 from ckptsync.errors import NoCheckpoint, NotOurs, NotSafe
 from ckptsync.format.run import Run
-from ckptsync.history.heartbeat import Heartbeat, last_of
+from ckptsync.history.heartbeat import Heartbeat, knock, last_of
 from ckptsync.history.pointer_store import History
 from ckptsync.history.polling import readings
 
@@ -51,9 +51,10 @@ async def _outwait_writer(history: History, timeout: float | None) -> None:
         if beat != last:
             if fresh < 0:
                 log.info("waiting for the writer to commit what it has", host=beat.host)
+            await knock(history, beat)
             last, heard_at, fresh = beat, runtime.now(), fresh + 1
         # By our own clock alone, since the writer's may differ.
-        is_dead = beat.is_overdue(beat.at + runtime.now() - heard_at)
+        is_dead = beat.but(rest=0).is_overdue(beat.at + runtime.now() - heard_at)
         if is_dead or (fresh >= _FRESH_BEATS and not beat.coming):
             return
     raise NotSafe(f"the writer was still at work after {timeout:g} s, so the run is not marked as ended")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Final
 
 from ckptsync.base.log import log
-from ckptsync.base.tasks import each
+from ckptsync.base.tasks import each, steady_now
 from ckptsync.errors import Damaged, NotOurs
 from ckptsync.format import keys
 from ckptsync.format.documents import FORMAT
@@ -40,6 +40,9 @@ class History:
         self.member: str | None = None
         """Ours, once an epoch lists us as a node other than 0."""
         self.times_put_back = 0
+        self.refreshed_at = float("-inf")
+        self.covered_until = float("-inf")
+        """Until then node 0 polls on this node's behalf. See `polling.rely_on_node_0`."""
         self._version: Version | None = None
         self._pages: dict[str, tuple[Entry, ...]] = {}
         self._manifests: dict[str, Manifest] = {}
@@ -59,6 +62,7 @@ class History:
             if seen is None or seen.version != self._version:
                 await self._read()
             self._check_tenure()
+            self.refreshed_at = steady_now()
             return self.found
 
     async def update(self, change: Callable[[Run], Run]) -> Run:

@@ -1,4 +1,4 @@
-"""Reads the pointer again and again, for those who wait on it."""
+"""Reads the pointer again and again, for those who wait on it; and sets the pace at which idle nodes poll."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -8,9 +8,30 @@ from ckptsync.base.log import log
 from ckptsync.base.tasks import steady_now
 from ckptsync.format.run import Run
 from ckptsync.history.pointer_store import History
+from ckptsync.settings import NodeSettings
 from ckptsync.stores.base import StoreError, Transient
 
 _FIRST_PAUSE: Final = 0.05
+_IDLE_POLLS_A_SECOND: Final = 8
+_LATE_BEATS: Final = 2
+
+
+def idle_pause(nodes: int, settings: NodeSettings) -> float:
+    """Between an idle node's readings of the one object in which node 0 speaks to it, a new one at each heartbeat.
+
+    The group shares a budget. Past the size at which a node would be slow to hear of a call, only a far larger one.
+    """
+    longest = min(3 * settings.heartbeat, settings.node_timeout / 3)
+    return max(min(1.0, settings.heartbeat), min(nodes / _IDLE_POLLS_A_SECOND, longest), nodes / 200)
+
+
+def rely_on_node_0(history: History, nodes: int, settings: NodeSettings, *, is_at_work: bool) -> None:
+    """To be called with each new word from node 0. It is not `is_at_work` once it drains or has stopped.
+
+    Node 0 polls for fences and restart requests, and stops at either. So while it works, no other node need poll.
+    """
+    until = steady_now() + idle_pause(nodes, settings) + _LATE_BEATS * settings.heartbeat
+    history.covered_until = until if is_at_work else float("-inf")
 
 
 async def readings(history: History, interval: float, timeout: float | None) -> AsyncIterator[Run | None]:

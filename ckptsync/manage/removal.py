@@ -16,7 +16,7 @@ from ckptsync.format.manifest import Manifest
 from ckptsync.format.pointer import Pointer
 from ckptsync.format.run import Run
 from ckptsync.history import pending_work
-from ckptsync.history.heartbeat import Heart
+from ckptsync.history.heartbeat import Heart, last_of
 from ckptsync.history.nested_runs import without_other_runs
 from ckptsync.history.pointer_store import History
 from ckptsync.manage.finding import require_run
@@ -44,7 +44,7 @@ class Deletion:
 async def delete_run(shared: History, *, dry_run: bool = False) -> Deletion:
     client, history = shared.client, History(shared.client)  # Its own, as it becomes the writer.
     while True:
-        run = await _deletable(history)
+        run = await _deletable(history, dry_run)
         if dry_run or await history.take(_emptied(client, run)):
             break
     doomed, spared, markers = await _inventory(history)
@@ -53,11 +53,17 @@ async def delete_run(shared: History, *, dry_run: bool = False) -> Deletion:
     return Deletion(len(run.entries), doomed, spared)
 
 
-async def _deletable(history: History) -> Run:
+async def _deletable(history: History, dry_run: bool) -> Run:
     where, run = history.client.location, await require_run(history)
     if run.pointer.busy_with != "rm":
         _refuse_tags(run, history)
-        if beat := await Heart(history, _USUAL_HEARTBEAT).predecessor(None, wait=0):
+        beat = await last_of(history.client, run.pointer) if dry_run else None
+        # A dry run writes nothing, so it cannot knock, and takes a resting writer at its word.
+        if beat and beat.rest:
+            beat = None if beat.is_overdue(history.client.runtime.now()) else beat
+        else:
+            beat = await Heart(history, _USUAL_HEARTBEAT).predecessor(None, wait=0)
+        if beat:
             raise NotOurs(f"{beat.host!r} (pid {beat.pid}) is writing to {where}; stop that first")
     _refuse_tags(history.run, history)  # One may have come while we listened for a writer.
     return history.run

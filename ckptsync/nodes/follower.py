@@ -13,6 +13,7 @@ from ckptsync.format.documents import TooLarge
 from ckptsync.format.messages import Call, Cannot, Offer, Offers, Part, answer_key
 from ckptsync.format.pointer import StoredTrainerPointer
 from ckptsync.history.pending_work import PendingWork
+from ckptsync.history.polling import idle_pause, rely_on_node_0
 from ckptsync.history.repository import Repository
 from ckptsync.nodes import window
 from ckptsync.nodes.role import NodeRole
@@ -27,7 +28,6 @@ from ckptsync.upload.unfinished import Unfinished
 from ckptsync.workspace.workspace import Workspace
 
 _EAGER_POLL: Final = 0.1
-_IDLE_POLL: Final = 1.0
 
 
 class Follower(NodeRole):
@@ -96,6 +96,7 @@ class Follower(NodeRole):
             await self._changed.until(lambda: self._admission.backlog)
 
     async def _keep_listening(self) -> NoReturn:
+        nodes = self._workspace.group.nodes
         while True:
             offers = await self._client.load_message(Offers, keys.offers(self._repo.history.run.pointer.epoch))
             if offers and offers != self._offers:
@@ -103,14 +104,15 @@ class Follower(NodeRole):
                     await self._repo.history.refresh()
                 # What an earlier process of node 0 said as it left is no news of the one that may be starting.
                 self._has_closed = offers.state == "closed" and self._offers is not None
+                is_at_work = offers.state == "open" and self._offers is not None
+                rely_on_node_0(self._repo.history, nodes, self._settings, is_at_work=is_at_work)
                 self._offers, self._heard_at = offers, steady_now()
             self._pass_offers_on()
             await self._settle_accounts()
             self._changed.fire()
             await asyncio.sleep(self._workspace.group.pace(_EAGER_POLL, 1000))
             if not self._is_eager():
-                rest = self._workspace.group.pace(min(_IDLE_POLL, self._settings.heartbeat), 200)
-                await wait_at_most(rest, self._changed.until(self._is_eager))
+                await wait_at_most(idle_pause(nodes, self._settings), self._changed.until(self._is_eager))
 
     def _pass_offers_on(self) -> None:
         """A marker vouches for one save. Once that is found, what comes next under its name is on its own."""

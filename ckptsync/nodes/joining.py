@@ -249,6 +249,8 @@ async def hear_restart_request(history: History, group: Group, settings: NodeSet
     while not await is_restart_requested(history, group):
         await asyncio.sleep(group.pace(settings.heartbeat, 40))
         if group.rank:
+            while (left := history.covered_until - steady_now()) > 0:
+                await asyncio.sleep(min(left, settings.heartbeat / 3))
             await history.refresh()
 
 

@@ -9,6 +9,7 @@ from ckptsync.base.tasks import Pulse, each, steady_now, wait_at_most
 from ckptsync.errors import CkptsyncError, Damaged
 from ckptsync.format import keys, messages
 from ckptsync.format.messages import Call, Cannot, Offer, Offers, Part, answer_key
+from ckptsync.history.polling import idle_pause
 from ckptsync.history.repository import Repository
 from ckptsync.nodes.joining import WIDTH
 from ckptsync.nodes.window import offer_of
@@ -117,7 +118,9 @@ class Node0:
         patience = settings.node_timeout
         if any(other is not waiting and not other.trouble for other in pressing):
             # A node needs its settle time, and a poll or two, before it can begin.
-            patience = min(patience, self._workspace.settle + 3 * self._workspace.group.pace(settings.heartbeat, 200))
+            group = self._workspace.group
+            polls = 2 * group.pace(settings.heartbeat, 200) + max(settings.heartbeat, idle_pause(group.nodes, settings))
+            patience = min(patience, self._workspace.settle + polls)
         silent = [rank for rank, seconds in (await answers.silences(missing)).items() if seconds > patience]
         if lacking and not answers.missing() and answers.age > patience:
             raise MissingPart(f"no node has {', '.join(lacking[:3])}, which its file list names")

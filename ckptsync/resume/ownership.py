@@ -51,13 +51,15 @@ async def become_writer(
 ) -> EpochRecord:
     """Never writes into the run directory. Raises `NotOurs`, naming the ways on."""
     roll = Roll(repo, workspace, settings, is_resuming=False)
+    # One for all rounds: it remembers a writer that did not answer, and a knock makes for another round.
+    heart = Heart(repo.history, settings.heartbeat)
     while True:
         run = await repo.history.refresh()
         record = workspace.state.record()
         if run and len(run.pointer.members) == workspace.group.nodes:
             workspace.regroup(run.pointer.sharing)
         workspace.borrow(record.borrowed if record else {})
-        carries_on, record = await _decide(repo, workspace, settings, run, record, take_over)
+        carries_on, record = await _decide(repo, workspace, heart, run, record, take_over)
         if workspace.group.rank:
             return await _follow(repo, workspace, settings, record, carries_on)
         others = () if carries_on else await roll.call()
@@ -94,7 +96,7 @@ async def _follow(
 async def _decide(
     repo: Repository,
     workspace: Workspace,
-    settings: NodeSettings,
+    heart: Heart,
     run: Run | None,
     record: EpochRecord | None,
     take_over: int | None,
@@ -130,7 +132,7 @@ async def _decide(
             refuse(f"another writer has taken {where} over since this directory was last synced")
         if scanned and run.latest and not workspace.index.is_unchanged(run.latest, scanned.scan):
             refuse(f"{where} holds a run whose newest checkpoint, {run.latest.path!r}, is not in {workspace.root}")
-        if scanned and (beat := await Heart(repo.history, settings.heartbeat).predecessor(member, wait=0)):
+        if scanned and (beat := await heart.predecessor(member, wait=0)):
             refuse(f"{beat.host!r} (pid {beat.pid}) is writing to {where}")
     # `run` stays as it was, so that a fenced directory is still fenced if the pointer update is lost.
     kept = record or EpochRecord(member=member)

@@ -117,7 +117,7 @@ class NodeSettings:
     join_timeout: Interval = setting(600.0, "DURATION", "How long to wait for the other nodes to start.")
     node_timeout: Interval = setting(60.0, "DURATION", "The silence after which a node counts as missing.")
     heartbeat: Annotated[Interval, Within(0, 40)] = setting(
-        3.0, "DURATION", "The time between two signs of life, 40s at most."
+        3.0, "DURATION", "The time between two signs of life, 40s at most. An idle watcher gives every 20th."
     )
 
 

@@ -98,11 +98,7 @@ class SyncLoop:
                 self._pinner.keep_pinning(),
                 self._workspace.comparer.keep_comparing(self._rescan.set),
                 self._keep_writing(),
-                *(
-                    []
-                    if self._workspace.group.rank
-                    else [Heart(self._repo.history, self._settings.heartbeat).keep_beating()]
-                ),
+                self._keep_beating(),
             )
         finally:
             self._pinner.release_all()
@@ -154,6 +150,12 @@ class SyncLoop:
             unseen = f"stopped before a last scan of {self._workspace.root}, which may hold a newer checkpoint"
             return Verdict.of([*verdict.findings, unsafe(unseen)])
         return verdict
+
+    async def _keep_beating(self) -> None:
+        group, heart = self._workspace.group, Heart(self._repo.history, self._settings.heartbeat)
+        if group.rank == 0:
+            # To the nodes that are offered no saves, the heartbeat is node 0's only sign of life.
+            await (heart.keep_beating() if len(group.others) < group.nodes - 1 else heart.keep_beating_or_resting())
 
     async def _keep_writing(self) -> None:
         await self._changed.until(lambda: self._scanned)

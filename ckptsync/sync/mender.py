@@ -8,7 +8,7 @@ from typing import Final, NoReturn
 
 from ckptsync.base.log import log
 from ckptsync.base.paths import shown
-from ckptsync.base.tasks import wait_at_most
+from ckptsync.base.tasks import steady_now, wait_at_most
 from ckptsync.errors import Damaged
 from ckptsync.format import keys
 from ckptsync.format.labels import Label
@@ -32,6 +32,7 @@ from ckptsync.workspace.workspace import Workspace
 
 _SECONDS_BETWEEN_CHECKS: Final = 60.0
 _PATIENCE_AT_THE_END: Final = 5.0
+_FRESH_POINTER: Final = 10.0
 
 
 class Mender:
@@ -67,7 +68,7 @@ class Mender:
     async def keep_checking(self) -> NoReturn:
         while True:
             await asyncio.sleep(self._workspace.group.pace(_SECONDS_BETWEEN_CHECKS, 1))
-            await self._check()
+            await self._check(pointer_age=_FRESH_POINTER)
 
     async def check_now(self) -> bool:
         """Whether it found damage. A store that is down shows none, and must not hold up a drain that is done."""
@@ -82,10 +83,12 @@ class Mender:
             checking.cancel()
         return self._has_found_damage
 
-    async def _check(self) -> None:
+    async def _check(self, pointer_age: float = 0.0) -> None:
+        """A reading of the pointer that is younger than `pointer_age`, such as the heartbeat's, will do."""
         async with self._turn:
             self._has_found_damage = False
-            await self._history.refresh()
+            if steady_now() - self._history.refreshed_at >= pointer_age:
+                await self._history.refresh()
             if self._times_put_back != self._history.times_put_back:
                 self._has_found_damage, self._times_put_back = True, self._history.times_put_back
             await self._check_latest(self._history.run)

@@ -48,6 +48,9 @@ class Chaos:
         for name, value in (("keep_every", 2), ("keep_best", "loss:min"), ("wait_for", _EVALUATOR)):
             if rng.random() < 0.08:
                 settings[name] = value
+        # So short that a watcher rests between two saves, and the faults meet it there.
+        if seed % 4 == 3:
+            settings["heartbeat"] = 0.4
         is_shared = self.nodes > 1 and rng.random() < 0.25
         self.sim = sim = Simulation(seed, self._draw_style(is_shared), echo=echo, **settings)
         sim.is_shared = is_shared

@@ -14,7 +14,7 @@ from ckptsync.format import keys
 from ckptsync.format.labels import Label
 from ckptsync.format.pointer import Pointer
 from ckptsync.format.run import Run
-from ckptsync.history import ordering
+from ckptsync.history import heartbeat, ordering
 from ckptsync.history.choose import before
 from ckptsync.history.pointer_store import History
 from ckptsync.history.publish import Publisher
@@ -258,6 +258,11 @@ def a_mirrored_object_is_copied_before_it_is_replaced():
 @guard
 def a_file_that_changed_voids_the_try():
     return [_instead(jobs, "_check", lambda *_: None)]
+
+
+@guard
+def a_successor_knocks():
+    return [_instead(heartbeat, "knock", _nothing)]
 
 
 @guard

@@ -210,7 +210,8 @@ class Oracle:
         self._deleted = {need: value for need, value in self._deleted.items() if need[0] in wanted}
 
         opens = pointer["epoch"] != before.get("epoch")
-        if not is_rebuilt:
+        changed = {name for name, value in pointer.items() if value != before.get(name)}
+        if not is_rebuilt and changed != {"knock", "seq", "swap"}:
             self._check_writer(sender, pointer["nonce"] != before.get("nonce"))
         newest = pointer["checkpoint"] and pointer["checkpoint"]["id"]
         is_all_held = all(entry["held"] for entry in wanted.values())

@@ -232,6 +232,17 @@ async def a_file_is_overwritten_between_two_tries_at_its_upload(sim):
     await sim.check_restore(job.trainer.last)
 
 
+@race(guards.a_successor_knocks, "P2: the last save .* is lost")
+async def a_job_is_replaced_while_its_watcher_rests_and_then_saves_once_more(sim):
+    old = await sim.started(saves=1)
+    await asyncio.sleep(20)
+    starting = sim.spawn((new := sim.job()).start())
+    await asyncio.sleep(11)
+    save = await old.trainer.save()
+    await old.drain()
+    require(await starting and new.resumed_from is save, f"P2: the last save of {old.name} is lost")
+
+
 @race(guards.early_parts_are_hashed_again, "P1: step-1 is committed", Style(parts=4, seeks_back=True, pace=0.5))
 async def the_trainer_seeks_back_into_a_part_that_has_gone_up(sim):
     job = await sim.started(saves=1)

@@ -38,8 +38,8 @@ def _group_cost(nodes):
         await sim.until(lambda: all(pod.process.progress.commits for pod in job.pods), "every node to hear of it")
         await sim.until(lambda: not network.bucket.list(".ckptsync/group/answers/"), "the answers to be cleared")
         busy, size = network.requests.total(), network.bytes - size
-        await asyncio.sleep(60)
-        return GroupCost(busy - requests, size, round(delay, 2), round((network.requests.total() - busy) / 60))
+        await asyncio.sleep(130)
+        return GroupCost(busy - requests, size, round(delay, 2), round((network.requests.total() - busy) / 130, 1))
 
     cost = _simulate(scenario, Style())
     print(f"\n{nodes} nodes: {cost}")
@@ -51,7 +51,7 @@ def test_a_groups_requests_grow_in_line_with_its_nodes(nodes):
     small, large = _group_cost(nodes // 4), _group_cost(nodes)
     assert large.commit_requests < 4 * 1.25 * small.commit_requests
     assert 0 < large.seconds_after_last_part < 10
-    assert large.idle_requests_a_second < 300
+    assert large.idle_requests_a_second <= 15 * nodes / 64
 
 
 def _commit_cost(length):
