@@ -34,8 +34,9 @@ class Inode:
 class Volume:
     """Paths are absolute, and never lead through a symlink."""
 
-    def __init__(self, now, *, links=True, reflinks=False):
-        """Without `links`, the run directory is a mount of its own."""
+    def __init__(self, now, *, links=True, reflinks=False, staleness=0.0, hides_state=False):
+        """Without `links`, the run directory is a mount of its own. The last two are for a `RemoteDisk`."""
+        self.staleness, self.hides_state = staleness, hides_state
         self.now, self.links, self.reflinks = now, links, reflinks
         self.on_change = self.on_read = lambda: None
         """Called when the run directory has changed; and before a read, so that a trainer can get in between two."""

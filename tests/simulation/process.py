@@ -22,6 +22,7 @@ from ckptsync.workspace.state import State, node_root
 from ckptsync.workspace.workspace import Workspace
 from tests.simulation.disk import RUN, Disk
 from tests.simulation.loop import Loop, Violation
+from tests.simulation.remote_disk import RemoteDisk
 from tests.simulation.store import Connection
 
 LOCATION = Location("s3", "bucket")
@@ -35,7 +36,11 @@ class Runtime:
         self._store = Connection(self._sim.network, process)
         self._early_store = Connection(self._sim.network, process, "sent during the write")
         self._jobs = {}
-        self.disk = Disk(process.pod.machine.volume, process.before_write)
+        self.disk = self._workers_disk = Disk(process.pod.machine.volume, process.before_write)
+        if process.pod.rank and self._sim.is_shared:
+            self.disk = RemoteDisk(self._sim, process.pod.machine.volume, process.before_write)
+            self._workers_disk = self.disk.for_a_worker()
+            self._early_store = Connection(self._sim.network, process, "sent by a helper")
         self.host = process.pod.machine.name
         self.now = process.pod.machine.now
 
@@ -56,7 +61,7 @@ class Runtime:
         is_early = job.func is jobs.put_part and job.args[0].may_grow
         store = self._early_store if is_early else self._store
         self._jobs[ended] = reply = self._start(
-            partial(job, store, self.disk), network.latency() * self._sim.slowness, network.latency(), ended
+            partial(job, store, self._workers_disk), network.latency() * self._sim.slowness, network.latency(), ended
         )
         return await reply
 

@@ -1,0 +1,110 @@
+"""How the nodes of one filesystem divide the work, what that costs, and what they refuse to be told."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+
+from ckptsync.base.digests import Hasher
+from ckptsync.format.orders import Fetch, Order, Report, Send, order_key, report_key
+from ckptsync.stores.base import Expect
+from tests.simulation.cluster import Simulation
+from tests.simulation.disk import RUN
+from tests.simulation.store import Trap
+from tests.simulation.trainer import Style
+
+pytestmark = pytest.mark.quick
+
+
+def _run(scenario, style, *, is_shrunk=True, **settings):
+    sim = Simulation(0, style, **settings)
+    sim.is_shared, sim.is_shrunk = True, is_shrunk
+    return sim.run(scenario)
+
+
+def _watch_for(sim, op, key):
+    sim.network.traps.append(trap := Trap(op, key, lambda _: None, times=10**9))
+    return trap.caught
+
+
+@pytest.mark.parametrize("layout", ["file", "dcp"])
+def test_equal_nodes_take_equal_shares_at_a_cost_in_line_with_their_number(layout):
+    def cost(nodes):
+        async def scenario(sim):
+            job = await sim.started(nodes)
+            sim.slowness = 100
+            parts, messages = _watch_for(sim, "put_part", "*"), _watch_for(sim, "*", ".ckptsync/group/shares/*")
+            for pod in job.pods:
+                pod.freeze()  # So that nothing goes up during the save.
+            save = await job.trainer.save()
+            job.thaw()
+            await sim.committed(save)
+            await job.drain()
+            sim.network.traps.clear()
+            ranges = _watch_for(sim, "get", "step-1*")
+            await sim.started(nodes)
+            for requests in (parts, ranges):
+                by_rank = Counter(request.sender.pod.rank for request in requests)
+                assert len(by_rank) == nodes
+                assert max(by_rank.values()) < 1.5 * len(requests) / nodes
+            return len(messages)
+
+        style = Style(layout, parts=24 * (nodes if layout == "file" else 1), only_node_0=layout == "file", pace=0.001)
+        return _run(scenario, style, connections=4)
+
+    assert cost(16) < 5 * 1.25 * cost(4)
+
+
+def test_a_small_checkpoint_makes_no_request_for_sharing():
+    async def scenario(sim):
+        job = await sim.started(3)
+        await asyncio.sleep(10)
+        messages = _watch_for(sim, "*", ".ckptsync/group/shares/*")
+        await sim.committed(await job.trainer.save())
+        await asyncio.sleep(10)
+        assert not messages
+
+    _run(scenario, Style(), is_shrunk=False)
+
+
+def test_no_order_makes_a_watcher_write_or_read_outside_its_directories():
+    secret = b"not of this run"
+
+    async def scenario(sim):
+        job = await sim.started(2)
+        volume = job.machines[0].volume
+        volume.store("/scratch/secret", secret)
+        volume.store(f"{RUN}/plain", secret)
+        volume.create(f"{RUN}/link", "symlink", "../secret")
+        volume.make_dirs(f"{RUN}/.ckptsync-restore")
+        volume.store(f"{RUN}/.ckptsync-restore/a.lent", b"")
+        sim.bucket.on_change = lambda key: None
+        sim.bucket.put("source", secret, Expect.ANYTHING, {})
+        upload, hasher = sim.bucket.begin("loot"), Hasher("sha256")
+        hasher.update(secret)
+        block = {"number": 1, "offset": 0, "length": len(secret), "digest": hasher.digest()}
+        send = Send(**block, path="plain", pin=None, key="loot", upload=upload)
+        seqs = iter(range(1, 100))
+
+        async def outcome(task):
+            seq = next(seqs)
+            order = Order(writer="a", seq=seq, tasks={}).but(tasks={seq: task})
+            sim.bucket.put(order_key(1, 1), order.encode(), Expect.ANYTHING, {})
+            await asyncio.sleep(10)
+            report = sim.bucket.data(report_key(1, 1))
+            return report and Report.decode(report, "the report").done.get(seq)
+
+        for task in (
+            send.but(path="../secret"),
+            send.but(path="/scratch/secret"),
+            send.but(path="absent", pin="../../secret"),
+            send.but(path="link"),
+            Fetch(**block, keys=("source",), loan="a"),
+        ):
+            assert await outcome(task) is None
+        assert not sim.bucket.unfinished_bytes("loot")
+        assert await outcome(send)
+
+    sim = Simulation(0, Style())
+    sim.is_shared, sim.volumes = True, {"hides_state": True}
+    sim.run(scenario)
