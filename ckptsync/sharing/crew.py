@@ -59,6 +59,7 @@ class _Hand:
 class Crew:
     def __init__(self, repo: Repository, workspace: Workspace) -> None:
         self._slots = repo.link.slots
+        self._progress = repo.progress
         self._patience = patience(workspace.group)
         self._bell = Bell(repo, workspace)
         self._changed = Pulse()
@@ -149,8 +150,10 @@ class Crew:
             self._idle_since = steady_now()
         self._entered += size
         self._unfinished += size
-        seconds = self._seconds_alone(self._unfinished)
-        if is_worth_sharing(self._unfinished) and (seconds is None or seconds >= _FEWEST_SECONDS):
+        transfer = self._progress.transfer
+        seconds = self._seconds_alone(transfer.size - transfer.done if transfer else self._unfinished)
+        # Not by the checkpoint's size: most of it may have gone up during the save.
+        if is_worth_sharing(self._entered) and (seconds is None or seconds >= _FEWEST_SECONDS):
             self._is_lending = True
             for line in self._lines:
                 line.wake()

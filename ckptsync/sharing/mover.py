@@ -40,7 +40,7 @@ class SharingMover(Mover):
     @property
     def files_at_once(self) -> int:
         """Enough small shards to keep every node at work."""
-        shared = min(_MOST_FILES_AT_ONCE, 2 * self.width * self._nodes)
+        shared = min(_MOST_FILES_AT_ONCE, 2 * max(16, self.width) * self._nodes)
         return max(self.width, shared if self._is_large else 0)
 
     @property

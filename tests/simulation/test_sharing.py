@@ -8,8 +8,10 @@ import pytest
 from ckptsync.base.digests import Hasher
 from ckptsync.format.orders import Fetch, Order, Report, Send, order_key, report_key
 from ckptsync.stores.base import Expect
+from ckptsync.transfer import jobs
 from tests.simulation.cluster import Simulation
 from tests.simulation.disk import RUN
+from tests.simulation.process import Runtime
 from tests.simulation.store import Trap
 from tests.simulation.trainer import Style
 
@@ -28,11 +30,17 @@ def _watch_for(sim, op, key):
 
 
 @pytest.mark.parametrize("layout", ["file", "dcp"])
-def test_equal_nodes_take_equal_shares_at_a_cost_in_line_with_their_number(layout):
+def test_equal_nodes_take_equal_shares_at_a_cost_in_line_with_their_number(layout, monkeypatch):
+    def work(runtime, job, real=Runtime.work):
+        """The link is slow, and hashing is not."""
+        runtime._sim.slowness = 1 if jobs.hash_block in (job.func, job.args[0]) else 100
+        return real(runtime, job)
+
+    monkeypatch.setattr(Runtime, "work", work)
+
     def cost(nodes):
         async def scenario(sim):
             job = await sim.started(nodes)
-            sim.slowness = 100
             parts, messages = _watch_for(sim, "put_part", "*"), _watch_for(sim, "*", ".ckptsync/group/shares/*")
             for pod in job.pods:
                 pod.freeze()  # So that nothing goes up during the save.
