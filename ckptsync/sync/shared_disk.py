@@ -11,6 +11,7 @@ from ckptsync.base.paths import shown
 from ckptsync.base.tasks import race, together
 from ckptsync.format.verdict import Finding, Verdict, unsafe
 from ckptsync.history.heartbeat import Heartbeat, last_of
+from ckptsync.history.polling import idle_pause, rely_on_node_0
 from ckptsync.history.repository import Repository
 from ckptsync.nodes import relay
 from ckptsync.settings import NodeSettings
@@ -109,7 +110,7 @@ class SharedDiskNode:
     async def _keep_listening(self) -> NoReturn:
         while True:
             await self._listen()
-            await asyncio.sleep(self._workspace.group.pace(self._settings.heartbeat, 40))
+            await asyncio.sleep(max(self._settings.heartbeat, idle_pause(self._workspace.group.nodes, self._settings)))
 
     async def _listen(self) -> None:
         progress = self._repo.progress
@@ -118,6 +119,9 @@ class SharedDiskNode:
             self._has_listened, self._first = True, beat
         if beat and beat != self._beat:
             self._heard_at = now
+            if beat != self._first:
+                nodes = self._workspace.group.nodes
+                rely_on_node_0(self._repo.history, nodes, self._settings, is_at_work=beat.verdict is None)
         self._beat = beat or self._beat
         is_silent = now - self._heard_at > self._settings.node_timeout
         progress.missing_nodes = (0,) if is_silent else ()

@@ -107,7 +107,9 @@ def test_nodes_that_see_neither_the_pins_nor_the_bell_help_with_the_drain(nodes)
     files = one_file(nodes)
     for watcher in watchers:
         watcher.signal(signal.SIGTERM)
-    assert [each.wait() for each in watchers][0].events("took a share")
+    for watcher in watchers:
+        watcher.wait()
+    assert watchers[0].events("took a share")
     assert nodes.cli.restored() == files
 
 

@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 
 from tests.simulation.cluster import Simulation
 from tests.simulation.loop import Violation
@@ -98,6 +99,15 @@ class Chaos:
             everything += [self._keep_mtimes] * 2
         # Each seed keeps to a few kinds, so that one kind can strike several times in a row.
         self._kinds = rng.sample(everything, rng.randint(2, 6))
+        if is_shared:
+            self._draw_sharing(random.Random(f"sharing {seed}"))
+
+    def _draw_sharing(self, rng):
+        sim = self.sim
+        sim.volumes |= {"staleness": rng.choice((0, 0, 0.1, 0.5)), "hides_state": rng.random() < 0.3}
+        if rng.random() < 0.7:
+            sim.style = replace(sim.style, parts=rng.choice((3, 6)))
+            self._kinds += [self._strike_a_helper] * 3
 
     def run(self):
         self.sim.trace(
@@ -230,6 +240,27 @@ class Chaos:
         pod = self.rng.choice(self._job.pods)
         pod.freeze()
         self._later(6, pod.thaw)
+
+    async def _strike_a_helper(self):
+        """It is killed or paused as it next moves a block, which may be in the resume of the next job."""
+
+        def strike(request):
+            if not request.sender.pod.rank:
+                trap.times += 1
+            elif self.rng.random() < 0.4:
+                self.faults["helper killed"] += 1
+                request.sender.kill()
+            else:
+                self.faults["helper paused"] += 1
+                request.sender.pod.freeze()
+                self._later(12, request.sender.pod.thaw)
+
+        trap = Trap(*self.rng.choice((("put_part", "*"), ("get", "[!.]*"))), strike)
+        self.sim.network.traps.append(trap)
+        if trap.op == "get":
+            await self._preempt()
+        else:
+            await asyncio.sleep(2 * self.sim.style.interval)
 
     async def _outage(self):
         network, pods = self.sim.network, self.rng.choice((self._job.pods, [self.rng.choice(self._job.pods)]))

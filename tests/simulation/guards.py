@@ -24,6 +24,8 @@ from ckptsync.nodes.node_0 import Node0
 from ckptsync.resume import takeover
 from ckptsync.retention import policy, pruning
 from ckptsync.retention.sweep import Sweeper
+from ckptsync.sharing.crew import Crew
+from ckptsync.sharing.mover import SharingMover
 from ckptsync.stores.base import DIGESTS, Body, Expect, Transient
 from ckptsync.sync import writer
 from ckptsync.sync.mender import Mender
@@ -406,3 +408,30 @@ def only_node_0_reads_parts():
             await follower._client.read(f"{keys.answers(call.id)}{rank}.part", 1 << 20)
 
     return [_around(Follower, "_upload", upload)]
+
+
+@guard
+def a_helper_sends_only_the_bytes_that_node_0_hashed():
+    def put_block(real, self, source, block, expected, *rest):
+        return real(self, source, block, None, *rest)
+
+    return [_around(mover.Mover, "put_block", put_block)]
+
+
+@guard
+def node_0_takes_a_share_back():
+    return [_instead(Crew, "_take_back", lambda *_: None)]
+
+
+async def _yes(*args):
+    return True
+
+
+@guard
+def node_0_hashes_what_a_helper_fetched():
+    return [_instead(SharingMover, "_holds", _yes)]
+
+
+@guard
+def a_lent_file_is_copied_unless_all_have_let_go():
+    return [_instead(Crew, "has_let_go", _yes)]

@@ -35,12 +35,12 @@ class Runtime:
         self._sim, self._loop = process.sim, process.loop
         self._store = Connection(self._sim.network, process)
         self._early_store = Connection(self._sim.network, process, "sent during the write")
+        self._helping_store = Connection(self._sim.network, process, "sent by a helper")
         self._jobs = {}
-        self.disk = self._workers_disk = Disk(process.pod.machine.volume, process.before_write)
+        self._process = process
+        self.disk = Disk(process.pod.machine.volume, process.before_write)
         if process.pod.rank and self._sim.is_shared:
             self.disk = RemoteDisk(self._sim, process.pod.machine.volume, process.before_write)
-            self._workers_disk = self.disk.for_a_worker()
-            self._early_store = Connection(self._sim.network, process, "sent by a helper")
         self.host = process.pod.machine.name
         self.now = process.pod.machine.now
 
@@ -59,9 +59,12 @@ class Runtime:
     async def work(self, job):
         network, ended = self._sim.network, self._loop.create_future()
         is_early = job.func is jobs.put_part and job.args[0].may_grow
-        store = self._early_store if is_early else self._store
+        store, disk = self._early_store if is_early else self._store, self.disk
+        writer = self._process.writer
+        if writer and self._process.pod.rank in writer.workspace.group.sharing and self._sim.is_shared:
+            store, disk = self._helping_store, self.disk.for_a_worker()
         self._jobs[ended] = reply = self._start(
-            partial(job, store, self._workers_disk), network.latency() * self._sim.slowness, network.latency(), ended
+            partial(job, store, disk), network.latency() * self._sim.slowness, network.latency(), ended
         )
         return await reply
 

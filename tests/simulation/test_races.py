@@ -4,7 +4,12 @@ from tests.simulation import group_races, races, sharing_races
 from tests.simulation.guards import GUARDS, without
 from tests.simulation.loop import Violation
 
-RACES = [each for module in (races, group_races, sharing_races) for each in vars(module).values() if isinstance(each, races.Race)]
+RACES = [
+    each
+    for module in (races, group_races, sharing_races)
+    for each in vars(module).values()
+    if isinstance(each, races.Race)
+]
 each_race = pytest.mark.parametrize("race", RACES, ids=lambda race: race.scenario.__name__)
 
 

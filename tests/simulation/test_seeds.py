@@ -37,7 +37,12 @@ def _run(seeds):
 
 @pytest.mark.parametrize("first", range(0, 200, 100))
 def test_seeds(first):
-    assert _run(range(first, first + 100)).keys() == {"reused", "sent during the write", "sent after the write", "sent by a helper"}
+    assert _run(range(first, first + 100)).keys() == {
+        "reused",
+        "sent during the write",
+        "sent after the write",
+        "sent by a helper",
+    }
 
 
 @pytest.mark.parametrize("guard", ["a-fenced-watcher-exits", "a-mirrored-object-is-copied-before-it-is-replaced"])

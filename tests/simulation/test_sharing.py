@@ -15,8 +15,6 @@ from tests.simulation.process import Runtime
 from tests.simulation.store import Trap
 from tests.simulation.trainer import Style
 
-pytestmark = pytest.mark.quick
-
 
 def _run(scenario, style, *, is_shrunk=True, **settings):
     sim = Simulation(0, style, **settings)
@@ -46,7 +44,9 @@ def test_equal_nodes_take_equal_shares_at_a_cost_in_line_with_their_number(layou
                 pod.freeze()  # So that nothing goes up during the save.
             save = await job.trainer.save()
             job.thaw()
+            began = sim.clock.now
             await sim.committed(save)
+            print(f"\n{nodes} nodes: {len(parts)} parts, {len(messages)} messages, {sim.clock.now - began:.1f} s")
             await job.drain()
             sim.network.traps.clear()
             ranges = _watch_for(sim, "get", "step-1*")
@@ -60,7 +60,7 @@ def test_equal_nodes_take_equal_shares_at_a_cost_in_line_with_their_number(layou
         style = Style(layout, parts=24 * (nodes if layout == "file" else 1), only_node_0=layout == "file", pace=0.001)
         return _run(scenario, style, connections=4)
 
-    assert cost(16) < 5 * 1.25 * cost(4)
+    assert cost(32) < 4 * 1.5 * cost(8)
 
 
 def test_a_small_checkpoint_makes_no_request_for_sharing():
@@ -79,6 +79,7 @@ def test_no_order_makes_a_watcher_write_or_read_outside_its_directories():
     secret = b"not of this run"
 
     async def scenario(sim):
+        sim.volumes = {"hides_state": True}
         job = await sim.started(2)
         volume = job.machines[0].volume
         volume.store("/scratch/secret", secret)
@@ -113,6 +114,19 @@ def test_no_order_makes_a_watcher_write_or_read_outside_its_directories():
         assert not sim.bucket.unfinished_bytes("loot")
         assert await outcome(send)
 
-    sim = Simulation(0, Style())
-    sim.is_shared, sim.volumes = True, {"hides_state": True}
-    sim.run(scenario)
+    _run(scenario, Style())
+
+
+@pytest.mark.parametrize("hides_state", [False, True])
+def test_64_idle_nodes_make_15_requests_a_second_at_most(hides_state):
+    async def scenario(sim):
+        sim.volumes = {"hides_state": hides_state}
+        await sim.started(64, saves=1)
+        await asyncio.sleep(20)
+        before = sim.network.requests.total()
+        await asyncio.sleep(64)
+        rate = (sim.network.requests.total() - before) / 64
+        print(f"{rate:.1f} requests a second")
+        assert rate <= 15
+
+    _run(scenario, Style(), is_shrunk=False)
