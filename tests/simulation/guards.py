@@ -127,7 +127,7 @@ def markers_are_published_after_the_commit():
 
 @guard
 def files_are_only_ever_created():
-    def upload(real, source, key, condition, *rest):
+    def upload(real, source, key, condition, *rest, **options):
         return real(source, key, Expect.ANYTHING, *rest)
 
     return [_around(attempt, "Upload", upload)]
