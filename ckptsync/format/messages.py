@@ -59,6 +59,15 @@ class Call(Model):
     """Node 0's markers and largest files. Another node's file of such a name goes to its versioned key."""
 
 
+class Coming(Model):
+    """A save that node 0 has seen begun. The call for it will have this id, so all nodes can send as they write."""
+
+    id: Id
+    path: CheckpointPath
+    taken: tuple[RelativePath, ...] = ()
+    """Node 0's large files so far, as in a `Call`."""
+
+
 class Offers(Document):
     """The one object that the other nodes poll. That it exists says that every node has restored the epoch's base."""
 
@@ -66,6 +75,7 @@ class Offers(Document):
     state: Literal["open", "draining", "closed"] = "open"
     call: Call | None = None
     waiting: tuple[Offer, ...] = ()
+    coming: tuple[Coming, ...] = ()
     lists_all: bool = False
     seq: Count = 0
     """The pointer's, so that nodes read the pointer only when it has moved."""

@@ -10,7 +10,7 @@ from ckptsync.base.tasks import Pulse, race, steady_now, together, wait_at_most
 from ckptsync.detect.model import Save
 from ckptsync.format import keys, messages
 from ckptsync.format.documents import TooLarge
-from ckptsync.format.messages import Call, Cannot, Offer, Offers, Part, answer_key
+from ckptsync.format.messages import Call, Cannot, Coming, Offer, Offers, Part, answer_key
 from ckptsync.format.pointer import StoredTrainerPointer
 from ckptsync.history.pending_work import PendingWork
 from ckptsync.history.polling import idle_pause, rely_on_node_0
@@ -23,6 +23,8 @@ from ckptsync.transfer.jobs import SourceChanged
 from ckptsync.upload.admission import Admission
 from ckptsync.upload.attempt import Attempt, Attempts, StartOver
 from ckptsync.upload.backlog import Waiting
+from ckptsync.upload.early.records import clear_own
+from ckptsync.upload.early.sender import EarlySender
 from ckptsync.upload.reuse import Bases
 from ckptsync.upload.unfinished import Unfinished
 from ckptsync.workspace.workspace import Workspace
@@ -37,6 +39,7 @@ class Follower(NodeRole):
         workspace: Workspace,
         settings: NodeSettings,
         bases: Bases,
+        early: EarlySender,
         admission: Admission,
         unfinished: Unfinished,
         changed: Pulse,
@@ -47,6 +50,8 @@ class Follower(NodeRole):
         self._client = repo.client
         self._runtime = repo.runtime
         self._bases = bases
+        self._early = early
+        self._has_taken_stock = False
         self._admission = admission
         self._unfinished = unfinished
         self._changed = changed
@@ -66,6 +71,8 @@ class Follower(NodeRole):
         """A node with no files stays too: node 0 may yet call for the last save, and must hear that it has none."""
         if self._draining_since is None or not self._workspace.group.all_write:
             return True
+        if not (self._has_taken_stock and self._early.is_idle):
+            return False
         if self._node_0_trouble():
             return True
         is_node_0_draining = self._offers is not None and self._offers.state == "draining"
@@ -77,13 +84,16 @@ class Follower(NodeRole):
     async def take_stock(self, on_disk: Collection[str]) -> None:
         for signature in self._attempts.ids.keys() - on_disk:
             self._attempts.forget(signature)
+        if self._workspace.group.all_write:
+            await clear_own(self._repo.history)
+        self._has_taken_stock = True
 
     def expect_no_more(self) -> None:
         self._draining_since = steady_now()
 
     async def keep_committing(self) -> None:
         if self._workspace.group.all_write:
-            await together(self._keep_listening(), self._keep_answering())
+            await together(self._keep_listening(), self._keep_answering(), self._early.keep_sending())
         else:
             await self._keep_passing_over()
 
@@ -122,10 +132,15 @@ class Follower(NodeRole):
 
         offers = reversed(self._offers.waiting) if self._offers else ()
         self._admission.offered({offer.path: offer.vouches and not is_found(offer) for offer in offers})
+        coming, call = self._offers.coming if self._offers else (), self._open_call()
+        # Node 0 may have finished its files, and called for the save, while this node is still writing.
+        if call and call.id not in self._answered:
+            coming = (Coming(id=call.id, path=call.offer.path, taken=call.taken), *coming)
+        self._early.coming.all, self._early.is_call_open = coming, call is not None
 
     def _is_eager(self) -> bool:
         has_saves = any(not waiting.trouble for waiting in self._admission.backlog) or self._admission.is_expecting_any
-        return has_saves or self._draining_since is not None
+        return has_saves or self._early.awaits_an_id or self._draining_since is not None
 
     def _node_0_trouble(self) -> str | None:
         if self._has_closed:
@@ -266,7 +281,9 @@ class Follower(NodeRole):
         backlog.start(waiting, self._repo.history.run)
         progress.transfer = Transfer("uploading", waiting.save.path, waiting.size)
         try:
-            attempt = Attempt(self._repo, self._workspace.group, self._attempts, self._bases, waiting, call)
+            attempt = Attempt(
+                self._repo, self._workspace.group, self._attempts, self._bases, waiting, call, self._early
+            )
             self._answered[call.id], self._pending = waiting, attempt.pending
             await race(self._upload(call, waiting, attempt), self._keep_busy(call))
         except SourceChanged:

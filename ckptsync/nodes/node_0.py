@@ -20,6 +20,7 @@ from ckptsync.transfer.jobs import SourceChanged
 from ckptsync.upload.admission import Admission
 from ckptsync.upload.attempt import Attempt, StartOver
 from ckptsync.upload.backlog import Waiting
+from ckptsync.upload.early.ids import ComingSaves
 from ckptsync.workspace.group import Group, named
 from ckptsync.workspace.workspace import Workspace
 
@@ -39,13 +40,20 @@ class LostPart(MissingPart):
 
 class Node0:
     def __init__(
-        self, repo: Repository, workspace: Workspace, settings: NodeSettings, admission: Admission, changed: Pulse
+        self,
+        repo: Repository,
+        workspace: Workspace,
+        settings: NodeSettings,
+        admission: Admission,
+        coming: ComingSaves,
+        changed: Pulse,
     ) -> None:
         self._repo = repo
         self._workspace = workspace
         self._settings = settings
         self._client = repo.client
         self._admission = admission
+        self._coming = coming
         self._changed = changed
         self._offers: dict[Waiting, Offer] = {}
         self._call: Call | None = None
@@ -150,6 +158,7 @@ class Node0:
             state=self.state,
             call=self._call,
             waiting=tuple(self._offer(each) for each in queue[:_MOST_OFFERED]),
+            coming=self._coming.all,
             lists_all=len(queue) <= _MOST_OFFERED and not self._admission.is_expecting_any,
             seq=run.pointer.seq,
         )

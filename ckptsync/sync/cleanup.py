@@ -19,6 +19,7 @@ from ckptsync.retention import pruning
 from ckptsync.retention.policy import Policy
 from ckptsync.stores.base import Conflict, NotFound, StoreError
 from ckptsync.transfer.client import GaveUp, chore
+from ckptsync.upload.early.records import is_another_nodes
 from ckptsync.upload.unfinished import Unfinished
 from ckptsync.workspace.workspace import Workspace
 
@@ -78,7 +79,7 @@ class Cleanup:
             if pending.id in run.by_id or pending.publish:
                 unsure.update([pending.save.path] if pending.save else [])
                 self._to_close.append(pending)
-            else:
+            elif not is_another_nodes(self._history, pending):
                 (ours if pending.id in resumable else doomed).append(pending)
         self._published = {path: entry.id for path, entry in run.newest_by_name.items() if path not in unsure}
         # If we are fenced already, the list may hold our successor's records.

@@ -33,6 +33,7 @@ class Committer(NodeRole):
         repo: Repository,
         workspace: Workspace,
         bases: Bases,
+        early: EarlySender,
         policy: Policy,
         admission: Admission,
         recorder: Recorder,
@@ -53,7 +54,7 @@ class Committer(NodeRole):
         self._attempts = Attempts(workspace.state)
         self._cleanup = Cleanup(repo.history, workspace, policy, unfinished, changed, self._attempts.ids.values)
         self._node_0 = node_0
-        self._early = EarlySender(repo, workspace, bases, admission, changed)
+        self._early = early
         self._pending_by_id: dict[str, PendingWork] = {}
         self._is_draining = False
 
@@ -79,23 +80,19 @@ class Committer(NodeRole):
         if self._node_0:
             self._node_0.state = "draining"
 
-    def stop_guessing(self) -> None:
-        self._early.stop()
-
     def drain(self) -> None:
         self.expect_no_more()
         self._is_draining = True
         self._backlog.reset_turns()
 
     async def keep_committing(self) -> None:
-        # In a group a save's id comes with node 0's call, which is too late for an early start.
-        alongside = self._node_0.keep_offering() if self._node_0 else self._early.keep_sending()
         await together(
             self._commit_in_turn(),
             self._keep_recording_pointers(),
             self._recorder.keep_recording(),
             self._cleanup.keep_cleaning(),
-            alongside,
+            self._early.keep_sending(),
+            *([self._node_0.keep_offering()] if self._node_0 else []),
         )
 
     async def _commit_in_turn(self) -> NoReturn:

@@ -21,6 +21,7 @@ from ckptsync.sync.mender import Mender
 from ckptsync.sync.mirror import Mirror
 from ckptsync.sync.status import SyncStatus
 from ckptsync.upload.admission import Admission
+from ckptsync.upload.early.sender import EarlySender
 from ckptsync.upload.pinner import Pinner
 from ckptsync.upload.recorder import Recorder
 from ckptsync.upload.reuse import Bases
@@ -62,17 +63,29 @@ class SyncLoop:
         self._mirror = Mirror(repo, workspace, settings, changed, rescan)
         self._unfinished = Unfinished(repo, workspace, settings)
         bases = Bases(repo.history, repo.mover, workspace.group.rank, is_on=not settings.no_reuse)
+        self._early = early = EarlySender(repo, workspace, bases, self._admission, changed)
         self._node_0 = (
-            Node0(repo, workspace, settings, self._admission, changed) if workspace.group.share == "node_0" else None
+            Node0(repo, workspace, settings, self._admission, early.coming, changed)
+            if workspace.group.share == "node_0"
+            else None
         )
         self._committer: Committer | None = None
         self._role: NodeRole
         if workspace.group.rank:
-            self._role = Follower(repo, workspace, settings, bases, self._admission, self._unfinished, changed)
+            self._role = Follower(repo, workspace, settings, bases, early, self._admission, self._unfinished, changed)
         else:
             policy = Policy.of(settings)
             self._role = self._committer = Committer(
-                repo, workspace, bases, policy, self._admission, self._recorder, self._unfinished, self._node_0, changed
+                repo,
+                workspace,
+                bases,
+                early,
+                policy,
+                self._admission,
+                self._recorder,
+                self._unfinished,
+                self._node_0,
+                changed,
             )
         self._mender = Mender(
             repo,
@@ -265,6 +278,5 @@ class SyncLoop:
     async def _keep_unfinished(self) -> None:
         assert self._scanned is not None
         self._status.is_ending = True
-        if self._committer:
-            self._committer.stop_guessing()
+        self._early.stop()
         await self._unfinished.keep(self._scanned)

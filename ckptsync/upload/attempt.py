@@ -284,9 +284,6 @@ class Attempt:
     async def _store_file(self, path: str, source: Source) -> tuple[str, list[str]]:
         mirrored = keys.mirrored(path)
         versioned = keys.versioned(self.id, self._rank, mirrored)
-        # Node 0 draws a new id when its files change. Another node cannot, so its label tells its files apart.
-        mtime_ns = self._waiting.nodes[path].mtime_ns if self._call else None
-        label = Label("checkpoint", save=self.id, node=self._rank, mtime_ns=mtime_ns)
         # A marker under its mirrored key would vouch for a save that may never commit.
         may_be_mirrored = (
             path not in self._save.markers and self.is_fresh and not (self._call and path in self._call.taken)
@@ -297,11 +294,11 @@ class Attempt:
             )
         if may_be_mirrored and self._journal.parts(versioned) is None:
             with suppress(Conflict, KeyRefused):
-                return mirrored, await self._create(path, mirrored, source, label)
+                return mirrored, await self._create(path, mirrored, source)
         if self._journal.parts(mirrored):
             await self._client.discard(mirrored)  # Begun before a restart, while the name was still free.
         try:
-            return versioned, await self._create(path, versioned, source, label)
+            return versioned, await self._create(path, versioned, source)
         except KeyRefused as error:
             raise TooLarge(f"the store cannot hold the name {path!r}: {error}") from error
         except Conflict as error:
@@ -309,7 +306,10 @@ class Attempt:
                 raise StartOver from error
             raise StoreError(f"{self._client.location} does not keep the metadata that objects are given") from error
 
-    async def _create(self, path: str, key: str, source: Source, label: Label) -> list[str]:
+    async def _create(self, path: str, key: str, source: Source) -> list[str]:
+        # Node 0 draws a new id when its files change. Another node cannot, so its label tells its files apart.
+        mtime_ns = self._journal.marks.get(key, self._waiting.nodes[path].mtime_ns) if self._call else None
+        label = Label("checkpoint", save=self.id, node=self._rank, mtime_ns=mtime_ns)
         upload = Upload(source, key, Expect.ABSENT, label.metadata(), path=path)
         # Asking first is cheaper than sending a large file only to be refused.
         if (self._is_resumed or source.stamp.size > MIN_PART_SIZE) and (found := await self._client.stat(key)):

@@ -62,17 +62,24 @@ class Bases:
         if len(self._saves) > _SAVES_REMEMBERED:
             del self._saves[next(iter(self._saves))]
 
-    async def find(self, series: str, save_path: str, path: str, source: Source) -> Basis | None:
-        """None unless a sample of the blocks match: an upload that may copy costs more for each block that it sends."""
+    async def find(self, series: str, save_path: str, path: str, source: Source, block_size: int = 0) -> Basis | None:
+        """None unless a sample of the blocks match: an upload that may copy costs more for each block that it sends.
+
+        `block_size` is for a file that has yet to reach its size.
+        """
         run, size = self._history.run, source.stamp.size
         entry = run.newest_by_series.get(series) or run.latest
         if not self._is_on or entry is None or size <= MIN_PART_SIZE:
             return None
         files = await self._files_of(entry)
         old = files.like(save_path, path, size) if files else None
-        if files is None or old is None or (old.block_size, old.algorithm) != (block_size_for(size), source.algorithm):
+        if (
+            files is None
+            or old is None
+            or (old.block_size, old.algorithm) != ((block_size or block_size_for(size)), source.algorithm)
+        ):
             return None
-        blocks = sample(cut(size)[: len(old.hashes)])
+        blocks = sample(cut(size, old.block_size)[: len(old.hashes)])
         if old.path not in files.paths_that_shared and not await self._shares_any(source, blocks, old):
             return None
         for key in old.places(entry.id):

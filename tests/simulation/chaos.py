@@ -5,7 +5,9 @@ import random
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
+from unittest import mock
 
+from ckptsync.format import blocks
 from tests.simulation.cluster import Simulation
 from tests.simulation.loop import Violation
 from tests.simulation.oracle import POINTER
@@ -54,6 +56,12 @@ class Chaos:
             settings["heartbeat"] = 0.4
         is_shared = self.nodes > 1 and rng.random() < 0.25
         self.sim = sim = Simulation(seed, self._draw_style(is_shared), echo=echo, **settings)
+        # Files that are long in the writing; and half of the time, too long for blocks of the least size.
+        self._most_parts = 3 if seed % 10 == 1 else blocks.MAX_PARTS
+        if seed % 5 == 1:
+            sim.style = replace(
+                sim.style, parts=6, pace=max(0.05, sim.style.pace), interval=max(1.5, sim.style.interval)
+            )
         sim.is_shared = is_shared
         hashes = random.Random(f"hashes {seed}")
         if hashes.random() < 0.2:
@@ -114,7 +122,8 @@ class Chaos:
             "seed", self.sim.seed, f"nodes={self.nodes}", self.sim.style, self.sim.settings, self.sim.volumes
         )
         self.sim.trace("shared" if self.sim.is_shared else "separate", "disks")
-        self.sim.run(self._play)
+        with mock.patch.object(blocks, "MAX_PARTS", self._most_parts):
+            self.sim.run(self._play)
 
     def _draw_style(self, is_shared):
         rng = self.rng

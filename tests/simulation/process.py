@@ -34,7 +34,8 @@ class Runtime:
     def __init__(self, process):
         self._sim, self._loop = process.sim, process.loop
         self._store = Connection(self._sim.network, process)
-        self._early_store = Connection(self._sim.network, process, "sent during the write")
+        by = " by another node than 0" if process.pod.rank else ""
+        self._early_store = Connection(self._sim.network, process, f"sent during the write{by}")
         self._helping_store = Connection(self._sim.network, process, "sent by a helper")
         self._jobs = {}
         self._process = process

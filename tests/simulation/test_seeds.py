@@ -40,6 +40,7 @@ def test_seeds(first):
     assert _run(range(first, first + 100)).keys() == {
         "reused",
         "sent during the write",
+        "sent during the write by another node than 0",
         "sent after the write",
         "sent by a helper",
     }

@@ -4,11 +4,14 @@ import os
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Final, NoReturn
 
-from ckptsync.base.tasks import Pulse, together, wait_at_most
+from ckptsync.base.tasks import Pulse, steady_now, together, wait_at_most
 from ckptsync.disk.scan import Scan
 from ckptsync.format import keys
+from ckptsync.format.blocks import block_size_for
+from ckptsync.format.messages import Coming
 from ckptsync.history.repository import Repository
 from ckptsync.stores.base import MIN_PART_SIZE
 from ckptsync.transfer.jobs import Source
@@ -16,6 +19,7 @@ from ckptsync.transfer.journal import Journal
 from ckptsync.upload.admission import Admission
 from ckptsync.upload.backlog import Waiting
 from ckptsync.upload.early.guess import Growing, growing
+from ckptsync.upload.early.ids import ComingSaves
 from ckptsync.upload.early.stream import Stream
 from ckptsync.upload.reuse import Bases
 from ckptsync.workspace.workspace import Workspace
@@ -23,6 +27,9 @@ from ckptsync.workspace.workspace import Workspace
 _BUSY_POLL: Final = 0.05
 _IDLE_POLL: Final = 0.5
 _MOST_REUSED_NAMES: Final = 4
+_PATIENCE: Final = 60.0
+# A node's files lie finished for as long as the slowest node takes over its own.
+_PATIENCE_IN_A_GROUP: Final = 600.0
 
 
 class EarlySender:
@@ -36,16 +43,24 @@ class EarlySender:
         self._changed = changed
         self._streams: dict[str, Stream] = {}
         """By the path that each file will have."""
-        self._ids: dict[str, str] = {}
-        """By the path that each save will have."""
+        self.coming = ComingSaves(repo)
+        self.is_call_open = False
+        """Whether this node, if it is not node 0, has heard of a commit that is under way."""
+        self._rank = workspace.group.rank
         self._chores: list[Callable[[], Awaitable[None]]] = []
         self._guessed: tuple[Scan | None, list[Growing]] = (None, [])
         self._written: dict[str, int] = {}
+        self._lacked_an_id_at = float("-inf")
         self._is_stopped = False
 
     @property
     def is_idle(self) -> bool:
         return not self._chores and not (self._is_stopped and self._streams)
+
+    @property
+    def awaits_an_id(self) -> bool:
+        """Whether a file has just grown that would be going up, had node 0 named its save."""
+        return steady_now() - self._lacked_an_id_at < self._workspace.settle
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -54,12 +69,14 @@ class EarlySender:
     def id_for(self, waiting: Waiting) -> str | None:
         """The id under which most of this save has gone up. No other save can have it after this."""
         # A stream outlives an attempt that was cut short before its hand-over, and the id stays that attempt's.
-        unclaimed = set(self._ids.values())
-        streams = [each for path, each in self._streams.items() if path in waiting.nodes and each.save_id in unclaimed]
-        if not streams:
+        own = (each for path, each in self._streams.items() if path in waiting.nodes and self.coming.has(each.save_id))
+        if fullest := max(own, key=lambda stream: len(stream.sent), default=None):
+            save_id = fullest.save_id
+        elif coming := self.coming.of(waiting.save.path):
+            save_id = coming.id  # Other nodes may have sent under it.
+        else:
             return None
-        save_id = max(streams, key=lambda stream: len(stream.sent)).save_id
-        self._ids = {path: other for path, other in self._ids.items() if other != save_id}
+        self.coming.claim(save_id)
         for path, stream in list(self._streams.items()):
             if stream.save_id == save_id and path not in waiting.nodes:
                 self._drop(path)
@@ -73,6 +90,8 @@ class EarlySender:
             return
         if stream.save_id == save_id and stream.key in allowed and await stream.hand_over(source, journal):
             self._chores.append(stream.close)
+        elif self._rank:
+            self._chores.append(stream.discard)
         else:
             await stream.discard()  # Now, because the commit is about to open an upload of its own at that key.
         self._streams.pop(path, None)
@@ -87,7 +106,8 @@ class EarlySender:
 
     async def _keep_tidy(self) -> NoReturn:
         while True:
-            await self._changed.until(lambda: self._chores)
+            # A discard ends every upload at its key, and in the middle of a commit that may be node 0's too.
+            await self._changed.until(lambda: self._chores and not (self.is_call_open))
             await self._chores[0]()
             self._chores.pop(0)
             self._changed.fire()
@@ -96,6 +116,7 @@ class EarlySender:
         while True:
             files = self._growing()
             self._drop_all_but(files)
+            self._draw_ids(files)
             reused = self._reused_files()
             if self._is_link_needed() or not (files or reused):
                 await self._changed.wait()
@@ -116,14 +137,23 @@ class EarlySender:
         return self._growing() != files
 
     def _is_link_needed(self) -> bool:
-        return self._is_stopped or any(not waiting.trouble for waiting in self._admission.backlog)
+        """On a node other than 0 a finished save needs it only once it is called for."""
+        backlog = self._admission.backlog
+        is_due = backlog.in_flight is not None if self._rank else any(not waiting.trouble for waiting in backlog)
+        return self._is_stopped or is_due
 
     def _growing(self) -> list[Growing]:
         scan = self._admission.scan
         if scan is None or self._is_stopped:
             return []
         if self._guessed[0] is not scan:
-            files = growing(scan, self._admission.unfinished, self._workspace.index.newest(), self._workspace.settle)
+            patience = max(
+                _PATIENCE_IN_A_GROUP if self._workspace.group.others else _PATIENCE, 2 * self._workspace.settle
+            )
+            # What this node has finished goes on up while node 0 waits for the slower ones.
+            waiting = (each for each in (self._admission.backlog if self._rank else ()) if each.is_unchanged_in(scan))
+            begun = {each.save.path: each.save for each in waiting if not self._streams.keys().isdisjoint(each.nodes)}
+            files = growing(scan, begun | self._admission.unfinished, self._workspace.index.newest(), patience)
             self._guessed = (scan, [file for file in files if not self._workspace.excludes(file.final)])
         return self._guessed[1]
 
@@ -152,20 +182,31 @@ class EarlySender:
         return written
 
     def _feed(self, file: Growing, written: int) -> None:
-        run = self._repo.history.run
+        file = file._replace(block_size=max(file.block_size, block_size_for(written)))
+        save, stream = self.coming.of(file.save), self._streams.get(file.final)
+        if save and not self._rank and written >= MIN_PART_SIZE and self.coming.take(save, file.final):
+            self._changed.fire()
+        # Node 0 draws new ids when it starts again. And a file may outgrow the most parts that an upload can have.
+        if stream and ((save and not self.coming.has(stream.save_id)) or stream.block_size < file.block_size):
+            self._drop(file.final)
         # Two blocks, as the first holds a header, and says little of whether the rest can be copied.
-        if file.final not in self._streams and written >= 2 * MIN_PART_SIZE and not self._chores:
-            if file.save not in self._ids:
-                self._ids[file.save] = f"{run.pointer.epoch}-{self._repo.runtime.token()}"
-            save_id, key = self._ids[file.save], keys.mirrored(file.final)
-            is_fresh = file.save not in run.newest_by_name and file.save not in run.pruned_names
-            key = key if is_fresh else keys.versioned(save_id, 0, key)
-            self._streams[file.final] = Stream(
-                self._repo, self._workspace.root, self._bases, save_id, key, file, written
-            )
+        elif stream is None and written >= 2 * file.block_size and not self._chores:
+            if save:
+                key = self._key_for(file, save)
+                self._streams[file.final] = Stream(
+                    self._repo, self._workspace, self._bases, save.id, key, file, written
+                )
+            elif written != self._written.get(file.path):
+                self._lacked_an_id_at = steady_now()
+                self._changed.fire()
         if written and (stream := self._streams.get(file.final)):
             in_flight = sum(each.in_flight for each in self._streams.values())
-            stream.feed(file.path, written, self._repo.link.share_for_guesses(MIN_PART_SIZE) - in_flight)
+            stream.feed(file.path, written, self._repo.link.share_for_guesses(stream.block_size) - in_flight)
+
+    def _key_for(self, file: Growing, save: Coming) -> str:
+        key, is_node_0s = keys.mirrored(file.final), self._rank and file.final in save.taken
+        is_free = not is_node_0s and not self._repo.history.run.is_reused(save.path)
+        return key if is_free else keys.versioned(save.id, self._rank, key)
 
     def _drop_all_but(self, files: list[Growing]) -> None:
         if self._streams:
@@ -174,8 +215,16 @@ class EarlySender:
             wanted.update(path for waiting in self._admission.backlog if not waiting.trouble for path in waiting.nodes)
             for path in sorted(self._streams.keys() - wanted):
                 self._drop(path)
-        in_use = {stream.save_id for stream in self._streams.values()}
-        self._ids = {path: save_id for path, save_id in self._ids.items() if save_id in in_use}
+
+    def _draw_ids(self, files: list[Growing]) -> None:
+        if self._rank:
+            return
+        before, in_use = self.coming.all, {stream.save_id for stream in self._streams.values()}
+        lasting = {each.path for each in before if each.id in in_use or self._admission.is_waiting(each.path)}
+        # Node 0 may write nothing but the marker, into a directory that lies empty until then.
+        self.coming.draw(chain((file.save for file in files), reversed(self._admission.unfinished)), lasting)
+        if self.coming.all != before:
+            self._changed.fire()
 
     def _drop(self, path: str) -> None:
         self._chores.append(self._streams.pop(path).discard)
