@@ -13,11 +13,13 @@ from pathlib import Path
 
 import structlog
 
+from tests.campaign import shared_disk
 from tests.campaign.run import Run
 from tests.campaign.trainer import STYLES
 from tests.support.minio import Minio
 
 _KILLS_OF_A_RUN = 25
+_RUNS = [*((Run, style) for style in STYLES), (shared_disk.SharedDiskRun, shared_disk.STYLE)]
 
 
 def main():
@@ -38,10 +40,10 @@ def main():
     try:
         number, deadline = options.seed, began + 60 * options.minutes
         while tally["kills"] < options.kills and time.monotonic() < deadline:
-            style, place = STYLES[number % len(STYLES)], scratch / f"run-{number}"
+            (kind, style), place = _RUNS[number % len(_RUNS)], scratch / f"run-{number}"
             place.mkdir()
-            print(f"run {number}: {style}", flush=True)
-            run = Run(minio.new_bucket(), style, place, random.Random(number), tally)
+            print(f"run {number}: {kind.__name__}, {style}", flush=True)
+            run = kind(minio.new_bucket(), style, place, random.Random(number), tally)
             try:
                 kills = min(_KILLS_OF_A_RUN, options.kills - tally["kills"])
                 run.play(kills, deadline, lambda outcome: print(f"{tally['kills']}: {outcome}", flush=True))
