@@ -58,7 +58,7 @@ class _Hand:
 
 class Crew:
     def __init__(self, repo: Repository, workspace: Workspace) -> None:
-        self._slots = repo.link.slots
+        self._link = repo.link
         self._progress = repo.progress
         self._patience = patience(workspace.group)
         self._bell = Bell(repo, workspace)
@@ -191,11 +191,12 @@ class Crew:
 
     def _has_room(self, hand: _Hand) -> bool:
         if hand.line is None:
-            return hand.blocks_held < self._slots
+            return hand.blocks_held < self._link.slots
         # A helper must have enough to last until its next order, however fast it turns out to be.
         while hand.finished_at and hand.finished_at[0] < steady_now() - _SECONDS_OF_WORK_AHEAD:
             hand.finished_at.popleft()
-        return hand.blocks_held < min(MOST_TASKS, max(2 * self._slots, self._slots + 2 * len(hand.finished_at)))
+        slots = self._link.slots
+        return hand.blocks_held < min(MOST_TASKS, slots + max(slots, 2 * len(hand.finished_at)))
 
     async def _carry(self, hand: _Hand, block: Block, work: Work) -> bool:
         """False if the block has to be dealt again."""

@@ -1,8 +1,8 @@
 """A node that shares node 0's filesystem moves the blocks that it is asked to. It decides nothing."""
 
 import asyncio
-from collections.abc import Awaitable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Final, Literal, NoReturn
 
@@ -36,7 +36,8 @@ class Helper:
         self._epoch = repo.history.run.pointer.epoch
         self._bell = Bell(repo, workspace)
         self._patience = patience(workspace.group)
-        self._slots = asyncio.Semaphore(repo.link.slots)
+        self._queue = asyncio.Lock()
+        self._moving = 0
         self._changed = Pulse()
         self._order: Order | None = None
         self._is_first_reading = not workspace.state.has_joined
@@ -115,13 +116,23 @@ class Helper:
         del self._running[name]
         self._changed.fire()
 
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """A node that wakes from a pause first finds out what is still wanted, so no block waits inside the link."""
+        async with self._queue:
+            await self._changed.until(lambda: self._is_in_touch and self._moving < self._repo.link.slots)
+            self._moving += 1
+        try:
+            yield
+        finally:
+            self._moving -= 1
+            self._changed.fire()
+
     async def _carry_out(self, name: tuple[str, int], task: Task) -> None:
         try:
             if task.kind != self._kind:
                 raise CkptsyncError(f"it was asked to {task.kind} a block at the wrong time")
-            async with self._slots:
-                # A node that wakes from a pause first finds out what is still wanted.
-                await self._changed.until(lambda: self._is_in_touch)
+            async with self._turn():
                 receipt = await (self._send(task) if isinstance(task, Send) else self._fetch(task))
             if isinstance(task, Fetch):
                 # Node 0's own `fsync` would not reach this host's cache.

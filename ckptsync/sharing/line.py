@@ -34,7 +34,7 @@ class Line:
         self._client = repo.client
         self._group = group
         self._changed = changed
-        self._slots = repo.link.slots
+        self._link = repo.link
         self._epoch = repo.history.run.pointer.epoch
         self._order = Order(writer=repo.runtime.token(), seq=0, tasks={})
         self._numbers = itertools.count()
@@ -99,7 +99,7 @@ class Line:
 
     def _is_short_of_work(self) -> bool:
         tasks = self._open_tasks()
-        return len(tasks.keys() & self._order.tasks.keys()) < min(len(tasks), self._slots)
+        return len(tasks.keys() & self._order.tasks.keys()) < min(len(tasks), self._link.slots)
 
     async def _write(self) -> None:
         tasks, age = self._open_tasks(), steady_now() - self._written_at
