@@ -65,3 +65,8 @@ def name(path: str) -> str:
 def shown(path: str) -> str:
     """A name as it may stand in a line of text: one with a newline or an escape code in it cannot forge output."""
     return path if path.isprintable() else ascii(path)
+
+
+def without_digits(path: str) -> str:
+    """What the paths of one file in two saves have in common."""
+    return "".join(character for character in path if not character.isdigit())

@@ -63,19 +63,34 @@ async def _cancel(tasks: "Sequence[asyncio.Future[Any]]") -> None:
         await asyncio.gather(*running, return_exceptions=True)
 
 
-async def each(items: Iterable[Item], call: Callable[[Item], Awaitable[T]], width: int = 16) -> list[T]:
-    """`call` on each item, `width` at a time, so that a million items are not a million tasks. Keeps the order."""
+async def each(
+    items: Iterable[Item], call: Callable[[Item], Awaitable[T]], width: int | Callable[[], int] = 16
+) -> list[T]:
+    """`call` on each item, `width` at a time, so that a million items are not a million tasks. Keeps the order.
+
+    A `width` that is a function may grow meanwhile.
+    """
     queue = list(items)
     if len(queue) <= 1:
         return [await call(item) for item in queue]
     results: dict[int, T] = {}
     turns = iter(enumerate(queue))
+    lanes = 0
+
+    async def widen(going_on: int) -> None:
+        nonlocal lanes
+        more = min(width() if callable(width) else width, len(queue)) - lanes
+        lanes += more
+        await together(*(lane() for _ in range(more + going_on)))
 
     async def lane() -> None:
         for index, item in turns:
             results[index] = await call(item)
+            if callable(width) and lanes < min(width(), len(queue)):
+                return await widen(going_on=1)
+        return None
 
-    await together(*(lane() for _ in range(min(width, len(queue)))))
+    await widen(going_on=0)
     return [results[index] for index in range(len(queue))]
 
 

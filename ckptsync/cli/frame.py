@@ -26,11 +26,13 @@ T = TypeVar("T")
 _CONFIG_HELP: Final = "A TOML file of settings. Each is also a variable, CKPTSYNC_<NAME>."
 
 
-def command(*names: str, drains: bool = False, **helps: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def command(
+    *names: str, drains: bool = False, moves: bool = False, **helps: str
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Adds flags for these settings to a command whose first parameter is its `Settings`. A `dest` is among those too.
 
     `helps` are for settings that mean something else here. A command that `drains` finds its signals still held, and
-    must call `signals.handle` itself.
+    must call `signals.handle` itself. One that `moves` bytes and ends is worth starting the workers for at once.
     """
 
     def decorate(body: Callable[..., None]) -> Callable[..., None]:
@@ -45,7 +47,7 @@ def command(*names: str, drains: bool = False, **helps: str) -> Callable[[Callab
             if not drains:
                 signals.handle(_exit_if_stopping)
             given = {parameter.name: arguments.pop(parameter.name) for parameter in added}
-            _run(body, given | {"dest": arguments.get("dest")}, arguments)
+            _run(_with_workers(body) if moves else body, given | {"dest": arguments.get("dest")}, arguments)
 
         own = list(inspect.signature(body).parameters.values())[1:]
         run.__dict__["__signature__"] = inspect.Signature([*own, *added])
@@ -54,6 +56,16 @@ def command(*names: str, drains: bool = False, **helps: str) -> Callable[[Callab
         return run
 
     return decorate
+
+
+def _with_workers(body: Callable[..., None]) -> Callable[..., None]:
+    def run(settings: Settings, **arguments: Any) -> None:
+        from ckptsync.daemon.machine import workers_forked
+
+        with workers_forked(settings):
+            body(settings, **arguments)
+
+    return run
 
 
 def _fill_closed_streams() -> None:

@@ -4,19 +4,21 @@ import secrets
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from typing import TypeVar
 
+from ckptsync.base.limits import USUAL_WORKERS, most_workers
 from ckptsync.base.progress import Progress
 from ckptsync.base.threads import Threads
-from ckptsync.daemon.priority import default_workers
 from ckptsync.disk.files import Disk
+from ckptsync.errors import CkptsyncError
 from ckptsync.settings import Settings
-from ckptsync.stores import key_finder, open_store
+from ckptsync.stores import key_finder, open_store, preload
 from ckptsync.stores.base import Store
 from ckptsync.stores.probe import probe
 from ckptsync.stores.spec import Location, StoreSpec
+from ckptsync.transfer import processes
 from ckptsync.transfer.client import StoreClient
 from ckptsync.transfer.pool import Pool
 from ckptsync.transfer.runtime import Job
@@ -25,7 +27,7 @@ T = TypeVar("T")
 
 
 class MachineRuntime:
-    def __init__(self, spec: StoreSpec, workers: int, disk: Disk) -> None:
+    def __init__(self, spec: StoreSpec, workers: int | None, disk: Disk) -> None:
         self.spec = spec
         self.disk = disk
         self.host = socket.gethostname()
@@ -81,10 +83,21 @@ class MachineRuntime:
 
 
 @contextmanager
+def workers_forked(settings: Settings) -> Iterator[None]:
+    """Around a command that is about to move bytes. Its first workers then share its imports."""
+    with suppress(CkptsyncError):  # The command will say what is wrong with its destination.
+        preload(settings.location.scheme)
+    processes.fork_ahead(settings.workers or min(most_workers(), USUAL_WORKERS))
+    try:
+        yield
+    finally:
+        processes.end_unused()
+
+
+@contextmanager
 def connected(
     location: Location, settings: Settings, progress: Progress, disk: Disk, *, for_ever: bool = False
 ) -> Iterator[StoreClient]:
     """With `for_ever`, an outage of any length is waited out."""
-    workers = settings.workers or default_workers()
-    with closing(MachineRuntime(settings.store_spec(location), workers, disk)) as runtime:
+    with closing(MachineRuntime(settings.store_spec(location), settings.workers, disk)) as runtime:
         yield StoreClient(runtime, location, progress, None if for_ever else settings.retry_for)

@@ -1,33 +1,20 @@
 """What a watcher does to stay out of the trainer's way."""
 
 import asyncio
-import math
 import os
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Final, NoReturn
 
 from ckptsync.disk.files import Disk
 from ckptsync.history.repository import Repository
 from ckptsync.workspace.workspace import Workspace
 
-_MOST_WORKERS_BY_DEFAULT: Final = 2
 _SMALLEST_DROPPED: Final = 8 << 20
 _POLL: Final = 5.0
 # By then the kernel has written the pages back, without which it keeps them, and the trainer has made its copies.
 _SECONDS_LEFT_IN_CACHE: Final = 60.0
-
-
-def default_workers(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """A container sees all of its machine's cores, however small its limit."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):  # No limit reads as `max`, or as -1.
-            quota, period = map(int, " ".join((cgroup / name).read_text() for name in names).split())
-            cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
-    return min(cores, _MOST_WORKERS_BY_DEFAULT)
 
 
 async def keep_dropping_from_cache(repo: Repository, workspace: Workspace) -> NoReturn:

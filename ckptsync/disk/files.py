@@ -115,13 +115,18 @@ class Disk:
             file.write(data)
 
     def write_at(self, path: str, offset: int, data: bytes) -> None:
+        with self.writing_at(path, offset) as write:
+            write(data)
+
+    @contextmanager
+    def writing_at(self, path: str, offset: int) -> Iterator[Callable[[bytes | memoryview], object]]:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600), "wb") as file:
             file.seek(offset)
-            file.write(data)
+            yield file.write
             file.flush()
             # On pages this fresh it only starts the write-back. Left dirty, they count against a container's limit.
             if hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(file.fileno(), offset, len(data), os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(file.fileno(), offset, file.tell() - offset, os.POSIX_FADV_DONTNEED)
 
     def drop_cached(self, path: str, offset: int, length: int) -> None:
         """So that the next reading of these bytes sees what another host has written."""

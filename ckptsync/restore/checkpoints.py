@@ -12,6 +12,7 @@ from ckptsync.format.manifest import Manifest, Member
 from ckptsync.format.pointer import Entry, StoredTrainerPointer
 from ckptsync.format.run import Run
 from ckptsync.history.pointer_store import History
+from ckptsync.restore.earlier import EarlierSaves
 from ckptsync.restore.target import Target
 from ckptsync.sharing import loans
 from ckptsync.transfer.jobs import Source
@@ -54,7 +55,8 @@ class Restorer:
             log.info("restoring", checkpoint=entry.path, step=entry.step, bytes=size)
             self._history.client.progress.transfer = Transfer("restoring", entry.path, size)
             try:
-                await each(missing, partial(self._stage, manifest, staging), self._mover.files_at_once)
+                earlier = EarlierSaves(self._runtime, self._mover, self._target, entry.path, missing)
+                await each(missing, partial(self._stage, manifest, staging, earlier), lambda: self._mover.files_at_once)
             except Damaged:
                 # The one before it may need the room.
                 await self._runtime.outwait_cancelled()
@@ -123,7 +125,7 @@ class Restorer:
         already = sum(node.size for node in staged if node)
         self._target.needs_room_for(sum(member.size for member in missing) - already, repr(name))
 
-    async def _stage(self, manifest: Manifest, staging: str, member: Member) -> None:
+    async def _stage(self, manifest: Manifest, staging: str, earlier: EarlierSaves, member: Member) -> None:
         path = f"{staging}/{member.path}"
 
         def prepare() -> None:
@@ -141,6 +143,7 @@ class Restorer:
 
         await self._runtime.offload(prepare)
         if member.kind == "file":
+            await earlier.copy_blocks(member, path)
             await self._mover.fetch(member.places(manifest.id), member.blocks, member.hashes, path)
         if member.kind != "dir":
             await self._runtime.offload(seal)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Final, Literal, Name
 
 from ckptsync.base.digests import Algorithm
 from ckptsync.base.layout import layouts
+from ckptsync.base.limits import MOST_CONNECTIONS, MOST_WORKERS, USUAL_CONNECTIONS
 from ckptsync.errors import UsageError
 from ckptsync.settings import values
 from ckptsync.settings.values import (
@@ -125,10 +126,12 @@ class NodeSettings:
 class TransferSettings:
     heading: ClassVar = "Speed"
 
-    workers: Annotated[Positive, Within(0, 64)] | None = setting(
-        None, "N", "Processes that move bytes.", shown="2; 1 on one CPU"
+    workers: Annotated[Positive, Within(0, MOST_WORKERS)] | None = setting(
+        None, "N", "Processes that move bytes.", shown="2, and more as the link needs"
     )
-    connections: Annotated[Positive, Within(0, 512)] = setting(16, "N", "Requests in flight at once.")
+    connections: Annotated[Positive, Within(0, MOST_CONNECTIONS)] | None = setting(
+        None, "N", "Requests in flight at once.", shown="16, and more if that is faster"
+    )
     bwlimit: Size | None = setting(None, "SIZE", "Bytes a second, such as 50M.")
     nice: Annotated[Whole, Within(0, 19)] = setting(
         10, "N", "The niceness of a watcher's workers until the drain, up to 19."
@@ -226,6 +229,7 @@ class Settings(
 
         same: dict[str, Any] = {each.name: getattr(self, each.name) for each in fields(StoreSpec) if each.name in ABOUT}
         same["ca_bundle"] = self.ca_bundle and str(self.ca_bundle)
+        same["connections"] = self.connections or USUAL_CONNECTIONS
         return StoreSpec(location, **same)
 
 

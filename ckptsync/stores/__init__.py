@@ -1,11 +1,15 @@
 """One interface, `Store`, and an adapter for each kind of destination."""
 
 import threading
+from importlib import import_module
+from typing import Final
 
 from ckptsync.stores.base import Store
 from ckptsync.stores.s3.keys import FindKeys, Keys
 from ckptsync.stores.single_writer import SingleWriter
-from ckptsync.stores.spec import StoreSpec
+from ckptsync.stores.spec import Scheme, StoreSpec
+
+_PACKAGES: Final = {"file": "local", "s3": "s3", "gs": "gcs", "az": "azure"}
 
 
 def open_store(spec: StoreSpec, find_keys: FindKeys | None = None) -> Store:
@@ -15,6 +19,15 @@ def open_store(spec: StoreSpec, find_keys: FindKeys | None = None) -> Store:
     """
     store = _adapter(spec, find_keys or key_finder(spec))
     return SingleWriter(store) if spec.single_writer else store
+
+
+def preload(scheme: Scheme) -> None:
+    """What `open_store` and a first call would load."""
+    import_module(f"{__name__}.{_PACKAGES[scheme]}.store")
+    if scheme == "s3":
+        from ckptsync.stores.s3.credentials import load_descriptions
+
+        load_descriptions()
 
 
 def key_finder(spec: StoreSpec) -> FindKeys:

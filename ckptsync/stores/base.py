@@ -8,7 +8,7 @@ import enum
 import hashlib
 import io
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, BinaryIO, Final, Literal, Protocol, Self
 
@@ -32,6 +32,8 @@ Version = str
 
 Metadata = Mapping[str, str]
 """Names are lower-case letters, digits and underscores; values are printable ASCII; under 1 KiB in all."""
+
+Chunks = Generator[bytes, None, None]
 
 ChecksumKind = Literal["crc32c", "md5"]
 
@@ -176,6 +178,9 @@ class Store(Protocol):
         Fewer bytes, or none, only where the object ends. Raises `NotFound`.
         """
 
+    def stream(self, key: str, offset: int, length: int) -> Chunks:
+        """The bytes that `get` would give, in pieces of at most `MIN_PART_SIZE`, which may be of several versions."""
+
     def put(self, key: str, body: Body, condition: Condition, metadata: Metadata) -> Version: ...
 
     def copy(
@@ -228,3 +233,12 @@ class Store(Protocol):
 
     def discard(self, key: str) -> None:
         """Remove what every unfinished upload or copy to exactly this key has left. The object itself is untouched."""
+
+
+def streamed_by_get(store: Store, key: str, offset: int, length: int) -> Chunks:
+    """`stream`, for a store whose SDK holds a reply whole anyway."""
+    for start in range(offset, offset + length, MIN_PART_SIZE):
+        wanted = min(MIN_PART_SIZE, offset + length - start)
+        yield (data := store.get(key, start, wanted)[0])
+        if len(data) < wanted:
+            return

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 from ckptsync.stores.base import (
     Body,
     ChecksumKind,
+    Chunks,
     Condition,
     Conflict,
     Expect,
@@ -78,6 +79,9 @@ class SingleWriter:
 
     def get(self, key: str, offset: int, length: int) -> tuple[bytes, Stat]:
         return self._store.get(key, offset, length)
+
+    def stream(self, key: str, offset: int, length: int) -> Chunks:
+        return self._store.stream(key, offset, length)
 
     def delete(self, key: str) -> None:
         self._store.delete(key)

@@ -194,6 +194,9 @@ class StoreClient:
         """`op` is None for a job that does not touch the store."""
         return await self.retrying(op, lambda: self.runtime.work(job))
 
+    async def work_once(self, op: str, job: Job[T]) -> T:
+        return await self._counted(op, lambda: self.runtime.work(job))
+
     async def retrying(self, op: str | None, attempt: Callable[[], Awaitable[T]], *, essential: bool = True) -> T:
         """A request that is not `essential` is a chore, and does not outlast a refusal either."""
         is_chore = not essential or _is_chore.get()

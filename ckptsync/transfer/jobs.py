@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, Final, TypeVar, cast
 
@@ -217,17 +217,33 @@ def put_stored_part(source: str, seen: Stat, block: Block, key: str, upload: str
 
 
 def fetch_block(key: str, block: Block, expected: str | None, path: str | None, store: Store, disk: Disk) -> str:
-    """Read a block into its place in the file `path`, or only to hash it."""
-    hasher = Hasher(algorithm_of(expected or ""))
-    end = block.offset + block.length
-    for offset in range(block.offset, end or 1, MIN_PART_SIZE):
-        length = min(MIN_PART_SIZE, end - offset)
-        data = store.get(key, offset, max(length, 1))[0]
-        hasher.update(data)
-        if path is not None:
-            disk.write_at(path, offset, data[:length])
-        if len(data) < length:
-            break
-    if expected not in (None, hasher.digest()):
+    [digest] = fetch_blocks(key, [block], algorithm_of(expected or ""), path, store, disk)
+    if expected not in (None, digest):
         raise Garbled(f"block {block.number} of {key!r} does not match its hash")
-    return hasher.digest()
+    return digest
+
+
+def fetch_blocks(
+    key: str, blocks: Sequence[Block], algorithm: Algorithm, path: str | None, store: Store, disk: Disk
+) -> list[str]:
+    """Read blocks that follow each other into their places in the file `path`, or only to hash them."""
+    digests = []
+    with closing(store.stream(key, blocks[0].offset, sum(block.length for block in blocks) or 1)) as chunks:
+        held = memoryview(next(chunks, b""))  # First, so that a missing object makes no file.
+        for block in blocks:
+            hasher, left = Hasher(algorithm), block.length or 1  # An object that should be empty may not be.
+            with disk.writing_at(path, block.offset) if path else nullcontext(len) as write:
+                while left and (held := held or memoryview(next(chunks, b""))):
+                    piece, held = held[:left], held[left:]
+                    hasher.update(piece)
+                    write(piece[: block.length])
+                    left -= len(piece)
+            digests.append(hasher.digest())
+    return digests
+
+
+def copy_block(source: Source, block: Block, expected: str, path: str, store: Store, disk: Disk) -> None:
+    """From one local file to the same place in another, if it has that hash."""
+    if hash_of(source, block, disk) == expected:
+        with opened(disk, source) as file, disk.writing_at(path, block.offset) as write:
+            _feed(file, block, write)

@@ -1,6 +1,7 @@
 """The one path by which a file is hashed, sent or fetched: cut into blocks, which the workers take in parallel."""
 
 import errno
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -35,6 +36,7 @@ from ckptsync.transfer.reuse import Basis
 T = TypeVar("T")
 
 _FRESH_STARTS: Final = 5
+_MOST_BLOCKS_IN_A_REQUEST: Final = 8
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,12 @@ class Mover:
         self._client = client
         self._link = link
         self._lane = lane
-        self.width = link.slots
+        self._blocks_due = 0
+        """Of all the files that are being fetched, those that no request has yet been made for."""
+
+    @property
+    def width(self) -> int:
+        return self._link.slots
 
     @property
     def files_at_once(self) -> int:
@@ -253,7 +260,7 @@ class Mover:
         async def send_part(block: Block) -> None:
             journal.sent(upload.key, begun, block.number, *await self.send_block(upload, begun, block))
 
-        await each(blocks, send_part, self.width)
+        await each(blocks, send_part, lambda: self.width)
 
     async def fetch(
         self, keys: Sequence[str], blocks: Sequence[Block], hashes: Sequence[str] | None, path: str | None
@@ -277,16 +284,66 @@ class Mover:
     ) -> list[str]:
         left = self._client.runtime.disk.node(path) if path and hashes else None
 
-        async def keep_or_fetch(block: Block) -> str:
-            expected = hashes[block.number - 1] if hashes else None
-            if path and left and expected and block.offset + block.length <= left.size:
-                async with self._link.slot(self._lane):
-                    if await self._holds(path, block, expected):
-                        self._advance(block.length)
-                        return expected
-            return await self.fetch_block(places, block, expected, path)
+        found: dict[Block, str] = {}
 
-        return await each(blocks, keep_or_fetch, self.width)
+        async def keep(block: Block) -> None:
+            async with self._link.slot(self._lane):
+                if path and hashes and await self._holds(path, block, hashes[block.number - 1]):
+                    found[block] = hashes[block.number - 1]
+                    self._advance(block.length)
+
+        await each((block for block in blocks if left and block.offset + block.length <= left.size), keep, self.width)
+        due = deque(block for block in blocks if block not in found)
+
+        async def fetch_some(_: int) -> None:
+            if len(due) > 1 and self._blocks_in_a_request > 1:
+                got = await self._fetch_in_one_request(places[0], due, hashes, path)
+            else:
+                got = dict.fromkeys(self._take(due, 1))
+            for block, digest in got.items():
+                expected = hashes[block.number - 1] if hashes else None
+                found[block] = digest or await self.fetch_block(places, block, expected, path)
+
+        self._blocks_due += len(due)
+        try:
+            await each(range(len(due)), fetch_some, lambda: self.width)
+        finally:
+            self._blocks_due -= len(due)
+        return [found[block] for block in blocks]
+
+    @property
+    def _blocks_in_a_request(self) -> int:
+        """Fewer towards the end, so that no connection is left with a long request while the others are idle."""
+        return 1 if self._link.is_limited else min(_MOST_BLOCKS_IN_A_REQUEST, self._blocks_due // (2 * self.width))
+
+    def _take(self, due: deque[Block], most: int) -> list[Block]:
+        taken = [due.popleft()] if due else []
+        while due and len(taken) < most and due[0].number == taken[-1].number + 1:
+            taken.append(due.popleft())
+        self._blocks_due -= len(taken)
+        return taken
+
+    async def _fetch_in_one_request(
+        self, key: str, due: deque[Block], hashes: Sequence[str] | None, path: str | None
+    ) -> dict[Block, str | None]:
+        """One attempt at the next few. A block with no hash is still to be fetched, with all the retries."""
+        got: dict[Block, str | None] = {}
+        with suppress(StoreError):
+            async with self._link.slot(self._lane) as turn:
+                if not (blocks := self._take(due, self._blocks_in_a_request)):
+                    return {}
+                got, turn.size = dict.fromkeys(blocks), sum(block.length for block in blocks)
+                job = partial(jobs.fetch_blocks, key, blocks, algorithm_of(hashes[0] if hashes else ""), path)
+                for block, digest in zip(blocks, await self._client.work_once("get", job), strict=True):
+                    if not hashes or digest == hashes[block.number - 1]:
+                        got[block] = digest
+                        self._advance(block.length)
+        return got
+
+    async def copy_block(self, source: Source, hashes: Sequence[str], path: str, block: Block) -> None:
+        """From a local file, if it has the block."""
+        async with self._link.slot(self._lane):
+            await self._client.work(None, partial(jobs.copy_block, source, block, hashes[block.number - 1], path))
 
     async def _holds(self, path: str, block: Block, expected: str) -> bool:
         source = Source(path, Stamp(block.offset + block.length, 0), may_grow=True, algorithm=algorithm_of(expected))

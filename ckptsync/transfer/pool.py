@@ -4,30 +4,29 @@ import asyncio
 import itertools
 import os
 import pickle
-import signal
-import subprocess
-import sys
 import threading
 from contextlib import suppress
 from functools import partial
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Final, TypeVar
 
+from ckptsync.base.limits import USUAL_WORKERS, most_workers
 from ckptsync.base.log import log
 from ckptsync.disk.files import Disk
 from ckptsync.stores.base import Transient
 from ckptsync.stores.s3.keys import FindKeys
 from ckptsync.stores.spec import StoreSpec
-from ckptsync.transfer import worker
+from ckptsync.transfer import processes, worker
 from ckptsync.transfer.runtime import Job
 
 T = TypeVar("T")
 
 _SECONDS_BEFORE_A_SPARE_GOES: Final = 20.0
+_JOBS_THAT_FILL_A_CORE: Final = 8
 
 
-def lower_priority(leader: "subprocess.Popen[bytes]", niceness: int) -> None:
+def lower_priority(leader: processes.Process, niceness: int) -> None:
     """Of every thread of a process that leads a session. Its I/O priority follows."""
     if leader.returncode is not None:
         return
@@ -49,28 +48,11 @@ class _Worker:
         self.was_used = False
         self.niceness = 0
         self._loop = asyncio.get_running_loop()
-        self._connection, their_jobs = Pipe()
-        asks, their_asks = Pipe()
-        descriptors = [their_jobs.fileno(), their_asks.fileno()]
-        # The child inherits the mask, so no signal can kill it in the moment before it has set itself to ignore them.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, worker.IGNORED_SIGNALS)
-        try:
-            # A fresh interpreter: a forked child would share our connections, and read another's replies.
-            # `-P` keeps a `random.py` in the user's directory from standing in for the standard library's.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", worker.__name__, *map(str, descriptors)],
-                pass_fds=descriptors,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            their_jobs.close()
-            their_asks.close()
+        started = processes.start()
+        self._process, self._connection = started.process, started.jobs
         self._send((spec, disk))
         self._loop.add_reader(self._connection.fileno(), self._listen)
-        threading.Thread(target=_lend_keys, args=(asks, find_keys), daemon=True).start()
+        threading.Thread(target=_lend_keys, args=(started.asks, find_keys), daemon=True).start()
 
     def give_way(self, niceness: int) -> None:
         if niceness > self.niceness:
@@ -121,6 +103,11 @@ class _Worker:
         self._process.wait()
 
 
+def _wait_at(worker: _Worker) -> int:
+    """One that is still starting would hold a small save up for half a second, so it gets only the overflow."""
+    return len(worker.jobs) + (0 if worker.is_ready else _JOBS_THAT_FILL_A_CORE)
+
+
 def _lend_keys(asks: Connection, find_keys: FindKeys) -> None:
     with asks, suppress(EOFError, OSError):
         while True:
@@ -128,9 +115,11 @@ def _lend_keys(asks: Connection, find_keys: FindKeys) -> None:
 
 
 class Pool:
-    def __init__(self, size: int, disk: Disk, find_keys: FindKeys) -> None:
+    def __init__(self, size: int | None, disk: Disk, find_keys: FindKeys) -> None:
+        """With no `size` it has as many workers as its jobs call for, and the container has room for."""
         self._find_keys = find_keys
-        self._size = size
+        self._size = size or most_workers()
+        self._usual = size or USUAL_WORKERS
         self._disk = disk
         self._workers: list[_Worker] = []
         self._niceness = 0
@@ -173,16 +162,18 @@ class Pool:
 
     async def run(self, spec: StoreSpec, job: Job[T]) -> T:
         fit = self._fit_workers()
-        if len(fit) < self._size and all(len(each.jobs) > 1 for each in fit):
+        if len(fit) < self._size and all(len(each.jobs) > self._jobs_for_one(len(fit)) for each in fit):
             fit.append(self._start(spec))
-        # One that is still starting would hold a small save up for half a second.
-        future = min(fit, key=lambda each: (not each.is_ready, len(each.jobs))).submit(next(self._numbers), job)
+        future = min(fit, key=_wait_at).submit(next(self._numbers), job)
         try:
             return await asyncio.shield(future)
         except asyncio.CancelledError:
             self._cancelled.add(future)
             future.add_done_callback(self._cancelled.discard)
             raise
+
+    def _jobs_for_one(self, workers: int) -> int:
+        return 1 if workers < self._usual else _JOBS_THAT_FILL_A_CORE
 
     async def outwait_cancelled(self) -> None:
         if self._cancelled:

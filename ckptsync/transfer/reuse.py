@@ -27,7 +27,7 @@ class Basis:
         return self.hashes[block.number - 1] if is_usable else None
 
 
-def sample(blocks: Sequence[Block]) -> list[Block]:
+def sample(blocks: Sequence[Block], at_least: int = 1) -> list[Block]:
     """A few, evenly spread. Not the first, which holds a header, nor the last, which holds an index."""
-    count = min(len(blocks), _MOST_SAMPLES, max(1, len(blocks) // _BLOCKS_A_SAMPLE))
+    count = min(len(blocks), _MOST_SAMPLES, max(1, at_least, len(blocks) // _BLOCKS_A_SAMPLE))
     return [blocks[len(blocks) * (2 * n + 1) // (2 * count)] for n in range(count)]

@@ -8,10 +8,11 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, Any, Final, cast
+from typing import TYPE_CHECKING, Any, Final, NoReturn, cast
 
 from ckptsync.errors import CkptsyncError
 from ckptsync.stores import open_store
@@ -61,15 +62,18 @@ def serve(parent: Connection, asks: Connection) -> None:
         threads.submit(run, *parent.recv())
 
 
-if __name__ == "__main__":
-    gc.set_threshold(50_000)  # At the default, a fifth of the start-up goes on searching the imports for garbage.
+def main(descriptors: Iterable[int]) -> NoReturn:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Or importing NumPy starts a thread for each of the machine's cores.
     for ignored in IGNORED_SIGNALS:
         signal.signal(ignored, signal.SIG_IGN)
     # With no handler the SDKs' warnings go to stderr, and they can hold signed URLs.
-    logging.getLogger().addHandler(logging.NullHandler())
-    try:
-        serve(*(Connection(int(descriptor)) for descriptor in sys.argv[1:]))
-    except (EOFError, OSError):
-        # The parent is gone, however it died. Waiting for the threads would let a dead writer go on writing.
-        os._exit(0)
+    logging.getLogger().handlers[:] = [logging.NullHandler()]
+    with suppress(EOFError, OSError):
+        serve(*map(Connection, descriptors))
+    # The parent is gone, however it died. Waiting for the threads would let a dead writer go on writing.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    gc.set_threshold(50_000)  # At the default, a fifth of the start-up goes on searching the imports for garbage.
+    main(map(int, sys.argv[1:]))

@@ -140,7 +140,7 @@ class Attempt:
             await self._examination.read_indexes(sources)
         # Largest first, so that the link is not left with one long file at the end.
         paths = sorted(self._save.files, key=lambda path: -self._waiting.nodes[path].size)
-        members = await each(paths, lambda path: self._member(path, sources), self._repo.mover.files_at_once)
+        members = await each(paths, lambda path: self._member(path, sources), lambda: self._repo.mover.files_at_once)
         self._bases.remember(self.id, self._save.path, members)
         return sorted(members, key=lambda member: member.path)
 

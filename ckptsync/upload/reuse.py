@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Final
 
+from ckptsync.base.paths import without_digits
 from ckptsync.errors import Damaged
 from ckptsync.format.blocks import Block, block_size_for, cut
 from ckptsync.format.labels import Label
@@ -19,18 +20,14 @@ from ckptsync.transfer.reuse import Basis, sample
 _SAVES_REMEMBERED: Final = 4
 
 
-def _without_digits(path: str) -> str:
-    return "".join(character for character in path if not character.isdigit())
-
-
 class _LargeFiles:
     """One node's files of one save, those of more than a block, by whatever may be the same in the next save."""
 
     def __init__(self, save_path: str, members: Iterable[Member], before: "_LargeFiles | None") -> None:
         large = [member for member in members if member.size > MIN_PART_SIZE]
-        self.pattern = _without_digits(save_path)
+        self.pattern = without_digits(save_path)
         self._by_name = {member.path.removeprefix(save_path): member for member in large}
-        self._by_pattern = {_without_digits(member.path): member for member in large}
+        self._by_pattern = {without_digits(member.path): member for member in large}
         self._by_size = {member.size: member for member in large}
         self.paths_that_shared: set[str] = set()
         """Those that had a block of the save before. The next save will probably have some of theirs."""
@@ -40,7 +37,7 @@ class _LargeFiles:
                 self.paths_that_shared.add(member.path)
 
     def like(self, save_path: str, path: str, size: int) -> Member | None:
-        named = self._by_name.get(path.removeprefix(save_path)) or self._by_pattern.get(_without_digits(path))
+        named = self._by_name.get(path.removeprefix(save_path)) or self._by_pattern.get(without_digits(path))
         return named or self._by_size.get(size)
 
 
@@ -57,7 +54,7 @@ class Bases:
         own = (member for member in members if member.node == self._rank)
         self._saves.pop(save_id, None)
         earlier = list(reversed(self._saves.values()))
-        before = max(earlier, key=lambda each: each.pattern == _without_digits(save_path), default=None)
+        before = max(earlier, key=lambda each: each.pattern == without_digits(save_path), default=None)
         self._saves[save_id] = _LargeFiles(save_path, own, before)
         if len(self._saves) > _SAVES_REMEMBERED:
             del self._saves[next(iter(self._saves))]

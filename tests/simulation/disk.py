@@ -4,7 +4,7 @@ import errno
 import itertools
 import os
 from asyncio import CancelledError
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 from ckptsync.disk.scan import Node, Stamp
 
@@ -255,6 +255,14 @@ class Disk:
         volume = self._writing(path)
         old = volume.inodes[path].data if path in volume.inodes else b""
         volume.store(path, old[:offset].ljust(offset, b"\0") + data + old[offset + len(data) :])
+
+    @contextmanager
+    def writing_at(self, path, offset):
+        chunks = []
+        try:
+            yield chunks.append
+        finally:
+            self.write_at(path, offset, b"".join(chunks))
 
     def drop_cached(self, path, offset, length):
         self._reading().get(path)

@@ -244,6 +244,10 @@ class Connection:
         self._network.bytes += len(data)
         return data, stat
 
+    def stream(self, key, offset, length):
+        data = self.get(key, offset, length)[0]
+        yield from (data[at : at + 100] for at in range(0, len(data), 100))
+
     def put(self, key, body, condition, metadata):
         return self._send("put", key, self._read(body), condition, metadata)
 

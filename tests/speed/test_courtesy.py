@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from ckptsync.daemon.priority import default_workers
+from ckptsync.base.limits import most_workers
 from ckptsync.disk.excludes import compile_excludes
 from ckptsync.disk.files import Disk
 from ckptsync.disk.glance import MOST_FILES, Glance
@@ -24,20 +24,24 @@ from tests.support.servers import missing
 @pytest.mark.parametrize(
     ("files", "workers"),
     [
-        ({}, 2),
-        ({"cpu.max": "max 100000\n"}, 2),
+        ({}, 32),
+        ({"cpu.max": "max 100000\n", "memory.max": "max\n"}, 32),
+        ({"cpu.max": "4800000 100000\n"}, 48),
+        ({"memory.max": "1073741824\n"}, 4),
+        ({"memory/memory.limit_in_bytes": "1000\n"}, 2),
         ({"cpu.max": "50000 100000\n"}, 1),
         ({"cpu.max": "150000 100000\n"}, 2),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 32),
         ({"cpu/cpu.cfs_quota_us": "100000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
     ],
 )
 def test_the_workers_fit_the_containers_limit(tmp_path, monkeypatch, files, workers):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     (tmp_path / "cpu").mkdir()
+    (tmp_path / "memory").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    assert default_workers(tmp_path) == workers
+    assert most_workers(tmp_path) == workers
 
 
 @pytest.mark.unforked

@@ -74,7 +74,7 @@ def latest(settings: Settings, dest: Dest = None, best: BestBy = None, as_json: 
         print_path(found.path)
 
 
-@command("state_dir", *MOVING, *READING, healthy=_HEALTHY)
+@command("state_dir", *MOVING, *READING, moves=True, healthy=_HEALTHY)
 def restore(
     settings: Settings,
     dest: Dest,
@@ -125,7 +125,7 @@ def restore(
 _FLAWS_SHOWN: Final = 10
 
 
-@command(*MOVING, *READING)
+@command(*MOVING, *READING, moves=True)
 def verify(
     settings: Settings,
     dest: Dest = None,

@@ -110,7 +110,7 @@ def watch(settings: Settings, run_dir: RunDir, dest: OptionalDest = None) -> Non
     conclude(settings, verdict)
 
 
-@command(*SYNCING, drains=True)
+@command(*SYNCING, drains=True, moves=True)
 def sync(settings: Settings, run_dir: RunDir, dest: OptionalDest = None, finished: _Finished = False) -> None:
     """Sync a run directory once."""
     from ckptsync.cli.writer import live
@@ -133,7 +133,7 @@ def sync(settings: Settings, run_dir: RunDir, dest: OptionalDest = None, finishe
     conclude(settings, live(run_dir, settings, task, end=lambda done: None if done.safe else end_of_syncing(done)))
 
 
-@command(*WRITER, drains=True, healthy="The newest checkpoint that is not unhealthy.")
+@command(*WRITER, drains=True, moves=True, healthy="The newest checkpoint that is not unhealthy.")
 def resume(
     settings: Settings,
     run_dir: RunDir,

@@ -27,6 +27,7 @@ from ckptsync.stores.base import (
     SCRATCH,
     Body,
     ChecksumKind,
+    Chunks,
     Condition,
     Conflict,
     Expect,
@@ -41,6 +42,7 @@ from ckptsync.stores.base import (
     Transient,
     UploadGone,
     Version,
+    streamed_by_get,
 )
 from ckptsync.stores.spec import Location, StoreSpec
 
@@ -99,6 +101,9 @@ class AzureStore:
         if is_damaged or len(data) != max(0, min(length, found.size - offset)):
             raise Transient(f"{self._url(key)}: the reply was cut short or damaged on its way")
         return data, found
+
+    def stream(self, key: str, offset: int, length: int) -> Chunks:
+        return streamed_by_get(self, key, offset, length)
 
     def put(self, key: str, body: Body, condition: Condition, metadata: Metadata) -> Version:
         def attach_body(request: Any) -> None:

@@ -62,6 +62,8 @@ def a_new_destination_is_empty(trial: Trial) -> None:
     require_equal("an absent key", trial.stat("a/b"), None)
     with refused("a read of an absent key", NotFound):
         trial.store.get("a/b", 0, 1)
+    with refused("a stream of an absent key", NotFound):
+        list(trial.store.stream("a/b", 0, 1))
     trial.store.delete("a/b")
 
 
@@ -81,6 +83,7 @@ def a_range_is_short_only_where_the_object_ends(trial: Trial) -> None:
     for offset, length in ((0, 1), (3, 4), (9, 1), (8, 9), (10, 1), (99, 5)):
         found = trial.get("digits", offset, length)
         require_equal(f"{length} bytes from {offset}", found, (digits[offset : offset + length], written))
+        require_equal("the same, streamed", b"".join(trial.store.stream("digits", offset, length)), found[0])
 
 
 @Clause

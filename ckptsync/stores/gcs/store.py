@@ -21,6 +21,7 @@ from ckptsync.stores.base import (
     Body,
     CannotCopy,
     ChecksumKind,
+    Chunks,
     Condition,
     Conflict,
     Expect,
@@ -34,6 +35,7 @@ from ckptsync.stores.base import (
     Transient,
     UploadGone,
     Version,
+    streamed_by_get,
 )
 from ckptsync.stores.gcs.client import GcsClient, PastTheEnd
 from ckptsync.stores.gcs.pieces import Piece, plan
@@ -102,6 +104,9 @@ class GcsStore:
         if len(data) != end - offset or (is_whole and _base64(Body.of(data, "crc32c").checksum) != crc32c):
             raise Transient(f"{self._url(key)}: the reply was cut short or damaged on its way")
         return data, found
+
+    def stream(self, key: str, offset: int, length: int) -> Chunks:
+        return streamed_by_get(self, key, offset, length)
 
     def put(self, key: str, body: Body, condition: Condition, metadata: Metadata) -> Version:
         return self._upload(key, body, condition, self._resource(key, metadata))

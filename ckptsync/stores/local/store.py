@@ -23,6 +23,7 @@ from ckptsync.stores.base import (
     SCRATCH,
     Body,
     ChecksumKind,
+    Chunks,
     Condition,
     Conflict,
     Denied,
@@ -37,6 +38,7 @@ from ckptsync.stores.base import (
     Transient,
     UploadGone,
     Version,
+    streamed_by_get,
 )
 from ckptsync.stores.local import files as files
 from ckptsync.stores.local import parts as parts
@@ -78,6 +80,9 @@ class LocalStore:
             if len(data) < min(length, found.size - offset):
                 raise Transient(f"{self._location.url(key)} shrank while it was being read")
             return data, found
+
+    def stream(self, key: str, offset: int, length: int) -> Chunks:
+        return streamed_by_get(self, key, offset, length)
 
     def put(self, key: str, body: Body, condition: Condition, metadata: Metadata) -> Version:
         with self._root(key, create=True) as root, self._temporary_file(root) as staged:

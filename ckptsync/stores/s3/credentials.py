@@ -51,6 +51,13 @@ _FIND_CREDENTIALS: Final = (
 )
 
 
+def load_descriptions() -> None:
+    """In the very words that a client asks for them, since those are what the loader's cache goes by."""
+    for kind in ("service-2", "endpoint-rule-set-1"):
+        _LOADER.load_service_model("s3", kind, api_version=None)
+    _LOADER.load_data_with_path("endpoints")
+
+
 def new_session(profile: str | None = None) -> Session:
     """As with the AWS CLI's --profile, one that is named here beats the keys in the environment."""
     session = Session(profile=profile)

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import io
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -20,6 +20,7 @@ from ckptsync.stores.base import (
     Body,
     CannotCopy,
     ChecksumKind,
+    Chunks,
     Condition,
     Conflict,
     Expect,
@@ -43,6 +44,7 @@ from ckptsync.stores.spec import Location, StoreSpec
 
 # Small enough that the server copies one, in silence, well within the request timeout.
 COPY_PART_SIZE = 64 << 20
+_CHUNK = 256 << 10
 _MAX_KEY_BYTES = 1024
 # Begins the id of an upload that has no checksum algorithm, as MinIO refuses to copy a part into one that has.
 _BY_MD5 = "md5:"
@@ -88,7 +90,8 @@ class S3Store:
 
     def get(self, key: str, offset: int, length: int) -> tuple[bytes, Stat]:
         try:
-            return self._get_range(key, offset, length)
+            with self._range(key, offset, length) as (read, wanted, found):
+                return read(wanted), found
         except KeyRefused as error:
             raise NotFound(str(error)) from None
         except PastTheEnd:
@@ -96,6 +99,14 @@ class S3Store:
                 if (found := self._head(key)).size <= offset:
                     return b"", found
             raise Transient(f"{self._url(key)} changed while it was being read") from None
+
+    def stream(self, key: str, offset: int, length: int) -> Chunks:
+        try:
+            with self._range(key, offset, length) as (read, wanted, _):
+                for done in range(0, wanted, _CHUNK):
+                    yield read(min(_CHUNK, wanted - done))
+        except (KeyRefused, PastTheEnd):
+            yield self.get(key, offset, length)[0]
 
     def put(self, key: str, body: Body, condition: Condition, metadata: Metadata) -> Version:
         with _stream(body) as stream, self._conditional(key, condition) as expected, self._calling(key) as client:
@@ -226,7 +237,16 @@ class S3Store:
             reply = client.head_object(**self._object(key))
             return _stat(reply["ContentLength"], reply)
 
-    def _get_range(self, key: str, offset: int, length: int) -> tuple[bytes, Stat]:
+    @contextmanager
+    def _range(self, key: str, offset: int, length: int) -> Iterator[tuple[Callable[[int], bytes], int, Stat]]:
+        """Gives the way to read, and how many bytes there are."""
+
+        def read(size: int) -> bytes:
+            data: bytes = stream.read(size)
+            if len(data) != size:
+                raise Transient(f"{self._url(key)}: the reply was cut short")
+            return data
+
         with self._calling(key) as client:
             reply = client.get_object(Range=f"bytes={offset}-{offset + length - 1}", **self._object(key))
             with closing(reply["Body"]) as stream:
@@ -236,10 +256,7 @@ class S3Store:
                 wanted = max(0, min(length, found.size - offset))
                 if wanted and not span.startswith(f"bytes {offset}-"):
                     raise StoreError(f"{self._url(key)}: the store, or a proxy before it, does not serve ranges")
-                data = stream.read(wanted)
-        if len(data) != wanted:
-            raise Transient(f"{self._url(key)}: the reply was cut short")
-        return data, found
+                yield read, wanted, found
 
     def _read_intact(self, key: str, seen: Stat) -> bytes:
         """A bit flipped on the way here would otherwise go back up under a checksum that vouches for it."""
