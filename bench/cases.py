@@ -13,12 +13,13 @@ from typing import TypeVar
 import psutil
 
 from bench import meter
+from bench.coordinator import coordinator
 from bench.meter import Cost
 from bench.report import OURS, Row, at_least, at_most, no_worse_than, within
 from bench.rig import MIB, Rig
-from bench.saves import save, scatter, weights, write_slowly
+from bench.saves import floats, save, scatter, weights, write_slowly
 from bench.sharing import sharing
-from bench.tools import Ckptsync, Peer, Tool
+from bench.tools import MARKER, Ckptsync, Peer, Tool
 
 T = TypeVar("T")
 
@@ -124,17 +125,63 @@ def bulk(bench: Bench) -> Iterator[Row]:
         return up, tool.restore(dest, run)
 
     with bench.checkpoint(size) as run:
-        rounds = [bench.each(trial) for _ in range(2)]
+        rounds = [bench.each(trial) for _ in range(3)]
 
     def best(figure: Callable[[Cost, Cost], float]) -> dict[str, float]:
         return {name: min(figure(*each[name]) for each in rounds) for name in rounds[0]}
 
-    yield Row("`sync` of 2 GiB", "s", best(lambda up, _: up.seconds), within(1.1))
-    yield Row("`sync` of 2 GiB, CPU", "s", best(lambda up, _: up.cpu), within(1.1))
+    yield Row("`sync` of 2 GiB", "s", best(lambda up, _: up.seconds), within(1))
+    yield Row("`sync` of 2 GiB, CPU", "s", best(lambda up, _: up.cpu), no_worse_than("s5cmd", 0.9))
     yield Row("`sync` of 2 GiB, memory", "MiB", _of(rounds[0], lambda costs: costs[0].mebibytes), at_most(400))
-    yield Row("`restore` of 2 GiB", "s", best(lambda _, down: down.seconds), within(1.25))
+    yield Row("`restore` of 2 GiB", "s", best(lambda _, down: down.seconds), within(1.1))
     yield Row("`restore` of 2 GiB, until on disk", "s", best(lambda _, down: down.seconds + down.write_back))
     yield Row("`restore` of 2 GiB, CPU", "s", best(lambda _, down: down.cpu))
+
+
+def warm(bench: Bench) -> Iterator[Row]:
+    """A watcher's second and third saves, sent while they are written. The peers sync the same files afterwards."""
+    size, ours = 4 * bench.sized(256 * MIB // 4), bench.tools[0]
+    spent = []
+    with bench.rig.directory() as run, bench.rig.bucket() as dest:
+        with ours.watching(run, dest) as when_safe:
+            for step in (1, 2, 3):
+                shards = [floats(size) for _ in range(4)]
+                before, directory = meter.cpu_seconds(ours.pid), run / f"checkpoint-{step}"
+                directory.mkdir()
+                for number, shard in enumerate(shards):
+                    write_slowly(directory / f"shard-{number}.safetensors", shard, 200 * MIB)
+                (directory / MARKER).write_text("done")
+                when_safe(directory.name, time.monotonic())
+                ours.flush(run)
+                spent.append(meter.cpu_seconds(ours.pid) - before)
+        ours.restore(dest, run)
+        cpu = {OURS: statistics.mean(spent[1:])}
+        for peer in bench.tools[1:]:
+            with bench.rig.bucket() as theirs:
+                cpu[peer.name] = peer.sync(directory, theirs).cpu
+    yield Row("A warm watcher's CPU for a GiB of floats", "s", cpu, no_worse_than("s5cmd", 0.7))
+
+
+def kept(bench: Bench) -> Iterator[Row]:
+    """The disk has the save before, which differs in its last 5%."""
+    size = max(bench.sized(204 * MIB), 2 * MIB)
+    model = weights(size)
+
+    def trial(tool: Tool, dest: str) -> float:
+        tool.sync(run, dest)
+        with bench.rig.directory() as here:
+            save(here, 1, [model])
+            is_ours = isinstance(tool, Ckptsync)
+            command = tool.resume_command(dest, here) if is_ours else tool.restore_command(dest, here)
+            received = meter.measure(bench.rig, command, tool.env).received
+            if (here / name / "shard-0.safetensors").read_bytes() != tuned:
+                raise RuntimeError(f"what {tool.name} restored is not what was saved")
+        return 100 * received / size
+
+    tuned = model[: -(size // 20)] + os.urandom(size // 20)
+    with bench.rig.directory() as run:
+        name = save(run, 2, [tuned])
+        yield Row("`resume` beside a save that shares 95%", "% fetched", bench.each(trial), at_most(15))
 
 
 def files(bench: Bench) -> Iterator[Row]:
@@ -268,4 +315,7 @@ def scaling(bench: Bench) -> Iterator[Row]:
             yield Row(f"{title}, memory", "MiB", {OURS: tenfold.mebibytes}, at_most(400))
 
 
-CASES = {case.__name__: case for case in (safe, small, far, bulk, files, neighbour, scaling, idle, reuse, sharing)}
+CASES = {
+    case.__name__: case
+    for case in (safe, small, far, bulk, warm, kept, coordinator, files, neighbour, scaling, idle, reuse, sharing)
+}

@@ -31,7 +31,7 @@ def _tensors(dtype: torch.dtype, count: int = 32, scale: float = 1.0) -> dict[st
 
 def _seconds(path: Path, *, is_scanned: bool) -> float:
     disk = Disk()
-    source = jobs.Source(str(path), disk.node(str(path)).stamp)
+    source = jobs.Source(str(path), disk.node(str(path)).stamp, algorithm="blake3")
     began = time.process_time()
     if is_scanned:
         with path.open("rb") as file:

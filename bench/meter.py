@@ -24,6 +24,7 @@ class Cost:
     mebibytes: float
     """At its peak."""
     sent: int
+    received: int
     steady_rate: float
     """Bytes a second on the link, between the first tenth of them and the last."""
     write_back: float = 0.0
@@ -56,7 +57,7 @@ def warm_memory(size: int) -> None:
 
 def measure(rig: Rig, command: Sequence[object], env: dict[str, str]) -> Cost:
     peak, ended = [0.0], threading.Event()
-    counts = [(time.monotonic(), rig.sent())]
+    counts, received = [(time.monotonic(), rig.sent())], rig.received()
 
     def keep_sampling() -> None:
         while not ended.wait(_SECONDS_BETWEEN_SAMPLES):
@@ -78,4 +79,5 @@ def measure(rig: Rig, command: Sequence[object], env: dict[str, str]) -> Cost:
     (began, before), sent = counts[0], rig.sent() - counts[0][1]
     middle = [(at, count) for at, count in counts if 0.1 * sent < count - before < 0.9 * sent]
     (first, low), (last, high) = (middle[0], middle[-1]) if len(middle) > 1 else ((began, 0), (end, sent))
-    return Cost(end - began, usage.ru_utime + usage.ru_stime, max(peak), sent, (high - low) / (last - first))
+    cpu = usage.ru_utime + usage.ru_stime
+    return Cost(end - began, cpu, max(peak), sent, rig.received() - received, (high - low) / (last - first))

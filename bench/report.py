@@ -26,8 +26,9 @@ def within(factor: float) -> Target:
     return Target(f"≤ {factor:g} x best", lambda ours, peers: ours <= factor * min(peers.values()) if peers else None)
 
 
-def no_worse_than(peer: str) -> Target:
-    return Target(f"≤ {peer}", lambda ours, peers: ours <= peers[peer] if peer in peers else None)
+def no_worse_than(peer: str, factor: float = 1) -> Target:
+    text = f"≤ {peer}" if factor == 1 else f"≤ {factor:g} x {peer}"
+    return Target(text, lambda ours, peers: ours <= factor * peers[peer] if peer in peers else None)
 
 
 @dataclass(frozen=True)

@@ -109,6 +109,9 @@ class Rig:
         """By the kernel's count on the link, headers and all."""
         return psutil.net_io_counters(pernic=True)["client"].bytes_sent
 
+    def received(self) -> int:
+        return psutil.net_io_counters(pernic=True)["client"].bytes_recv
+
 
 def _issue_certificate(scratch: Path) -> None:
     authority = trustme.CA()

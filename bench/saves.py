@@ -7,19 +7,30 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy
+
 from bench.rig import MIB
 from bench.tools import MARKER
 
 _HEADER = 128
 
 
-def weights(size: int) -> bytearray:
+def weights(size: int, dtype: str = "U8") -> bytearray:
     """A safetensors file of noise, which nothing can compress."""
     length = size - _HEADER
-    header = json.dumps({"weight": {"dtype": "U8", "shape": [length], "data_offsets": [0, length]}})
+    header = json.dumps(
+        {"weight": {"dtype": dtype, "shape": [length if dtype == "U8" else length // 2], "data_offsets": [0, length]}}
+    )
     data = bytearray(struct.pack("<Q", _HEADER - 8) + header.encode().ljust(_HEADER - 8))
     while len(data) < size:
         data += os.urandom(min(MIB, size - len(data)))
+    return data
+
+
+def floats(size: int) -> bytearray:
+    """Like `weights`, but finite bfloat16 values, which the health scan has to read."""
+    data = weights(size, "BF16")
+    numpy.frombuffer(data, numpy.uint16, offset=_HEADER)[:] &= 0xBFFF
     return data
 
 

@@ -82,6 +82,9 @@ class Ckptsync(Tool):
     def restore_command(self, dest: str, directory: Path) -> list[object]:
         return [*self._PROGRAM, "restore", f"s3://{dest}", directory, "--all", "--missing-ok"]
 
+    def resume_command(self, dest: str, directory: Path) -> list[object]:
+        return [*self._PROGRAM, "resume", directory, f"s3://{dest}"]
+
     def flush(self, run: Path) -> None:
         measure(self.rig, [*self._PROGRAM, "flush", run], self.env)
 

@@ -39,7 +39,7 @@ class EarlierSaves:
         if not _is_large(member):
             return
         for path, node in await self._runtime.offload(partial(self._candidates, member)):
-            source = Source(f"{self._target.root}/{path}", node.stamp, may_grow=True, algorithm=member.algorithm)
+            source = Source(path, node.stamp, may_grow=True, algorithm=member.algorithm)
             blocks = [block for block in member.blocks if block.offset + block.length <= node.size]
             with suppress(SourceChanged, OSError):
                 if blocks and await self._shares_any(source, blocks, member):
@@ -54,7 +54,10 @@ class EarlierSaves:
         return any(member.hashes[block.number - 1] == found for block, found in zip(sampled, hashes, strict=True))
 
     def _candidates(self, member: Member) -> list[tuple[str, Node]]:
-        nodes = ((path, self._node(path)) for path in (member.path, *self._renumbered(member.path)))
+        here = (member.path, *self._renumbered(member.path))
+        nodes = [(f"{self._target.root}/{path}", self._node(path)) for path in here]
+        if aside := self._target.moved_to(member.path):  # The earlier save of a reused name.
+            nodes.insert(0, (aside, self._target.disk.node(aside)))
         return [(path, node) for path, node in nodes if node and node.kind == "file"][:_MOST_TRIED]
 
     def _renumbered(self, path: str) -> Iterator[str]:

@@ -23,6 +23,7 @@ class Target:
         self.root = root
         self.disk: Disk = state.disk
         self._aside = f"{state.aside}/{occasion}"
+        self._moved: dict[str, str] = {}
         # A rename cannot cross mounts, and a pod's run directory is often one of its own.
         self.staging = state.staging if self.disk.same_mount(state.root, root) else f"{root}/{STAGING_NAME}"
 
@@ -58,7 +59,12 @@ class Target:
             number += 1
             place = f"{self._aside}-{number}/{path}"
         self.disk.move(f"{self.root}/{path}", place)
+        self._moved[path] = place
         log.warning("moved aside", path=path, to=place, cause=why)
+
+    def moved_to(self, path: str) -> str | None:
+        top = next((top for top in (path, *paths.parents(path)) if top in self._moved), None)
+        return top and self._moved[top] + path.removeprefix(top)
 
     def _is_taken(self, place: str) -> bool:
         above = (self.disk.node(parent) for parent in paths.parents(place) if parent.startswith(self._aside))

@@ -62,6 +62,8 @@ def test_an_upload_and_a_restore_carry_on_after_a_kill(request, cli, cloud, tmp_
         assert sum(map(is_part, proxy.requests)) == 2
         assert not unfinished_uploads(request, bucket)
 
+        # Under a limit, each block is a request of its own.
+        ckptsync = ckptsync.with_env(CKPTSYNC_BWLIMIT="10G")
         kill_at_third(is_range_of_weights, proxy, lambda: ckptsync.start("restore", bucket.url, back))
         assert not (back / "step-1").exists()
         ckptsync.run("restore", bucket.url, back)
