@@ -35,6 +35,8 @@ class Move:
     is_large: bool = False
     is_new: bool = False
     """A file that had not been there before."""
+    is_past: bool = False
+    """The save that it came with is over, so whatever is written to it next is another save's."""
     is_rewrite: bool = False
     """A small file that got the bytes which it had."""
     is_released: bool = False

@@ -218,7 +218,7 @@ class Observer:
             return  # It has changed again, as the next scan shows.
         if file and not file.text and (pointer or (last and (last.size or not last.is_whole))):
             is_whole = False
-        if last and self._is_one_write(last, node, file, at):
+        if last and not last.is_past and self._is_one_write(last, node, file, at):
             move = last
         else:
             move = self._files[path] = Move(path, at, at, node.mtime_ns, self.scans)

@@ -66,6 +66,8 @@ class Timeline:
         self._share_out([*bursts, *filter(None, [following])], habits, is_last_open=following is None)
         cut = min([following.start, *(move.end for move in following.files)]) if following else math.inf
         passed = [move for move in self.files if move.end < cut]
+        for move in passed:
+            move.is_past = True
         given = {move for burst in bursts for move in burst.files}
         if any(move.scan for group in groups for move in group):
             between = (move for move in passed if move.end > bursts[0].start and move.scan and not move.is_rewrite)

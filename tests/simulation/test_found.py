@@ -572,7 +572,18 @@ async def test_scans_go_on_when_the_clock_is_set_back_between_two(sim):
 
 @simulated(Style("dcp", slots=1, replaces="by rename"))
 async def test_a_save_with_another_nodes_old_shard_in_it_is_not_safe(sim):
+    await _save_with_another_nodes_old_shard(sim, "blake3")
+
+
+@simulated(Style("dcp", slots=1, replaces="by rename"))
+async def test_nor_is_it_just_after_the_hash_has_changed(sim):
+    await _save_with_another_nodes_old_shard(sim, "sha256")
+
+
+async def _save_with_another_nodes_old_shard(sim, first_hash):
+    sim.settings["hash"] = first_hash
     await (await sim.started(2, saves=1)).drain()
+    del sim.settings["hash"]
     job = await sim.started(2)
     stored = sim.oracle.latest
     volume = job.machines[0].volume
@@ -603,3 +614,15 @@ async def test_a_touch_does_not_take_latest_back_in_a_group_that_has_shrunk(sim)
         await sim.touch(machine.volume)
     await asyncio.sleep(20)
     await sim.check_restore(job.trainer.last)
+
+
+@simulated(Style("tracker"))
+async def test_a_tracker_that_was_left_empty_does_not_hide_its_next_writing(sim):
+    job = await sim.started(saves=2)
+    await asyncio.sleep(5)
+    await job.trainer.save()
+    job.machines[0].volume.store(f"{RUN}/{TRACKER}", b"")
+    await asyncio.sleep(5)
+    job.trainer.step -= 1
+    job.trainer._lives += 1
+    await sim.committed(await job.trainer.save())
