@@ -4,7 +4,7 @@ from typing import Final
 
 from ckptsync.stores.base import MIN_PART_SIZE
 
-_GAIN_WORTH_KEEPING: Final = 1.2
+_GAIN_WORTH_KEEPING: Final = 1.1
 # Below this the link is slow, not the connections too few, and more of them would only bring timeouts nearer.
 _LEAST_RATE_OF_A_CONNECTION: Final = 4 << 20
 _SECONDS_BETWEEN_TRIALS: Final = 60.0
