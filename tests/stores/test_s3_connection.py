@@ -6,8 +6,10 @@ import io
 import json
 import os
 import select
+import shutil
 import socket
 import socketserver
+import ssl
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -326,3 +328,20 @@ def test_workers_get_credentials_that_are_renewed_during_an_upload(s3_proxy, cli
     assert len(tokens) == len(set(tokens)) == 3
     assert read(s3_proxy.upstream.open(), "samples.bin") == data
     assert set((tmp_path / "askers").read_text().split()) == {str(syncing.pid)}, "the workers borrow them"
+
+
+def test_the_authorities_are_read_again_only_once_they_have_changed(s3_https_bucket, tmp_path, monkeypatch):
+    readings, read = [], ssl.SSLContext.load_verify_locations
+    monkeypatch.setattr(ssl.SSLContext, "load_verify_locations", lambda *a: readings.append(a) or read(*a))
+    authorities = Path(shutil.copy(s3_https_bucket.env["AWS_CA_BUNDLE"], tmp_path))
+    store = s3_https_bucket.open(ca_bundle=str(authorities))
+
+    def connect():
+        assert store.stat("absent") is None
+        with store._calling("") as client:
+            client.close()
+        return len(readings)
+
+    assert [connect(), connect()] == [1, 1]
+    os.utime(authorities, (0, 0))
+    assert connect() == 2

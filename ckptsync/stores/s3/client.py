@@ -1,9 +1,10 @@
 """The connection to S3: boto3's client, set to make one attempt and to read no body for a checksum of its own."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from threading import Lock
 from typing import Any, Final
 from weakref import proxy
 
@@ -60,6 +61,7 @@ class S3Client:
             raise
         except ValueError:
             raise StoreError("the S3 endpoint is not like https://host:port: check --endpoint-url") from None
+        _read_authorities_once(client)
         client.meta.events.register("before-send.s3", _drop_needless_expect)
         for operation in ("PutObject", "UploadPart"):
             client.meta.events.register(f"after-call.s3.{operation}", partial(_hang_up_if_refused, proxy(client)))
@@ -85,6 +87,21 @@ def _config(spec: StoreSpec) -> Config:
         user_agent_extra="ckptsync",
         **unsigned,
     )
+
+
+def _read_authorities_once(client: Any) -> None:
+    """urllib3 reads them for each connection, at 25 ms a time, into a context that all the connections share."""
+    with suppress(AttributeError, KeyError):  # The SDK has no public way to it, and without this is only slower.
+        context = client._endpoint.http_session._manager.connection_pool_kw["ssl_context"]
+        read, lock, seen = context.load_verify_locations, Lock(), set()
+
+        def read_if_changed(file: str, *others: Any) -> None:
+            with lock:
+                if (state := (file, Path(file).stat().st_mtime_ns)) not in seen:
+                    read(file, *others)
+                    seen.add(state)
+
+        context.load_verify_locations = read_if_changed
 
 
 def _hang_up_if_refused(client: Any, http_response: AWSResponse, **_: object) -> None:
