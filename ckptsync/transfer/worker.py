@@ -49,7 +49,8 @@ def serve(parent: Connection, asks: Connection) -> None:
     one_ask_at_a_time = threading.Lock()
     spec, disk = parent.recv()
     store = open_store(spec, find_keys)
-    threads = ThreadPoolExecutor(spec.connections)
+    # Twice, or a hash that another node is waiting for would queue behind transfers that hold every connection.
+    threads = ThreadPoolExecutor(2 * spec.connections)
     one_reply_at_a_time = threading.Lock()
 
     def run(number: int, job: "Job[Any]") -> None:
