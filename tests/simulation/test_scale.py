@@ -25,7 +25,7 @@ def _simulate(scenario, style):
     return sim.run(scenario)
 
 
-def _group_cost(nodes):
+def group_cost(nodes):
     async def scenario(sim):
         network, times = sim.network, {}
         job = await sim.started(nodes)
@@ -39,7 +39,9 @@ def _group_cost(nodes):
         await sim.until(lambda: not network.bucket.list(".ckptsync/group/answers/"), "the answers to be cleared")
         busy, size = network.requests.total(), network.bytes - size
         await asyncio.sleep(130)
-        return GroupCost(busy - requests, size, round(delay, 2), round((network.requests.total() - busy) / 130, 1))
+        idle = round((network.requests.total() - busy) / 130, 1)
+        await sim.check_restore(job.trainer.last)
+        return GroupCost(busy - requests, size, round(delay, 2), idle)
 
     cost = _simulate(scenario, Style())
     print(f"\n{nodes} nodes: {cost}")
@@ -48,7 +50,7 @@ def _group_cost(nodes):
 
 @pytest.mark.parametrize("nodes", [64, pytest.param(1024, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])])
 def test_a_groups_requests_grow_in_line_with_its_nodes(nodes):
-    small, large = _group_cost(nodes // 4), _group_cost(nodes)
+    small, large = group_cost(nodes // 4), group_cost(nodes)
     assert large.commit_requests < 4 * 1.25 * small.commit_requests
     assert 0 < large.seconds_after_last_part < 10
     assert large.idle_requests_a_second <= 15 * nodes / 64
