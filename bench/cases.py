@@ -14,6 +14,7 @@ import psutil
 
 from bench import meter
 from bench.coordinator import coordinator
+from bench.group import crowd, nodes, rest
 from bench.meter import Cost
 from bench.report import OURS, Row, at_least, at_most, no_worse_than, within
 from bench.rig import MIB, Rig
@@ -317,5 +318,22 @@ def scaling(bench: Bench) -> Iterator[Row]:
 
 CASES = {
     case.__name__: case
-    for case in (safe, small, far, bulk, warm, kept, coordinator, files, neighbour, scaling, idle, reuse, sharing)
+    for case in (
+        safe,
+        nodes,
+        small,
+        far,
+        bulk,
+        warm,
+        kept,
+        coordinator,
+        files,
+        neighbour,
+        scaling,
+        idle,
+        rest,
+        crowd,
+        reuse,
+        sharing,
+    )
 }

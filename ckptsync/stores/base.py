@@ -107,7 +107,7 @@ class Stat:
     version: Version
     metadata: Metadata = field(default_factory=dict)
     written_at: float | None = field(default=None, compare=False)
-    """Seconds since 1970 by the store's clock, where it has one of its own. Only `doctor` looks at it."""
+    """Seconds since 1970 by the store's clock, where it has one of its own."""
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,17 @@ from pathlib import Path
 
 import structlog
 
-from tests.campaign import shared_disk
+from tests.campaign import own_disks, shared_disk
 from tests.campaign.run import Run
 from tests.campaign.trainer import STYLES
 from tests.support.minio import Minio
 
 _KILLS_OF_A_RUN = 25
-_RUNS = [*((Run, style) for style in STYLES), (shared_disk.SharedDiskRun, shared_disk.STYLE)]
+_RUNS = [
+    *((Run, style) for style in STYLES),
+    (shared_disk.SharedDiskRun, shared_disk.STYLE),
+    (own_disks.OwnDisksRun, own_disks.STYLE),
+]
 
 
 def main():

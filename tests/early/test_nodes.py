@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.early.test_early import BLOCK, on_every_store, sent, write_all_but_the_end
+from tests.early.test_early import BLOCK, sent, write_all_but_the_end
 from tests.nodes.conftest import Nodes
 from tests.support.files import torch_zip
 
@@ -30,7 +30,9 @@ def nodes(cli, bucket, tmp_path):
     return nodes
 
 
-@on_every_store
+@pytest.mark.parametrize(
+    "bucket", ["s3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("local", "gcs", "azure"))], indirect=True
+)
 def test_each_shard_is_sent_once_and_mostly_early(nodes):
     watchers = nodes.watch(*_OPTIONS)
     files = begin_shards(nodes, watchers, "shard-{}.bin")
@@ -61,7 +63,7 @@ def test_files_side_by_side_that_each_node_names_its_own_way(nodes):
 
 
 @pytest.mark.parametrize("bucket", ["s3"], indirect=True)
-@pytest.mark.parametrize("is_killed", [False, True])
+@pytest.mark.parametrize("is_killed", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_save_that_never_finishes_leaves_no_open_upload(nodes, minio, bucket, is_killed):
     watchers = nodes.watch(*_OPTIONS)
     begin_shards(nodes, watchers, "shard-{}.bin")
