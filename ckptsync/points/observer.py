@@ -98,7 +98,8 @@ class Observer:
         changed = (
             node.mtime_ns
             for path, node in nodes
-            if node is not self._nodes.get(path) and node.changed_at >= sight.scan.at
+            # A clock that is set back gives every file a new `changed_at`, and their mtimes then lie ahead.
+            if node.changed_at >= sight.scan.at and not ((old := self._nodes.get(path)) and old.stamp == node.stamp)
         )
         age = sight.scan.at - max(changed, default=sight.scan.at * 1e9) / 1e9
         error = 0.0 if self._last_at is None else age - max(-_ONE_WRITE, min(age, sight.at - self._last_at))
