@@ -99,7 +99,15 @@ async def _relay_events(writer: Writer) -> NoReturn:
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(writer.rescan.set)
 
-    with closing(Events(writer.workspace.root, wake)) as events:
+    def takes_closed(path: str) -> bool:
+        closed = writer.workspace.closed_logs
+        is_log = path in closed.logs
+        if is_log and path not in closed.paths:
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(closed.add, path)
+        return is_log
+
+    with closing(Events(writer.workspace.root, wake, takes_closed)) as events:
         while True:
             await writer.repo.runtime.offload(events.keep_watching)
             await asyncio.sleep(_TICK if events.is_watching else _TICK / 5)

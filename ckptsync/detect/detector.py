@@ -36,6 +36,11 @@ class Detector:
         self._pointer_paths: set[str] = set()
         self._standstill = Standstill(rules.settle)
 
+    @property
+    def logs(self) -> Collection[str]:
+        """The loose files of the last scan whose bytes have no say in what is detected."""
+        return self._standstill.logs
+
     def detect(self, scan: Scan, context: Context) -> Detected:
         if detected := self._standstill.answer(scan, context):
             return detected

@@ -12,7 +12,8 @@ class Standstill:
     def __init__(self, settle: float) -> None:
         self._quiet = max(settle, MTIME_TICK)
         self._last: tuple[Scan, Context, Detected] | None = None
-        self._logs: set[str] = set()
+        self._answered: Scan | None = None
+        self.logs: set[str] = set()
         self._holds = False
 
     def answer(self, scan: Scan, context: Context) -> Detected | None:
@@ -21,22 +22,25 @@ class Standstill:
         before, known, detected = self._last
         if (context, scan.excluded, scan.unreadable) != (known, before.excluded, before.unreadable):
             return None
-        if scan.nodes.keys() != before.nodes.keys():
+        changed = scan.changed_since(self._answered)
+        if changed is None and scan.nodes.keys() != before.nodes.keys():
             return None
-        for path, node in scan.nodes.items():
-            old = before.nodes[path]
-            if node is not old and node != old and not (path in self._logs and node.kind == "file"):
+        for path in scan.nodes if changed is None else changed:
+            node, old = scan.nodes[path], before.nodes[path]
+            if node is not old and node != old and not (path in self.logs and node.kind == "file"):
                 return None
+        self._answered = scan
         return detected
 
     def remember(self, scan: Scan, context: Context, detected: Detected, *, is_sure: bool) -> None:
-        self._logs = {
+        self.logs = {
             path for path in detected.loose if scan.nodes[path].kind == "file" and kind_of(base(path)) == "log"
         }
-        changed_at = max((node.changed_at for path, node in scan.nodes.items() if path not in self._logs), default=0.0)
+        changed_at = max((node.changed_at for path, node in scan.nodes.items() if path not in self.logs), default=0.0)
         # What one scan remembers can change the next one's verdict, so two must agree.
         agrees = self._last is not None and self._last[2] == detected and self._last[0].at >= changed_at + self._quiet
         self._holds = is_sure and agrees and detected.recheck_at is None
+        self._answered = scan
         self._last = (
             scan,
             replace(

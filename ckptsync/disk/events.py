@@ -26,9 +26,13 @@ _WANTED: Final[list[type[events.FileSystemEvent]]] = [
 class Events(events.FileSystemEventHandler):
     wanted = _WANTED
 
-    def __init__(self, root: str, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, root: str, wake: Callable[[], None], takes_closed: Callable[[str], bool] = lambda _: False
+    ) -> None:
+        """`takes_closed` is offered the path of each file that is closed, in place of a `wake`."""
         self._root = root
         self._wake = wake
+        self._takes_closed = takes_closed
         self._observer: BaseObserver | None = None
         self._watched: tuple[int, int] | None = None
 
@@ -37,7 +41,9 @@ class Events(events.FileSystemEventHandler):
         return self._watched is not None
 
     def on_any_event(self, event: events.FileSystemEvent) -> None:
-        self._wake()
+        is_closed = isinstance(event, events.FileClosedEvent)
+        if not (is_closed and self._takes_closed(os.fsdecode(event.src_path).removeprefix(f"{self._root}/"))):
+            self._wake()
 
     def keep_watching(self) -> None:
         """Call often. A watch dies without a word when its root is deleted, and follows a root that is renamed."""

@@ -1,7 +1,7 @@
 """What one scan of the run directory found."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 Kind = Literal["file", "symlink", "dir"]
@@ -40,6 +40,12 @@ class Node:
         return Stamp(self.size, self.mtime_ns if self.old_mtime_ns is None else self.old_mtime_ns)
 
 
+class Amendment(NamedTuple):
+    before: Mapping[str, Node]
+    after: Mapping[str, Node]
+    paths: Collection[str]
+
+
 @dataclass(frozen=True)
 class Scan:
     """Paths are relative to the run directory, joined by `/`. The run directory itself is not among the nodes."""
@@ -52,3 +58,17 @@ class Scan:
     """Never synced, but evidence: a temporary file shows a save under way. Such a directory is not entered."""
     unreadable: Mapping[str, str] = field(default_factory=dict)
     """Directories that could not be listed in full, each with the cause."""
+    amends: Amendment | None = field(default=None, compare=False, repr=False)
+
+    def amended(self, files: Mapping[str, Node], at: float) -> "Scan":
+        """The next scan, if only these files have changed, and no name has come or gone."""
+        nodes = dict(self.nodes)
+        nodes.update(files)
+        return replace(self, at=at, nodes=nodes, amends=Amendment(self.nodes, nodes, tuple(files)))
+
+    def changed_since(self, before: "Scan | None") -> Collection[str] | None:
+        """The files that differ, if this amends `before`. If not, anything may."""
+        amends = self.amends
+        return (
+            amends.paths if amends and before and amends.before is before.nodes and amends.after is self.nodes else None
+        )

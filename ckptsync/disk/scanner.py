@@ -23,9 +23,23 @@ class Scanner:
         self._excludes = excludes
         self._last: Scan | None = None
 
-    def scan(self, now: float) -> Scan:
-        self._last = self._walk("", now)
+    def scan(self, now: float, only: Iterable[str] | None = None) -> Scan:
+        """`only` are files of the last scan, and a glance has just found all else as it was."""
+        self._last = (only is not None and self._amended(only, now)) or self._walk("", now)
         return self._last
+
+    def _amended(self, paths: Iterable[str], now: float) -> Scan | None:
+        assert self._last is not None
+        files = {}
+        for path in paths:
+            try:
+                node = self._disk.node(f"{self._root}/{path}")
+            except OSError:
+                return None
+            if node is None or node.kind != "file":
+                return None
+            files[path] = self._dated(path, node, now)
+        return self._last.amended(files, now)
 
     def redate(self, paths: Iterable[str], now: float) -> Scan:
         """The last scan, with new mtimes for files whose bytes changed under their old ones. Later scans keep them."""

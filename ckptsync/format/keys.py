@@ -12,6 +12,7 @@ PENDING_WORK: Final = ".ckptsync/notes/"
 ANSWERS: Final = ".ckptsync/group/answers/"
 TAGS: Final = ".ckptsync/tags/"
 DELETED: Final = ".ckptsync/deleted/"
+TAILS: Final = ".ckptsync/tails/"
 LEFTOVERS: Final = "_epochs/"
 NODES: Final = "_nodes/"
 RESERVED: Final = (OWN, LEFTOVERS, NODES)
@@ -83,6 +84,19 @@ def left_by(epoch: int, mirrored_key: str) -> str:
 
 def loose_of(rank: int) -> str:
     return f"{NODES}{rank}/" if rank else ""
+
+
+def rank_of(loose_key: str) -> int:
+    found = re.match(rf"{NODES}([0-9]{{1,9}})/", loose_key)
+    return int(found[1]) if found else 0
+
+
+def tail(token: str, plain_key: str) -> str:
+    return f"{TAILS}{token}/{plain_key}"
+
+
+def extended_by(tail_key: str) -> str:
+    return tail_key.removeprefix(TAILS).partition("/")[2]
 
 
 def deleted(rank: int) -> str:

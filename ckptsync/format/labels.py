@@ -13,7 +13,7 @@ _PREFIX: Final = "ckptsync_"
 
 @dataclass(frozen=True)
 class Label:
-    kind: Literal["checkpoint", "published", "loose", "foreign"] = "foreign"
+    kind: Literal["checkpoint", "published", "loose", "tail", "foreign"] = "foreign"
     """`checkpoint` is the copy that a manifest relies on; `published` can be made again from one; `foreign` is
     another tool's, or lost its metadata when the bucket was copied."""
     epoch: Count = 0
@@ -25,6 +25,12 @@ class Label:
     ctime_ns: Nanoseconds | None = None
     rewritten: bool | None = None
     """An earlier version of this loose file was kept aside, and the file has only been rewritten since, never grown."""
+    tail: Id | None = None
+    """On a loose file: names the key at which a tail may extend this very object."""
+    extends: Sha256 | None = None
+    """On a tail: the plain object's hash."""
+    whole: Sha256 | None = None
+    """On a tail: the hash of the two together."""
 
     @classmethod
     def of(cls, metadata: Metadata) -> "Label":

@@ -14,7 +14,8 @@ from ckptsync.format import keys
 from ckptsync.format.documents import CheckpointPath, Count, Document, Id, Model, RelativePath
 from ckptsync.format.labels import Label
 from ckptsync.format.manifest import Manifest
-from ckptsync.stores.base import MIN_PART_SIZE, Condition, Expect, Metadata, Stat
+from ckptsync.history import tails
+from ckptsync.stores.base import MIN_PART_SIZE, Condition, Conflict, Expect, Metadata, Stat
 from ckptsync.transfer import copying
 from ckptsync.transfer.client import StoreClient
 
@@ -87,13 +88,29 @@ async def copy(
 
 
 async def keep_aside(client: StoreClient, key: str, seen: Stat) -> str:
-    """Before an object is replaced whose bytes would be lost. Gives the copy's key."""
-    label = Label.of(seen.metadata)
-    aside = keys.left_by(label.epoch, key)
+    """Before an object is replaced whose bytes would be lost. Gives the key of the copy, which has its tail too."""
+    stored = await tails.look_up(client, key, seen)
+    if stored is None or stored.plain != seen:
+        raise Conflict(f"{key!r} changed while it was being copied")
+    if stored.tail:
+        try:
+            stored = await tails.read_tail(client, stored)
+            aside = await _place_aside(client, key, Stat(stored.size, seen.version, stored.label.metadata()))
+            async with covering(client, aside, stored.size):
+                await tails.join(client, stored, aside, Expect.ANYTHING)
+            return aside
+        except Damaged as error:
+            log.error("a stored file is damaged, and is kept without its end", key=key, cause=str(error))
+    aside = await _place_aside(client, key, seen)
+    await copy(client, key, seen, aside, Expect.ANYTHING, seen.metadata)
+    if Label.of(seen.metadata).kind == "foreign":
+        log.warning("moved aside an object that is not this run's", key=key, to=aside)
+    return aside
+
+
+async def _place_aside(client: StoreClient, key: str, seen: Stat) -> str:
+    aside = keys.left_by(Label.of(seen.metadata).epoch, key)
     if (found := await client.stat(aside)) and (found.size, found.metadata) != (seen.size, seen.metadata):
         # An earlier copy stays. The name comes from the object, so that a second try makes no third copy.
         aside += f".{hashlib.sha256(seen.version.encode()).hexdigest()[:8]}"
-    await copy(client, key, seen, aside, Expect.ANYTHING, seen.metadata)
-    if label.kind == "foreign":
-        log.warning("moved aside an object that is not this run's", key=key, to=aside)
     return aside

@@ -14,8 +14,9 @@ from ckptsync.format import keys
 from ckptsync.format.blocks import MAX_FILE_SIZE, Block, cut
 from ckptsync.format.labels import Label
 from ckptsync.format.pointer import StoredTrainerPointer
-from ckptsync.history import pending_work
+from ckptsync.history import pending_work, tails
 from ckptsync.history.nested_runs import without_other_runs
+from ckptsync.history.tails import StoredFile
 from ckptsync.manage.copy_plan import CopyPlan
 from ckptsync.manage.relay import Cargo, Relay
 from ckptsync.stores.base import Conflict, Expect, Garbled, KeyRefused, NotFound, Stat, Store
@@ -67,9 +68,11 @@ class LooseCopier:
         return None
 
     async def _copy_once(self, key: str) -> None:
-        if (seen := await self._source.stat(key)) is None:
+        """The copy is one object, with the tail in it."""
+        if (stored := await tails.look_up(self._source, key)) is None:
             return
-        label = Label.of(seen.metadata)
+        stored = await tails.read_tail(self._source, stored)
+        seen, label = stored.plain, stored.label
         if label.kind not in ("loose", "foreign") and not key.startswith(keys.LEFTOVERS):
             return
         if self._plan.is_fork and self._plan.company.is_later(keys.path_of(key)[0], (label.epoch, label.mtime_ns or 0)):
@@ -78,14 +81,20 @@ class LooseCopier:
         if label.sha256 is None:
             metadata = {**metadata, _ORIGINAL: hashlib.sha256(seen.version.encode()).hexdigest()}
         found = await self._target.stat(key)
-        read = partial(self._read, key, seen, label.sha256 is None)
+        read = partial(self._read, stored, label.sha256 is None)
         condition = found.version if found else Expect.ABSENT
-        cargo = Cargo(key, condition, metadata, cut(seen.size), read, digest=label.sha256, original=(key, seen))
+        original = None if stored.tail else (key, seen)
+        cargo = Cargo(key, condition, metadata, cut(stored.size), read, digest=label.sha256, original=original)
         if not cargo.is_at(found) and _may_replace(found):
-            async with pending_work.covering(self._target, key, seen.size):
+            async with pending_work.covering(self._target, key, stored.size):
                 await self._relay.carry(cargo)
 
-    async def _read(self, key: str, seen: Stat, has_no_hash: bool, block: Block) -> bytes:
+    async def _read(self, stored: StoredFile, has_no_hash: bool, block: Block) -> bytes:
+        key, seen = stored.key, stored.plain
+        block, ending = stored.split(block)
+        if ending and not block.length:
+            return ending
+
         def read(store: Store) -> bytes:
             data, found = store.get(key, block.offset, max(block.length, 1))
             # A log that has grown since still begins with the bytes that were seen, as their hash will show.
@@ -98,7 +107,7 @@ class LooseCopier:
                 raise Garbled(f"two reads of {key!r} gave different bytes")
             return data
 
-        return await self._source.request("get", read_twice if has_no_hash else read)
+        return await self._source.request("get", read_twice if has_no_hash else read) + ending
 
     async def _write_state(self, file: StoredTrainerPointer) -> None:
         key, data = keys.mirrored(file.path, file.kind), file.text.encode(errors="surrogateescape")

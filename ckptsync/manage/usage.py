@@ -77,7 +77,8 @@ async def usage_of(history: History) -> Usage:
 def _kind_of(key: str, owner: str | None, run: Run) -> Kind:
     if owner:
         return "checkpoints" if owner in run.by_id else "pruned" if owner in run.pruned else "unfinished"
-    return "records" if key.startswith(keys.OWN) else "leftovers" if key.startswith(keys.LEFTOVERS) else "loose"
+    is_record = key.startswith(keys.OWN) and not key.startswith(keys.TAILS)
+    return "records" if is_record else "leftovers" if key.startswith(keys.LEFTOVERS) else "loose"
 
 
 async def _mirrored_owners(history: History, run: Run) -> dict[str, str]:

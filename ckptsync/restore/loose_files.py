@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Final
 
@@ -22,12 +22,13 @@ from ckptsync.format.blocks import MAX_FILE_SIZE, cut, digest_of
 from ckptsync.format.labels import Label
 from ckptsync.format.pointer import Entry, Order
 from ckptsync.format.run import Run
-from ckptsync.history import deleted_files
+from ckptsync.history import deleted_files, tails
 from ckptsync.history.company import Company
 from ckptsync.history.nested_runs import refuse_parent_of_runs, without_other_runs
+from ckptsync.history.tails import StoredFile
 from ckptsync.restore.checkpoints import Filter
 from ckptsync.restore.target import Obstructed, Target
-from ckptsync.stores.base import Stat, StoreError
+from ckptsync.stores.base import NotFound, StoreError
 from ckptsync.transfer.client import READS_BEFORE_DAMAGED, StoreClient
 from ckptsync.transfer.jobs import Source
 from ckptsync.transfer.mover import Mover
@@ -44,7 +45,7 @@ class _Stored:
     key: str
     path: str
     kind: Kind
-    stat: Stat
+    file: StoredFile
     label: Label
 
     @property
@@ -140,15 +141,15 @@ class LooseRestorer:
 
     def _fitting(self, run: Run | None, files: Collection[_Stored]) -> list[_Stored]:
         """All, if they fit. If not, the smallest, with room left for the trainer's next save."""
-        absent = sorted((each for each in files if not self._is_here(each.path)), key=lambda each: each.stat.size)
+        absent = sorted((each for each in files if not self._is_here(each.path)), key=lambda each: each.file.size)
         room = self._disk.free_bytes(self._target.root)
         room -= min(_SPARE_BYTES, room // 2)
-        if sum(each.stat.size for each in absent) <= room:
+        if sum(each.file.size for each in absent) <= room:
             return absent
         room -= min(run.latest.size if run and run.latest else 0, room // 2)
-        count = sum(size <= room for size in itertools.accumulate(each.stat.size for each in absent))
+        count = sum(size <= room for size in itertools.accumulate(each.file.size for each in absent))
         left_out = absent[count:]
-        size = sum(each.stat.size for each in left_out)
+        size = sum(each.file.size for each in left_out)
         log.warning(_NO_ROOM, files=len(left_out), bytes=size, largest=left_out[-1].path)
         return absent[:count]
 
@@ -167,18 +168,18 @@ class LooseRestorer:
                     )
 
     async def _look_up(self, key: str) -> _Stored | None:
-        stat = await self._client.stat(key)
-        if stat is None or (label := Label.of(stat.metadata)).kind not in ("loose", "foreign"):
+        file = await tails.look_up(self._client, key)
+        if file is None or (label := file.label).kind not in ("loose", "foreign"):
             return None
-        return _Stored(key, *keys.path_of(key.removeprefix(self._prefix)), stat, label)
+        return _Stored(key, *keys.path_of(key.removeprefix(self._prefix)), file, label)
 
     async def _bring_back(self, stored: _Stored) -> None:
         name = f"loose-{self._client.runtime.token()}"
         staged = f"{self._target.staging}/{name}"
         try:
             here = self._target.node(stored.path)
-            if here and not (self._extends and here.kind == stored.kind == "file" and here.size < stored.stat.size):
-                if self._extends and here.kind == "file" and here.size != stored.stat.size:
+            if here and not (self._extends and here.kind == stored.kind == "file" and here.size < stored.file.size):
+                if self._extends and here.kind == "file" and here.size != stored.file.size:
                     log.warning(_LEFT_ALONE, path=stored.path)
                 return
             self._target.scratch(name)
@@ -215,15 +216,31 @@ class LooseRestorer:
 
     async def _stage_file(self, stored: _Stored, staged: str) -> _Stored:
         if self._extends:
-            self._target.needs_room_for(stored.stat.size, repr(stored.path))
+            self._target.needs_room_for(stored.file.size, repr(stored.path))
         for _ in range(READS_BEFORE_DAMAGED):
-            hashes = await self._mover.fetch([stored.key], cut(stored.stat.size), None, staged)
-            if stored.label.sha256 in (None, digest_of(hashes)):
-                return stored
+            with suppress(NotFound):
+                file = await self._with_tail(stored)
+                hashes = await self._mover.fetch([stored.key], cut(file.plain.size), None, staged)
+                if Label.of(file.plain.metadata).sha256 in (None, digest_of(hashes)):
+                    if file.ending:
+                        await self._client.runtime.offload(
+                            partial(self._disk.write_at, staged, file.plain.size, file.ending)
+                        )
+                    return replace(stored, file=file, label=file.label)
             # A live writer may have replaced it between two of our reads.
             stored = await self._look_up(stored.key) or stored
             self._disk.remove(staged)
         raise Damaged(f"{self._client.location.url(stored.key)} does not match its hash")
+
+    async def _with_tail(self, stored: _Stored) -> StoredFile:
+        try:
+            return await tails.read_tail(self._client, stored.file)
+        except Damaged as error:
+            log.error(
+                "the end of a stored file is damaged, so it comes back shorter", path=stored.path, cause=str(error)
+            )
+            self.damaged.append(stored.path)
+            return stored.file.with_tail(None)
 
     async def _begins_with(self, staged: str, path: str, here: Node) -> bool:
         ours, theirs = (Source(name, here.stamp, may_grow=True) for name in (f"{self._target.root}/{path}", staged))

@@ -16,7 +16,7 @@ from ckptsync.format import keys
 from ckptsync.format.labels import Label
 from ckptsync.format.pointer import Entry, Pruned
 from ckptsync.format.run import Run
-from ckptsync.history import pending_work
+from ckptsync.history import pending_work, stray_tails
 from ckptsync.history.choose import Ask, find, known_metrics, links_of
 from ckptsync.history.nested_runs import without_other_runs
 from ckptsync.history.pending_work import PendingWork
@@ -180,7 +180,8 @@ async def _drop_all(history: History, decide: Callable[[Run], Awaitable[list[Ent
 
 async def clear_leftovers(client: StoreClient, *, dry_run: bool = False) -> dict[str, int]:
     """Delete what writers have set aside: replaced loose files, and unfinished saves. Gives each key's size."""
-    sizes = {item.key: item.size for item in without_other_runs(await client.list(keys.LEFTOVERS))}
+    listed = [*without_other_runs(await client.list(keys.LEFTOVERS)), *await stray_tails.orphans(client)]
+    sizes = {item.key: item.size for item in listed}
     if not dry_run:
         await each(sizes, client.delete)
     return sizes

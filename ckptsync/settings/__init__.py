@@ -85,7 +85,7 @@ class SyncSettings:
     )
     drain_timeout: Duration = setting(60.0, "DURATION", "The time for the last uploads before exit.", common=True)
     poll: Interval = setting(5.0, "DURATION", "The longest time between two scans.")
-    loose_interval: Duration = setting(5.0, "DURATION", "The shortest time between two uploads of a growing file.")
+    loose_interval: Duration = setting(12.0, "DURATION", "The shortest time between two uploads of a growing file.")
     pin_budget: Size | None = setting(
         None, "SIZE", "Extra disk for holding saves until they are uploaded.", shown="half of what is free"
     )

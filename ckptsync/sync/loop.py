@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import Final, NoReturn
 
 from ckptsync.base.log import log
-from ckptsync.base.tasks import Pulse, race, steady_now, together, wait_at_most
+from ckptsync.base.tasks import Pulse, steady_now, together
 from ckptsync.detect.model import Ending
-from ckptsync.disk.glance import MOST_FILES, Glance
 from ckptsync.format.verdict import Verdict, unsafe
 from ckptsync.history.heartbeat import Heart
 from ckptsync.history.repository import Repository
@@ -19,6 +18,7 @@ from ckptsync.settings import Settings
 from ckptsync.sync.committer import Committer
 from ckptsync.sync.mender import Mender
 from ckptsync.sync.mirror import Mirror
+from ckptsync.sync.scan_pace import ScanPace
 from ckptsync.sync.status import SyncStatus
 from ckptsync.upload.admission import Admission
 from ckptsync.upload.early.sender import EarlySender
@@ -34,7 +34,6 @@ from ckptsync.workspace.workspace import ScanResult, Workspace
 _REST_FACTOR: Final = 4
 _SHORTEST_REST: Final = 0.01
 _LONGEST_REST: Final = 1.0
-_POLLS_A_SCAN: Final = 12
 _POLL_WHILE_AWAITED: Final = 0.5
 _SECONDS_BETWEEN_CACHE_WRITES: Final = 60.0
 
@@ -129,6 +128,7 @@ class SyncLoop:
         await self._catch_up(self._settings.drain_timeout + self._workspace.settle)
         await self._keep_unfinished()
         await self._check_stored()
+        await self._mirror.make_whole()
 
     async def drain(self) -> None:
         """The caller bounds the time, so the steps come in the order of what it would cost to lose them."""
@@ -139,6 +139,7 @@ class SyncLoop:
         if any(save.state == "settling" for save in self._admission.unfinished.values()):
             await self._catch_up(self._settings.drain_timeout)
         await self._check_stored()
+        await self._mirror.make_whole()
         while True:
             await self._admission.fresh_scan()
             if all(waiting.trouble for waiting in self._admission.backlog):
@@ -179,13 +180,14 @@ class SyncLoop:
         await together(self._role.keep_committing(), self._mirror.keep_mirroring(), self._mender.keep_checking())
 
     async def _keep_scanning(self) -> NoReturn:
-        remembered_at = self._runtime.now()
+        remembered_at, pace = self._runtime.now(), ScanPace(self._workspace, self._settings, self._rescan)
+        logs: list[str] | None = None
         while True:
             self._rescan.clear()
             self._admission.scans_begun += 1
             began, ending = steady_now(), self._ending()
             scanned = await self._workspace.scan(
-                trainer="unknown" if ending is None else "succeeded" if ending.is_success else "stopped"
+                trainer="unknown" if ending is None else "succeeded" if ending.is_success else "stopped", only=logs
             )
             if self._committer:
                 await self._recorder.saw(scanned, began, ending)
@@ -212,22 +214,13 @@ class SyncLoop:
             if undecided_until := self._recorder.undecided_until:
                 poll = min(poll, undecided_until - steady_now())
             # Never past the poll, or no scan would come until a clock that was set back had caught up.
-            await wait_at_most(min(poll, due - self._runtime.now()), self._rescan.wait())
-            if (
-                len(scanned.scan.nodes) > MOST_FILES
-                and scanned.detected.recheck_at is None
-                and not (self._rescan.is_set() or undecided_until)
-            ):
-                await race(self._rescan.wait(), self._glance_while_idle(scanned))
+            logs = await pace.next_scan(scanned, min(poll, due - self._runtime.now()), self._is_idle)
 
-    async def _glance_while_idle(self, scanned: ScanResult) -> None:
-        """A scan of 20,000 files at every poll would take a twentieth of a core."""
-        glance = await self._runtime.offload(lambda: Glance(self._runtime.disk, scanned.scan))
-        for _ in range(_POLLS_A_SCAN - 1):
-            is_busy = self._catching_up or self._admission.unfinished or self._admission.backlog
-            if is_busy or await self._runtime.offload(glance.finds_a_change):
-                return
-            await asyncio.sleep(self._settings.poll)
+    def _is_idle(self) -> bool:
+        """Whether no verdict waits on time, and nobody on a scan."""
+        assert self._scanned is not None
+        is_busy = self._catching_up or self._admission.unfinished or self._admission.backlog
+        return not (is_busy or self._recorder.undecided_until or self._scanned.detected.recheck_at is not None)
 
     async def _keep_tallying(self) -> NoReturn:
         while True:

@@ -85,7 +85,7 @@ class SyncStatus:
 
     def tally(self) -> None:
         progress, run = self._repo.progress, self._repo.history.run
-        backlog, changes = list(self._admission.backlog), list(self._mirror.changes.values())
+        backlog, changes = list(self._admission.backlog), list(self._mirror.unsafe.values())
         since = [waiting.seen_at for waiting in backlog]
         since += [at for at, _ in self._unreadable.values()]
         self._unproven = {path: at for path, at in self._unproven.items() if at * 1e9 > self._latest_ns()}
@@ -94,7 +94,7 @@ class SyncStatus:
         since += [self._repo.runtime.now() - (steady_now() - burst.end) for burst in held]
         since += filter(None, (self._admission.skipped_since(), self._mender.damage and self._mender.damage[0]))
         progress.unsafe_since = min((*since, *(change.since for change in changes)), default=None)
-        overdue_since = min((*since, *self._mirror.overdue_since()), default=0.0)
+        overdue_since = min((*since, *(change.overdue_since for change in changes)), default=0.0)
         progress.lag_by_choice = overdue_since - (progress.unsafe_since or 0.0)
         progress.lag_bytes = sum(waiting.size for waiting in backlog) + sum(change.node.size for change in changes)
         progress.pending_files = len(changes) + len(self._unreadable)
@@ -162,6 +162,6 @@ class SyncStatus:
             yield unsafe("files whose times have changed are not yet known to have the stored bytes")
         for path, (_, cause) in self._unreadable.items():
             yield unsafe(cause, path)
-        for path, change in self._mirror.changes.items():
+        for path, change in self._mirror.unsafe.items():
             if change.is_awaited or change.trouble:
                 yield unsafe(change.trouble or "not yet uploaded", path, "file")

@@ -9,7 +9,7 @@ from typing import Final, NoReturn
 
 from ckptsync.base.log import log
 from ckptsync.base.tasks import Pulse, each, steady_now, together
-from ckptsync.detect.model import Ending, Save, TrainerPointer
+from ckptsync.detect.model import Detected, Ending, Save, TrainerPointer
 from ckptsync.detect.runs import run_of
 from ckptsync.format import keys
 from ckptsync.format.pointer import Entry, Point, PointerRef, StoredTrainerPointer
@@ -58,6 +58,7 @@ class Recorder:
         self._rescan = rescan
         self._tracker = Tracker(workspace.open, workspace.settle, history.run)
         self._kept = Kept()
+        self._with_pruned: tuple[Detected, Detected] | None = None
         self._bursts: dict[Version, Burst] = {}
         self._around: dict[Version, _Around] = {}
         """By the lead of each save."""
@@ -97,11 +98,12 @@ class Recorder:
         """`at` is when the scan began, by the steady clock."""
         workspace, tracker, scan = self._workspace, self._tracker, scanned.scan
         # One that retention has dropped may be stored again, and must not then pass for a new save.
-        detected = (
-            replace(scanned.detected, saves=(*scanned.pruned, *scanned.detected.saves))
-            if scanned.pruned
-            else scanned.detected
-        )
+        if self._with_pruned is None or self._with_pruned[0] is not scanned.detected:
+            self._with_pruned = (
+                scanned.detected,
+                replace(scanned.detected, saves=(*scanned.pruned, *scanned.detected.saves)),
+            )
+        detected = self._with_pruned[1]
         sight = Sight(scan, detected, at, lambda save: workspace.index.entry_of(save, scan))
         async with self._looking:
             news = await workspace.runtime.offload(partial(tracker.look, sight))

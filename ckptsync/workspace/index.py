@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Final
@@ -46,6 +46,8 @@ class LocalIndex:
         self._known: dict[str, Known | None] = {}
         self._scan: Scan | None = None
         self._comparer = comparer
+        self._sieve = pruned.Sieve()
+        self._parts: tuple[Scan, Callable[[str], bool]] | None = None
         self.kept: frozenset[str] = frozenset()
         """The older checkpoints that the trainer has spared."""
         self.linked: set[str] = set()
@@ -94,7 +96,10 @@ class LocalIndex:
 
     def _wanted(self, run: Run, scan: Scan) -> dict[str, Entry]:
         wanted = {entry.id: entry for entry in run.newest_by_series.values()}
-        has_part_of = has_counterpart_among(scan.nodes if self._group.rank else ())
+        before, has_part_of = self._parts or (None, None)
+        if has_part_of is None or (scan is not before and scan.changed_since(before) is None):
+            has_part_of = has_counterpart_among(scan.nodes if self._group.rank else ())
+        self._parts = scan, has_part_of
         wanted |= {
             entry.id: entry
             for entry in run.newest_by_name.values()
@@ -142,7 +147,7 @@ class LocalIndex:
     def sift(self, detected: Detected, scan: Scan, offered: Container[str]) -> tuple[Detected, tuple[Save, ...]]:
         """Takes out what retention has dropped."""
         self._scan = scan
-        detected, gone = pruned.sift(
+        detected, gone = self._sieve.sift(
             self._history.found, detected, scan, self._stamps, offered if self._group.rank else None, self.kept
         )
         self.linked = pruned.linked_to(detected.saves, detected.pointers)

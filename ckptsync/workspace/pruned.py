@@ -37,26 +37,34 @@ def linked_to(saves: Iterable[Save], pointers: Iterable[TrainerPointer]) -> set[
     return named | {path for save in saves for path in save.links}
 
 
-def sift(
-    run: Run | None,
-    detected: Detected,
-    scan: Scan,
-    copies: Copies,
-    offered: Container[str] | None,
-    kept: Collection[str],
-) -> tuple[Detected, tuple[Save, ...]]:
-    """What was detected, without them, and without the loose files in their directories; and the saves taken out."""
-    if run is None or not run.pruned_names:
-        return detected, ()
-    gone = {save.path: save for save in detected.saves if is_pruned(run, save, scan, copies, offered)}
-    # What a link has since come to name is stored again, and so is what the trainer has turned out to keep.
-    wanted = sorted(linked_to([save for save in detected.saves if save.path not in gone], detected.pointers))
-    wanted += kept
-    for path in wanted:
-        if path in gone and gone[path].state != "unfinished":
-            wanted += gone.pop(path).links
-    # As in the sweep, a directory that holds a listed checkpoint keeps its loose files.
-    swept = run.pruned_names.keys() - {parent for path in run.newest_by_name for parent in paths.parents(path)}
-    saves = tuple(save for save in detected.saves if save.path not in gone)
-    loose = tuple(path for path in detected.loose if swept.isdisjoint((path, *paths.parents(path))))
-    return replace(detected, saves=saves, loose=loose), tuple(gone.values())
+class Sieve:
+    def __init__(self) -> None:
+        self._last: tuple[Detected, tuple[set[str], set[str]], Detected] | None = None
+
+    def sift(
+        self,
+        run: Run | None,
+        detected: Detected,
+        scan: Scan,
+        copies: Copies,
+        offered: Container[str] | None,
+        kept: Collection[str],
+    ) -> tuple[Detected, tuple[Save, ...]]:
+        """What was detected, without them and the loose files in their directories; and the saves taken out."""
+        if run is None or not run.pruned_names:
+            return detected, ()
+        gone = {save.path: save for save in detected.saves if is_pruned(run, save, scan, copies, offered)}
+        # What a link has since come to name is stored again, and so is what the trainer has turned out to keep.
+        wanted = sorted(linked_to([save for save in detected.saves if save.path not in gone], detected.pointers))
+        wanted += kept
+        for path in wanted:
+            if path in gone and gone[path].state != "unfinished":
+                wanted += gone.pop(path).links
+        # As in the sweep, a directory that holds a listed checkpoint keeps its loose files.
+        swept = run.pruned_names.keys() - {parent for path in run.newest_by_name for parent in paths.parents(path)}
+        # The very same answer shows those who get it that nothing but logs has changed.
+        if self._last is None or self._last[0] is not detected or self._last[1] != (set(gone), swept):
+            saves = tuple(save for save in detected.saves if save.path not in gone)
+            loose = tuple(path for path in detected.loose if swept.isdisjoint((path, *paths.parents(path))))
+            self._last = detected, (set(gone), swept), replace(detected, saves=saves, loose=loose)
+        return self._last[2], tuple(gone.values())

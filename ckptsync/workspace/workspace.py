@@ -1,6 +1,6 @@
 """One run directory as this node sees it: scans it, and finds its saves and which of them are stored."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import BinaryIO, Literal
@@ -8,6 +8,7 @@ from typing import BinaryIO, Literal
 from ckptsync.detect import Detector
 from ckptsync.detect.model import Detected, Rules, Save
 from ckptsync.disk.excludes import compile_excludes
+from ckptsync.disk.glance import ClosedLogs
 from ckptsync.disk.scan import Scan
 from ckptsync.disk.scanner import Scanner
 from ckptsync.history.repository import Repository
@@ -52,6 +53,8 @@ class Workspace:
         self.index = LocalIndex(repo.history, state, group, self.comparer)
         self.excludes = compile_excludes(settings.exclude)
         self.scanner = Scanner(self.runtime.disk, root, self.excludes)
+        self.closed_logs = ClosedLogs()
+        self._shown: tuple[Scan, Borrowed, Scan] | None = None
         self.companions: frozenset[str] = frozenset()
         """The series of large files that have been seen to move with each save."""
         self.passed: frozenset[tuple[str, int]] = frozenset()
@@ -62,6 +65,10 @@ class Workspace:
 
     def _new_detector(self) -> Detector:
         return Detector(rules_of(self._settings), self.open)
+
+    @property
+    def logs(self) -> Collection[str]:
+        return self._detector.logs
 
     def open(self, path: str) -> AbstractContextManager[BinaryIO]:
         return self.runtime.disk.open(f"{self.root}/{path}")
@@ -83,20 +90,22 @@ class Workspace:
             self._touches = TouchCheck(self.state, self._repo.mover)
             self._detector = self._new_detector()
 
-    async def scan(self, *, recognise: bool = False, trainer: Trainer = "unknown") -> ScanResult:
-        """Scan the directory and detect what is in it."""
+    async def scan(
+        self, *, recognise: bool = False, trainer: Trainer = "unknown", only: Collection[str] | None = None
+    ) -> ScanResult:
+        """Scan the directory and detect what is in it. `only` are logs, if nothing else has changed."""
         run = self._repo.history.found
         if self._first_sync is None:
             self._first_sync = run is None or run.latest is None
         now = self.runtime.now()
-        whole = await self.runtime.offload(lambda: self.scanner.scan(now))
+        whole = await self.runtime.offload(lambda: self.scanner.scan(now, only))
         self.borrowed = await self._touches.restamped(whole, self.borrowed)
-        scan = without(whole, self.borrowed)
+        scan = self._without_borrowed(whole)
         if self._first_sync and self._first_found_ns is None:
             self._first_found_ns = self.index.first_found_ns(scan)
         if rewritten := await self.index.recognise(scan, is_first_scan=recognise):
             whole = self.scanner.redate(rewritten, now)
-            scan = without(whole, self.borrowed)
+            scan = self._without_borrowed(whole)
         context = replace(
             await self.index.context(scan),
             first_sync=self._first_sync,
@@ -110,3 +119,18 @@ class Workspace:
         found = await self.runtime.offload(lambda: self._detector.detect(scan, context))
         detected, pruned = self.index.sift(found, scan, self.offered)
         return ScanResult(scan, detected, whole, pruned)
+
+    def _without_borrowed(self, whole: Scan) -> Scan:
+        before, borrowed, shown = self._shown or (None, None, whole)
+        changed = whole.changed_since(before)
+        if (
+            changed is not None
+            and shown is not before
+            and borrowed is self.borrowed
+            and self.borrowed.keys().isdisjoint(changed)
+        ):
+            scan = shown.amended({path: whole.nodes[path] for path in changed}, whole.at)
+        else:
+            scan = without(whole, self.borrowed)
+        self._shown = whole, self.borrowed, scan
+        return scan

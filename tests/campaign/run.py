@@ -37,6 +37,8 @@ class Run:
         self._is_resuming = False
         self._safe_step = 0
         """The highest step that is known to have been committed. Nothing may ever fall behind it."""
+        self._events, self._safe_events = b"", 0
+        """The event file as it last was on a disk; and how much of it is known to have been stored."""
 
     def play(self, kills, deadline, on_kill):
         os.environ.update(self._bucket.env)
@@ -90,12 +92,28 @@ class Run:
             return moment
         self._await_the_resume()
         moment = self._rng.choice(("checkpoint finished", "committed", "committed"))
+        if self._rng.random() < 0.3:
+            self._await_the_events()
         # A commit comes first, which shows that the last kill has not stopped them.
         for awaited in dict.fromkeys(["committed", moment]):
             seen = len(self._daemon.events(awaited))
             self._await(lambda name=awaited, seen=seen: len(self._daemon.events(name)) > seen, awaited)
         time.sleep(self._rng.random() * self._rng.choice((0.03, 0.1, 1.5 * self._style.interval)))
         return moment
+
+    def _await_the_events(self):
+        """Until all that the trainer has logged by now is stored, so that the restore after the kill must have it."""
+        path, store = self._run_dir / trainer.EVENTS, self._bucket.open()
+        self._await(path.exists, "the event file")
+        written = path.stat().st_size + 1
+
+        def is_stored():
+            plain = store.stat(trainer.EVENTS)
+            tail = plain and store.stat(f".ckptsync/tails/{plain.metadata.get('ckptsync_tail')}/{trainer.EVENTS}")
+            return plain and plain.size + (tail.size if tail else 0) >= written
+
+        self._await(is_stored, "the event file's new bytes")
+        self._safe_events = written
 
     def _await_the_resume(self):
         if not self._is_resuming:
@@ -104,6 +122,7 @@ class Run:
         self._is_resuming = False
         points = self._daemon.events("ready to resume")
         self._first_step = self._checked(self._run_dir, points[0]["checkpoint"] if points else None)
+        self._check_events(self._run_dir)
         self._start_trainer(self._first_step)
 
     def _finish(self):
@@ -122,14 +141,28 @@ class Run:
         assert self._daemon.exit_code == 0, f"the drain exits {self._daemon.exit_code}: see {self._daemon.log}"
         self._verify_a_restore()
         assert self._safe_step == done + 1, f"step {done + 1} was the last, and a restore gives {self._safe_step}"
+        store = self._bucket.open()
+        assert store.stat(trainer.EVENTS).size == len(self._events), "after the drain, the event file is not whole"
+        assert not store.list(".ckptsync/tails/"), "the drain has left a tail"
 
     def _verify_a_restore(self):
         self._note_commits()
         directory = self._new_disk()
         entry = self._restore(directory)
         self._safe_step = self._checked(directory, entry and entry.path)
+        self._safe_events = self._check_events(directory)
         self._tally["restores"] += entry is not None
+        self._tally["restores with a tail"] += bool(self._bucket.open().list(".ckptsync/tails/"))
         shutil.rmtree(directory.parent, ignore_errors=True)
+
+    def _check_events(self, directory):
+        """Gives the size of the event file that has come back."""
+        found = (directory / trainer.EVENTS).read_bytes() if (directory / trainer.EVENTS).exists() else b""
+        with suppress(FileNotFoundError):
+            self._events = (self._run_dir / trainer.EVENTS).read_bytes()
+        assert self._events.startswith(found), f"the event file in {directory} is no prefix of the trainer's"
+        assert len(found) >= self._safe_events, f"the event file in {directory} lacks bytes that had been stored"
+        return len(found)
 
     def _checked(self, directory, path):
         """The step of the checkpoint that was announced. A trainer that looks for itself must find no other."""

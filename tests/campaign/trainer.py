@@ -11,6 +11,7 @@ from pathlib import Path
 
 _STAMP = struct.Struct("<QQ")
 _KEPT = 2
+EVENTS = "events.out.tfevents"
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ def train(style: Style, run_dir: Path, done: int, life: int, saves: int) -> None
         (run_dir / "newest.tmp").replace(run_dir / "newest")
         with (run_dir / "train.log").open("a") as log:
             print("saved", step, file=log)
+        with (run_dir / EVENTS).open("ab") as events:  # Large enough to get tails.
+            events.write(os.urandom(300 if events.tell() else 500_000))
         old = run_dir / style.name.format(step - _KEPT)
         if "{}" in style.name and old.exists():
             shutil.rmtree(old) if old.is_dir() else old.unlink()

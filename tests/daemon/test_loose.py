@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -12,7 +11,7 @@ from tests.daemon.runs import flush, mirrored, save_file, wipe
 @pytest.mark.parametrize("head_start", [pytest.param(0, marks=pytest.mark.quick), 9 << 20], ids=["small", "in parts"])
 def test_a_growing_log_is_always_an_exact_prefix_and_whole_after_the_drain(ckptsync, run, head_start):
     watcher = ckptsync.watch(run, "--poll", "0.1")
-    stored, seen, enough = Path(ckptsync.dest, "train.log"), set(), threading.Event()
+    seen, enough = set(), threading.Event()
 
     def write():
         with (run / "train.log").open("wb", buffering=0) as log:
@@ -21,7 +20,7 @@ def test_a_growing_log_is_always_an_exact_prefix_and_whole_after_the_drain(ckpts
                 log.write(b"step %d\n" % step)
 
     def has_grown_thrice():
-        seen.update([stored.read_bytes()] if stored.exists() else [])
+        seen.update(ckptsync.restored("--missing-ok").values())
         return len(seen) > 3
 
     writer = threading.Thread(target=write)

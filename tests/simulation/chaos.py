@@ -9,6 +9,7 @@ from unittest import mock
 
 from ckptsync.format import blocks
 from tests.simulation.cluster import Simulation
+from tests.simulation.logs import Logs, shrunk_for_logs
 from tests.simulation.loop import Violation
 from tests.simulation.oracle import POINTER
 from tests.simulation.store import Trap, Weather
@@ -71,6 +72,9 @@ class Chaos:
         sim.meddling = rng.choice((0, 0.05, 0.3))
         sim.bucket.copies_parts = rng.random() < 0.8
         sim.volumes = {"links": rng.random() < 0.8, "reflinks": rng.random() < 0.3}
+        logs = Logs(sim)
+        self._logs, self._glances = logs if logs.rng.random() < 0.3 else None, logs.rng.random() < 0.3
+        sim.settings["loose_interval"] = logs.rng.choice((0.2, 0.2, 1.0) if self._logs else (1.0, 12.0))
         self.faults = Counter()
         self._starts = []
         self._is_calm = False
@@ -122,7 +126,7 @@ class Chaos:
             "seed", self.sim.seed, f"nodes={self.nodes}", self.sim.style, self.sim.settings, self.sim.volumes
         )
         self.sim.trace("shared" if self.sim.is_shared else "separate", "disks")
-        with mock.patch.object(blocks, "MAX_PARTS", self._most_parts):
+        with mock.patch.object(blocks, "MAX_PARTS", self._most_parts), shrunk_for_logs(self._glances):
             self.sim.run(self._play)
 
     def _draw_style(self, is_shared):
@@ -193,6 +197,8 @@ class Chaos:
                     job.trainer.step = copied.step
                 if not self._is_calm:
                     job.train()
+                if self._logs:
+                    self._logs.begin(job)
 
         self._starts.append(self.sim.spawn(start()))
 
@@ -487,6 +493,9 @@ class Chaos:
             return is_shown and sim.bucket.data(LOG) == job.pods[0].machine.volume.files().get(LOG)
 
         await sim.until(is_mirrored, f"the mirrored keys to show {save} and the log")
+        if self._logs:
+            await self._logs.check_restore(job)
+            self._logs.stop()
         # A `sync` that ends by itself leaves what was saved meanwhile to the next one.
         if not any(await self._drain(job)) and job.pods[0].process.has_drained:
             self._check_leftovers()
@@ -504,6 +513,8 @@ class Chaos:
             or sim.settings["drain_timeout"] < 10
         ):
             return
+        if self._logs and all(pod.process.has_drained for pod in self._job.pods):
+            self._logs.check_drained(self._job)
         owned = (key.split("/")[2] for key in sim.bucket.objects if key.startswith(_OF_A_SAVE))
         strays = sorted({name.removesuffix(".json") for name in owned} - sim.oracle.listed.keys())
         open_uploads = [key for key, uploads in sim.bucket.uploads.items() if uploads]

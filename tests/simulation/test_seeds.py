@@ -43,6 +43,7 @@ def test_seeds(first):
         "sent during the write by another node than 0",
         "sent after the write",
         "sent by a helper",
+        "sent as a tail",
     }
 
 

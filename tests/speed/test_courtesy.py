@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -137,11 +138,23 @@ def crowded(tmp_path):
 @pytest.mark.parametrize("path", ["logs/train.log", "samples/new.png", "last.pt"])
 def test_a_glance_finds_a_new_name_and_a_log_that_grew(crowded, path):
     os.utime(crowded / "samples", (1, 1))
-    glance = Glance(Disk(), Scanner(Disk(), str(crowded), compile_excludes(())).scan(float("inf")))
-    assert not glance.finds_a_change()
+    scan = Scanner(Disk(), str(crowded), compile_excludes(())).scan(float("inf"))
+    glance = Glance(Disk(), scan, scan.nodes, {"logs/train.log"})
+    assert glance.changed_logs(scan) == []
     with (crowded / path).open("a") as file:
         file.write("more\n")
-    assert glance.finds_a_change()
+    assert glance.changed_logs(scan) == ([path] if path.endswith(".log") else None)
+
+
+@pytest.mark.quick
+def test_while_a_log_grows_a_glance_finds_a_save_over_an_old_name(crowded):
+    (crowded / "logs/last.pt").write_text("old")
+    scan = Scanner(Disk(), str(crowded), compile_excludes(())).scan(float("inf"))
+    scan = scan.amended({"logs/last.pt": replace(scan.nodes["logs/last.pt"], changed_at=0.0)}, scan.at)
+    glance = Glance(Disk(), scan, scan.nodes.keys() - {"logs/last.pt"}, {"logs/train.log"})
+    for name in ("last.pt", "train.log"):
+        (crowded / "logs" / name).write_text("another size")
+    assert glance.changed_logs(scan) is None
 
 
 @pytest.mark.slow
