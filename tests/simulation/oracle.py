@@ -309,7 +309,7 @@ class Oracle:
         require(is_overwritten or is_old, f"P2: {save} left the history, and no rule lets it go")
 
     def _check_unprotected(self, save, entry):
-        if entry["abandoned"]:
+        if entry["abandoned"] or entry["held"]:  # Neither is given to an evaluator, or counts for a rule.
             return
         rules, step, loss = self.rules, entry["step"], entry["metrics"].get("loss")
         rest = [other for other in self._entries.values() if other["series"] == entry["series"]]
