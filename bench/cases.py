@@ -15,6 +15,7 @@ import psutil
 from bench import meter
 from bench.coordinator import coordinator
 from bench.group import crowd, nodes, rest
+from bench.logs import log_hour, log_kill, log_scan
 from bench.meter import Cost
 from bench.report import OURS, Row, at_least, at_most, no_worse_than, within
 from bench.rig import MIB, Rig
@@ -331,6 +332,9 @@ CASES = {
         neighbour,
         scaling,
         idle,
+        log_hour,
+        log_kill,
+        log_scan,
         rest,
         crowd,
         reuse,
