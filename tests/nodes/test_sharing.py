@@ -113,6 +113,7 @@ def test_nodes_that_see_neither_the_pins_nor_the_bell_help_with_the_drain(nodes)
     assert nodes.cli.restored() == files
 
 
+@pytest.mark.slow
 def test_a_node_that_is_killed_while_it_sends_hands_its_share_back(nodes):
     first, second, _ = nodes.watch(*SLOW)
     files = one_file(nodes)
