@@ -1,5 +1,6 @@
 """Time to safe on two nodes, and what a run asks of the store while it is idle: on one node, and on 64."""
 
+import pickle
 import subprocess
 import sys
 import time
@@ -12,7 +13,6 @@ from bench.nodes import started
 from bench.report import OURS, Row, at_most
 from bench.rig import MIB, REPO
 from bench.saves import weights, write_slowly
-from bench.tools import MARKER
 
 if TYPE_CHECKING:
     from bench.cases import Bench
@@ -31,13 +31,17 @@ def _require_same(saved: Path, restored: Path) -> None:
 def nodes(bench: "Bench") -> Iterator[Row]:
     rig, shards = bench.rig, [weights(bench.sized(300 * MIB)) for _ in range(2)]
     with rig.bucket() as dest, rig.directory() as first, rig.directory() as second, rig.hosts(2, 55 * MIB) as hosts:
-        paths = [run / f"checkpoint-1/shard-{rank}.safetensors" for rank, run in enumerate((first, second))]
-        with started(bench, hosts, "watch", [first, second], dest) as watchers, ThreadPoolExecutor(2) as trainers:
+        paths = [run / f"checkpoint-1/__{rank}_0.distcp" for rank, run in enumerate((first, second))]
+        with (
+            started(bench, hosts, "watch", [first, second], dest, is_marked=False) as watchers,
+            ThreadPoolExecutor(2) as trainers,
+        ):
             for watcher, path in zip(watchers, paths, strict=True):
                 watcher.when("watching")
                 path.parent.mkdir()
             list(trainers.map(write_slowly, paths, shards, [50 * MIB] * 2))
-            (paths[0].parent / MARKER).write_text("done")
+            places = [{"relative_path": path.name, "offset": 0, "length": len(shards[0])} for path in paths]
+            paths[0].with_name(".metadata").write_bytes(pickle.dumps({"storage_data": dict(enumerate(places))}))
             written_at = time.monotonic()
             seconds = watchers[0].when("committed") - written_at
         paths[1].rename(paths[0].with_name(paths[1].name))

@@ -43,14 +43,21 @@ class Node:
 
 @contextmanager
 def started(
-    bench: "Bench", hosts: Sequence[Host], command: str, runs: Sequence[Path], dest: str, *options: str
+    bench: "Bench",
+    hosts: Sequence[Host],
+    command: str,
+    runs: Sequence[Path],
+    dest: str,
+    *options: str,
+    is_marked: bool = True,
 ) -> Iterator[list[Node]]:
+    env = {name: value for name, value in bench.tools[0].env.items() if is_marked or name != "CKPTSYNC_MARKER"}
     with ExitStack() as stack:
         nodes = []
         for rank, (host, run) in enumerate(zip(hosts, runs, strict=True)):
             place = ["--nodes", str(len(hosts)), "--node-rank", str(rank), *options]
             words = [*host.prefix, sys.executable, "-m", "ckptsync", command, str(run), f"s3://{dest}", *place]
-            process = subprocess.Popen(words, env=bench.tools[0].env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+            process = subprocess.Popen(words, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
             stack.callback(process.wait)
             stack.callback(process.kill)
             nodes.append(Node(process))
