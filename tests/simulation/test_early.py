@@ -106,6 +106,19 @@ def test_when_node_0_starts_again_the_others_begin_anew_under_its_new_id():
     play(scenario, parts=24)
 
 
+def test_node_0_leaves_alone_the_record_of_a_node_that_may_still_be_sending():
+    async def scenario(sim):
+        job = await sim.started(2)
+        await half_way(sim, job)
+        job.pods[1].freeze()
+        job.pods[0].process.kill()
+        await asyncio.sleep(3)
+        assert job.pods[0].process.progress.ready
+        assert sim.bucket.unfinished_bytes("step-1/__1_0.distcp")
+
+    play(scenario)
+
+
 def test_a_node_that_dies_with_its_file_stored_knows_that_file_again():
     async def scenario(sim):
         job = await sim.started(2)
