@@ -111,6 +111,8 @@ class Chaos:
             everything += [self._keep_mtimes] * 2
         # Each seed keeps to a few kinds, so that one kind can strike several times in a row.
         self._kinds = rng.sample(everything, rng.randint(2, 6))
+        if seed % 8 == 5:
+            self._kinds += [self._come_back] * 2
         if is_shared:
             self._draw_sharing(random.Random(f"sharing {seed}"))
 
@@ -384,6 +386,17 @@ class Chaos:
         await self._end_job()
         if len(self._volumes) > 1 and self.rng.random() < 0.5:
             machines[self.rng.randrange(len(machines))] = self.sim.machines(1, machines[0].skew)[0]
+        self._submit(machines)
+
+    async def _come_back(self):
+        """The job saves on other machines, and then returns to these, whose disks hold older saves."""
+        machines = self._job.machines
+        await self._end_job()
+        self._submit(self.sim.machines(len(machines), machines[0].skew))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.shield(self._starts[-1]), 30)
+        await asyncio.sleep(3 * self.sim.style.interval)
+        await self._end_job()
         self._submit(machines)
 
     async def _strand(self):

@@ -234,6 +234,10 @@ class Oracle:
         elif any(save.step == self.furthest for save in harmed):
             self.furthest = reached
         require(reached >= self.furthest, f"P2: the run had reached step {self.furthest}, and only {reached} is left")
+        # One that is held is only a part of its save, and a resume may leave it behind.
+        released = (self.listed[name] for name, entry in self._entries.items() if not entry["held"])
+        steps = (save.step for save in released if not save.is_export and save not in self._abandoned)
+        self.furthest = max(self.furthest, min(reached, max(steps, default=0)))
 
     def _check_writer(self, sender, is_new):
         if is_new:
@@ -278,8 +282,6 @@ class Oracle:
             self._rely(entry["id"], f"{file['path']} of {save}", places, _bytes_in(save, file))
         self._committed[save.path].append(save)
         self.commits += 1
-        if not save.is_export and save not in self._abandoned:
-            self.furthest = max(self.furthest, save.step)
         self._trace("oracle", "committed", save)
         return save
 

@@ -61,6 +61,10 @@ class Runtime:
         network, ended = self._sim.network, self._loop.create_future()
         is_early = job.func is jobs.put_part and job.args[0].may_grow
         store, disk = self._early_store if is_early else self._store, self.disk
+        if job.func is jobs.copy_block:
+            self._sim.bucket.parts["sought in an earlier save on the disk"] += 1
+        elif job.func is jobs.fetch_blocks and len(job.args[1]) > 1:
+            self._sim.bucket.parts["fetched in a long request"] += len(job.args[1])
         writer = self._process.writer
         if writer and self._process.pod.rank in writer.workspace.group.sharing and self._sim.is_shared:
             store, disk = self._helping_store, self.disk.for_a_worker()

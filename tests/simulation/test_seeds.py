@@ -22,7 +22,7 @@ for seed, nodes in enumerate([1] * 8 + [3] * 4):
 
 
 def _run(seeds):
-    """Gives how the parts of objects got there."""
+    """Gives the ways in which blocks moved."""
     parts = Counter()
     with shrunk():
         for seed in seeds:
@@ -44,6 +44,8 @@ def test_seeds(first):
         "sent after the write",
         "sent by a helper",
         "sent as a tail",
+        "fetched in a long request",
+        "sought in an earlier save on the disk",
     }
 
 
