@@ -162,7 +162,7 @@ def test_values_that_cannot_work_are_refused(values, cause):
         render(RUN | values)
 
 
-def test_every_option_and_variable_is_a_setting():
+def test_the_options_and_variables_are_the_settings():
     """ckptsync ignores a variable that it does not know, so nothing else would notice a renamed one."""
     from ckptsync.settings import Settings, names_in
 
@@ -173,5 +173,6 @@ def test_every_option_and_variable_is_a_setting():
 
     containers = [each for pod in pods for each in pod["spec"].get("initContainers", pod["spec"]["containers"])]
     names = {name.removeprefix("CKPTSYNC_").lower() for each in containers for name in env_of(each)}
-    assert names > {"dest", "node_rank", "settle"}
+    of_run = {"requeue", "restarts", "stall_timeout", "stop_if_unhealthy", "grace"}
+    assert set(names_in(Settings)) - names - of_run == {"given", "no_sign_request", "resume", "take_over"}
     assert names - {*names_in(Settings), "config"} == set()
