@@ -60,8 +60,10 @@ def test_a_checkpoint_can_be_restored_by_hand_as_the_format_page_says(cli, s3_bu
 
     script = re.search(r"```bash\n(.*?)```", (REPO / "docs/format.md").read_text(), re.DOTALL)[1]
     script = script.replace("s3://bucket/prefix", s3_bucket.url)
-    # boto3 stands in for the AWS CLI, which cannot be installed beside it.
+    # boto3 stands in for the AWS CLI, which cannot be installed beside it; and the blake3 package for b3sum.
     fetch = "import boto3, sys; boto3.client('s3').download_file(*sys.argv[1][5:].split('/', 1), sys.argv[2])"
     script = f'aws() {{ {sys.executable} -c "{fetch}" "$4" "$5"; }}\n{script}'
+    b3sum = "import blake3, sys; print(blake3.blake3(sys.stdin.buffer.read()).hexdigest() + '  -')"
+    script = f'b3sum() {{ {sys.executable} -c "{b3sum}"; }}\nexport -f b3sum\nexport SHELL=$BASH\n{script}'
     assert ckptsync.spawn("bash", "-c", script, cwd=tmp_path).wait().stderr == ""
     assert tree(Path(tmp_path, "restored")) == tree(run)

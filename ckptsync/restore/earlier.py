@@ -7,12 +7,12 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from itertools import chain
 from typing import Final
 
 from ckptsync.base.paths import without_digits
 from ckptsync.base.tasks import each
 from ckptsync.disk.scan import Node
-from ckptsync.errors import CkptsyncError
 from ckptsync.format.blocks import Block
 from ckptsync.format.manifest import Member
 from ckptsync.restore.target import Target
@@ -34,6 +34,7 @@ class EarlierSaves:
         self._save = save
         self._least_samples = _SAMPLES_IN_ALL // max(1, sum(map(_is_large, missing)))
         self._alike = cache(self._newest_alike)
+        self._names = cache(target.names_found)
 
     async def copy_blocks(self, member: Member, staged: str) -> None:
         if not _is_large(member):
@@ -54,11 +55,10 @@ class EarlierSaves:
         return any(member.hashes[block.number - 1] == found for block, found in zip(sampled, hashes, strict=True))
 
     def _candidates(self, member: Member) -> list[tuple[str, Node]]:
-        here = (member.path, *self._renumbered(member.path))
-        nodes = [(f"{self._target.root}/{path}", self._node(path)) for path in here]
-        if aside := self._target.moved_to(member.path):  # The earlier save of a reused name.
-            nodes.insert(0, (aside, self._target.disk.node(aside)))
-        return [(path, node) for path, node in nodes if node and node.kind == "file"][:_MOST_TRIED]
+        found = chain.from_iterable(map(self._target.found, (member.path, *self._renumbered(member.path))))
+        files = [(place, node) for place, node in found if node.kind == "file"]
+        # The newest may be a save that was cut short, and would give only its first blocks.
+        return sorted(files, key=lambda file: file[1].size < member.size)[:_MOST_TRIED]
 
     def _renumbered(self, path: str) -> Iterator[str]:
         """The same path in another save: with other digits in one name, which is not a name inside the checkpoint."""
@@ -71,18 +71,11 @@ class EarlierSaves:
     def _newest_alike(self, path: str) -> list[str]:
         directory, name = posixpath.split(path)
         pattern, times = without_digits(name), {}
-        if pattern != name and (not directory or self._node(directory)):
-            with suppress(OSError):
-                for other in self._target.disk.names(f"{self._target.root}/{directory}".rstrip("/")):
-                    found = posixpath.join(directory, other)
-                    if other != name and without_digits(other) == pattern and (node := self._node(found)):
-                        times[found] = node.mtime_ns
+        for other in sorted(self._names(directory) - {name}) if pattern != name else ():
+            if without_digits(other) == pattern:
+                for _, node in self._target.found(sibling := posixpath.join(directory, other)):
+                    times[sibling] = node.mtime_ns
         return sorted(times, key=times.__getitem__, reverse=True)[:_MOST_TRIED]
-
-    def _node(self, path: str) -> Node | None:
-        with suppress(CkptsyncError, OSError):  # It lies behind a link, or cannot be read.
-            return self._target.node(path)
-        return None
 
 
 def _is_large(member: Member) -> bool:

@@ -1,7 +1,8 @@
 """The directory that a restore writes into. Nothing in it is overwritten, and nothing is written through a link."""
 
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from ckptsync.base import paths
 from ckptsync.base.log import log
@@ -62,9 +63,24 @@ class Target:
         self._moved[path] = place
         log.warning("moved aside", path=path, to=place, cause=why)
 
-    def moved_to(self, path: str) -> str | None:
-        top = next((top for top in (path, *paths.parents(path)) if top in self._moved), None)
-        return top and self._moved[top] + path.removeprefix(top)
+    def found(self, path: str) -> Iterator[tuple[str, Node]]:
+        """What has been moved aside from that path, and what is there now."""
+        with suppress(OSError):
+            for top in (top for top in (path, *paths.parents(path)) if top in self._moved):
+                if node := self.disk.node(place := self._moved[top] + path.removeprefix(top)):
+                    yield place, node
+        with suppress(Obstructed, OSError):
+            if node := self.node(path):
+                yield f"{self.root}/{path}", node
+
+    def names_found(self, directory: str) -> set[str]:
+        """Those that have been moved aside too."""
+        names = {posixpath.basename(path) for path in self._moved if posixpath.dirname(path) == directory}
+        places = [place for place, node in self.found(directory) if node.kind == "dir"] if directory else [self.root]
+        for place in places:
+            with suppress(OSError):
+                names.update(self.disk.names(place))
+        return names
 
     def _is_taken(self, place: str) -> bool:
         above = (self.disk.node(parent) for parent in paths.parents(place) if parent.startswith(self._aside))

@@ -1,9 +1,10 @@
 """The one path by which a file is hashed, sent or fetched: cut into blocks, which the workers take in parallel."""
 
+import asyncio
 import errno
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Final, TypeVar
@@ -293,11 +294,11 @@ class Mover:
                     self._advance(block.length)
 
         await each((block for block in blocks if left and block.offset + block.length <= left.size), keep, self.width)
-        due = deque(block for block in blocks if block not in found)
+        due, queueing = deque(block for block in blocks if block not in found), asyncio.Lock()
 
         async def fetch_some(_: int) -> None:
             if len(due) > 1 and self._blocks_in_a_request > 1:
-                got = await self._fetch_in_one_request(places[0], due, hashes, path)
+                got = await self._fetch_in_one_request(places[0], due, queueing, hashes, path)
             else:
                 got = dict.fromkeys(self._take(due, 1))
             for block, digest in got.items():
@@ -324,12 +325,15 @@ class Mover:
         return taken
 
     async def _fetch_in_one_request(
-        self, key: str, due: deque[Block], hashes: Sequence[str] | None, path: str | None
+        self, key: str, due: deque[Block], queueing: asyncio.Lock, hashes: Sequence[str] | None, path: str | None
     ) -> dict[Block, str | None]:
         """One attempt at the next few. A block with no hash is still to be fetched, with all the retries."""
         got: dict[Block, str | None] = {}
         with suppress(StoreError):
-            async with self._link.slot(self._lane) as turn:
+            async with AsyncExitStack() as held:
+                # So the files take turns. Linux lets one thread at a time write to a file, and the others spin.
+                async with queueing:
+                    turn = await held.enter_async_context(self._link.slot(self._lane))
                 if not (blocks := self._take(due, self._blocks_in_a_request)):
                     return {}
                 got, turn.size = dict.fromkeys(blocks), sum(block.length for block in blocks)

@@ -59,7 +59,7 @@ def test_a_restore_says_that_the_disk_is_full_and_then_carries_on(cli, s3_proxy,
 
     disk.fill(0)
     held = Hold()
-    s3_proxy.rule = first(held, is_range_of_weights, skip=2)
+    s3_proxy.rule = first(held, is_range_of_weights, skip=1)  # The first request is for two blocks.
     process = ckptsync.start("resume", disk.path / "run", ckptsync.dest)
     process.wait_until(held.reached.is_set, "the third block")
     disk.fill(12 << 20)

@@ -50,6 +50,23 @@ def test_a_resume_fetches_only_the_blocks_that_an_earlier_save_on_disk_lacks(cli
     assert tree(left)[name.format(2)] == weights(1, 9, 3)
 
 
+@pytest.mark.parametrize("name", ["step-{}.safetensors", "saves/model-{}.safetensors"])
+def test_a_save_that_the_resume_moves_aside_still_gives_its_blocks(cli, proxy, tmp_path, name):
+    ckptsync, run = cli.on(proxy.bucket), tmp_path / "run"
+    save(run, name.format(1), 1, 2, 3)
+    ckptsync.sync(run, "--settle", 0.1)
+    first_save = tree(run)
+    save(run, name.format(2), 1, 9, 3)
+    (run / name.format(1)).unlink()
+    ckptsync.sync(run, "--settle", 0.1)
+    save(run, name.format(3), 1, 9, 3)
+    os.truncate(run / name.format(3), BLOCK + 1)
+    blocks_asked_for(proxy)
+    ckptsync.resume(run, "--step", 1)
+    assert blocks_asked_for(proxy) == [1]
+    assert tree(run) == first_save
+
+
 def test_a_save_behind_a_link_is_not_read(cli, proxy, tmp_path):
     ckptsync, run, back = cli.on(proxy.bucket), tmp_path / "run", tmp_path / "back"
     save(run, "step-2/model.safetensors", 1, 2)
