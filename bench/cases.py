@@ -140,6 +140,20 @@ def bulk(bench: Bench) -> Iterator[Row]:
     yield Row("`restore` of 2 GiB, CPU", "s", best(lambda _, down: down.cpu))
 
 
+def link(bench: Bench) -> Iterator[Row]:
+    """The restore of `bulk`, where the link is the limit and not the cores that the store shares."""
+    size = bench.sized(2048 * MIB)
+
+    def trial(tool: Tool, dest: str) -> float:
+        tool.sync(run, dest)
+        meter.warm_memory(2 * size)
+        with bench.rig.shaped_back(300 * MIB):
+            return tool.restore(dest, run).seconds
+
+    with bench.checkpoint(size) as run:
+        yield Row("`restore` of 2 GiB at 300 MiB/s", "s", bench.each(trial), within(1.1))
+
+
 def warm(bench: Bench) -> Iterator[Row]:
     """A watcher's second and third saves, sent while they are written. The peers sync the same files afterwards."""
     size, ours = 4 * bench.sized(256 * MIB // 4), bench.tools[0]
@@ -325,6 +339,7 @@ CASES = {
         small,
         far,
         bulk,
+        link,
         warm,
         kept,
         coordinator,

@@ -102,6 +102,15 @@ class Rig:
             self.endpoint = near
             _sh("tc qdisc del dev client root")
 
+    @contextmanager
+    def shaped_back(self, rate: int) -> Iterator[None]:
+        """Limits what is received."""
+        self._far_side.sh(f"tc qdisc add dev server root tbf rate {rate}bps burst 1m latency 50ms")
+        try:
+            yield
+        finally:
+            self._far_side.sh("tc qdisc del dev server root")
+
     def hosts(self, count: int, rate: int) -> AbstractContextManager[list[Host]]:
         return linked_to(self._far_side, count, rate)
 
