@@ -180,7 +180,11 @@ class Timeline:
         state, noisy = self.state, self.noisy()
         known = {role for habit in habits.records for role in habit.files}
         for burst in bursts:
-            carried = {path: file for path, file in state.items() if role_in_run(path) in known - noisy}
+            # A tracker that the trainer left empty would come back as the save before had it, and name that one.
+            named = {pointer.path for move in burst.saves if move.save for pointer in move.save.pointers}
+            carried = {
+                path: file for path, file in state.items() if role_in_run(path) in known - noisy and path not in named
+            }
             own = {move.role for move in burst.files if move.file and move.number is not None}
             state = {path: file for path, file in carried.items() if role_in_run(path) not in own}
             burst.state = state = state | {move.path: move.file for move in burst.files if move.file and move.is_whole}

@@ -626,3 +626,15 @@ async def test_a_tracker_that_was_left_empty_does_not_hide_its_next_writing(sim)
     job.trainer.step -= 1
     job.trainer._lives += 1
     await sim.committed(await job.trainer.save())
+
+
+@simulated(Style("tracker"))
+async def test_a_save_whose_tracker_was_left_empty_does_not_come_back_with_the_last_saves(sim):
+    job = await sim.started(saves=3)
+    volume, store = job.machines[0].volume, job.machines[0].volume.append
+    volume.append = lambda path, data: None if path.endswith(TRACKER) else store(path, data)
+    await asyncio.sleep(5)
+    await sim.committed(await job.trainer.save())
+    job.kill()
+    again = await sim.started()
+    assert again.machines[0].volume.files()[TRACKER] == b"4"
