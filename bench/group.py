@@ -13,6 +13,7 @@ from bench.nodes import started
 from bench.report import OURS, Row, at_most
 from bench.rig import MIB, REPO
 from bench.saves import weights, write_slowly
+from tests.support.layouts import finish, huggingface
 
 if TYPE_CHECKING:
     from bench.cases import Bench
@@ -60,14 +61,14 @@ def rest(bench: "Bench") -> Iterator[Row]:
             dear = [line for line in lines if 'op="stat"' not in line and 'op="get"' not in line]
             return sum(float(line.split()[-1]) for line in lines), sum(float(line.split()[-1]) for line in dear)
 
-        (run / "step-1.safetensors").write_bytes(weights(MIB))
-        with started(bench, hosts, "watch", [run], dest, "--metrics", _METRICS) as [watcher]:
+        finish(huggingface(run, 1))
+        with started(bench, hosts, "watch", [run], dest, "--metrics", _METRICS, is_marked=False) as [watcher]:
             watcher.when("committed")
             time.sleep(_SECONDS_UNTIL_AT_REST)
             ends_at, before = time.monotonic() + window, requests()
             time.sleep(max(0.0, ends_at - time.monotonic()))
             made, written = (60 * (now - then) / window for now, then in zip(requests(), before, strict=True))
-        with started(bench, hosts, "resume", [again], dest) as [successor]:
+        with started(bench, hosts, "resume", [again], dest, is_marked=False) as [successor]:
             waited = successor.when("restoring") - successor.when("waiting to see")
             successor.when("ready to resume")
         _require_same(run, again)

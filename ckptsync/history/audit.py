@@ -1,6 +1,7 @@
 """Finds which of a checkpoint's objects somebody has deleted, without reading any."""
 
-from collections.abc import Iterable
+import posixpath
+from collections.abc import Iterable, Mapping
 from typing import Final
 
 from ckptsync.base.tasks import each
@@ -10,6 +11,49 @@ from ckptsync.format.manifest import Manifest, Member
 from ckptsync.transfer.client import StoreClient
 
 _MOST_ASKED_FOR_SINGLY: Final = 16
+# On S3 a listing costs as much as twelve looks, and an idle watcher can spare two requests a minute.
+_MOST_CALLED_SINGLY: Final = 2
+_SHORT_LISTING: Final = 500
+_LISTED_FOR_A_KEY: Final = 10
+
+Sizes = Mapping[str, int | None]
+"""By key. None stands for any size."""
+
+
+class RollCall:
+    """Asks for the same objects again and again in few requests, by listing the folders that hold little else."""
+
+    def __init__(self, client: StoreClient) -> None:
+        self._client = client
+        self._crowded: set[str] = set()
+
+    async def finds_all(self, wanted: Sizes, objects: int) -> bool:
+        """`objects` is a guess at how many the destination has, which spares a first listing of very many."""
+        if len(wanted) <= _MOST_CALLED_SINGLY:
+            return all([await self._finds_all({key: size}) for key, size in wanted.items()])
+        if _is_a_crowd(objects, wanted):
+            self._crowded.add("")
+        return await self._finds_all(wanted)
+
+    async def _finds_all(self, wanted: Sizes) -> bool:
+        folder = posixpath.join(posixpath.commonpath([posixpath.dirname(key) for key in wanted]), "")
+        if len(wanted) == 1:
+            found = {key: seen.size for key in wanted if (seen := await self._client.stat(key))}
+        elif folder in self._crowded:
+            parts: dict[str, dict[str, int | None]] = {}
+            for key, size in wanted.items():
+                name, slash, _ = key.removeprefix(folder).partition("/")
+                parts.setdefault(name + slash, {})[key] = size
+            return all(await each(parts.values(), self._finds_all))
+        else:
+            found = {item.key: item.size for item in await self._client.list(folder)}
+            if _is_a_crowd(len(found), wanted):
+                self._crowded.add(folder)
+        return all(key in found and size in (None, found[key]) for key, size in wanted.items())
+
+
+def _is_a_crowd(objects: int, wanted: Sizes) -> bool:
+    return objects > max(_SHORT_LISTING, _LISTED_FOR_A_KEY * len(wanted))
 
 
 async def missing_files(client: StoreClient, manifest: Manifest, members: Iterable[Member]) -> list[Member]:

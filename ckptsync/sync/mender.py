@@ -17,7 +17,7 @@ from ckptsync.format.pointer import Entry
 from ckptsync.format.run import Run
 from ckptsync.format.verdict import Finding, unsafe
 from ckptsync.history import pending_work
-from ckptsync.history.audit import absent_of, still_missing
+from ckptsync.history.audit import RollCall, absent_of, still_missing
 from ckptsync.history.choose import with_linked
 from ckptsync.history.ordering import Setback
 from ckptsync.history.repository import Repository
@@ -55,6 +55,7 @@ class Mender:
         self._mirror = mirror
         self._times_put_back = 0
         self._republish = republish
+        self._roll_call = RollCall(repo.client)
         self._turn = asyncio.Lock()
         self._has_found_damage = False
         self._damage: tuple[str, float, list[Finding]] | None = None
@@ -68,7 +69,7 @@ class Mender:
     async def keep_checking(self) -> NoReturn:
         while True:
             await asyncio.sleep(self._workspace.group.pace(_SECONDS_BETWEEN_CHECKS, 1))
-            await self._check(pointer_age=_FRESH_POINTER)
+            await self._check(is_routine=True)
 
     async def check_now(self) -> bool:
         """Whether it found damage. A store that is down shows none, and must not hold up a drain that is done."""
@@ -83,27 +84,30 @@ class Mender:
             checking.cancel()
         return self._has_found_damage
 
-    async def _check(self, pointer_age: float = 0.0) -> None:
-        """A reading of the pointer that is younger than `pointer_age`, such as the heartbeat's, will do."""
+    async def _check(self, *, is_routine: bool = False) -> None:
+        """A routine check makes do with the heartbeat's reading of the pointer, and with a roll call that finds all."""
         async with self._turn:
             self._has_found_damage = False
-            if steady_now() - self._history.refreshed_at >= pointer_age:
+            if not is_routine or steady_now() - self._history.refreshed_at >= _FRESH_POINTER:
                 await self._history.refresh()
             if self._times_put_back != self._history.times_put_back:
                 self._has_found_damage, self._times_put_back = True, self._history.times_put_back
-            await self._check_latest(self._history.run)
+            await self._check_latest(self._history.run, is_routine)
             if self._has_found_damage:
                 self._mirror.doubt()
 
-    async def _check_latest(self, run: Run) -> None:
+    async def _check_latest(self, run: Run, is_routine: bool) -> None:
         if run.latest is None:
             return
         began, flaws = self._repo.runtime.now(), []
         setback = Setback.of(run)
-        for entry in await with_linked(
+        entries = await with_linked(
             self._client, run, [*run.whole_save(run.latest), *([setback.higher] if setback else [])]
-        ):
-            found = await self._mend(entry) + [
+        )
+        # Were every node to list the checkpoint, the bytes would grow with their square.
+        is_whole = is_routine and self._workspace.group.rank == 0 and await self._is_all_there(run, entries)
+        for entry in entries:
+            found = ([] if is_whole else await self._mend(entry)) + [
                 f"it links to {shown(path)}, which is not stored"
                 for path in entry.links or ()
                 if path not in run.newest_by_name and not self._admission.is_waiting(path)
@@ -119,6 +123,21 @@ class Mender:
             )
         self._damage = (run.latest.id, since, flaws) if flaws else None
 
+    async def _is_all_there(self, run: Run, entries: list[Entry]) -> bool:
+        wanted: dict[str, int | None] = {}
+        for entry in entries:
+            try:
+                manifest = await self._history.manifest(entry)
+            except Damaged:
+                return False
+            wanted[keys.manifest(entry.id)] = None
+            for ref in (*entry.pointers, *(entry.point.files if entry.point else ())):
+                wanted[keys.trainer_pointer(entry.id, ref.sha256)] = None
+            wanted |= {key: each.size for each, key in _keyed(manifest, is_node_0=True) if each.kind == "file"}
+        on_disk = len(scan.nodes) if (scan := self._admission.scan) else 0
+        objects = on_disk * self._workspace.group.nodes + len(run.entries) * len(wanted) // len(entries)
+        return await self._roll_call.finds_all(wanted, objects)
+
     async def _mend(self, entry: Entry) -> list[str]:
         """Gives what is still wrong."""
         is_node_0 = self._workspace.group.rank == 0
@@ -133,9 +152,7 @@ class Mender:
         except Damaged as error:
             self._has_found_damage = True
             return [] if self._admission.is_waiting(entry.path) or self._admission.store_again(entry) else [str(error)]
-        keyed = [(member, member.places(entry.id)[0]) for member in manifest.files]
-        keyed += [(each, each.mirrored_key) for each in manifest.view() if is_node_0 and not each.took_mirrored_key]
-        absent = await absent_of(self._client, manifest, keyed)
+        absent = await absent_of(self._client, manifest, _keyed(manifest, is_node_0=is_node_0))
         if not absent or not await self._history.still_lists(entry):
             return []
         lacking = [member for member, key in absent if key == member.places(entry.id)[0]]
@@ -203,6 +220,12 @@ class Mender:
                     self._client, member.mirrored_key, seen, versioned, Expect.ABSENT, _label(entry, member)
                 )
                 log.error("an object was deleted from the destination, and has been copied again", path=member.path)
+
+
+def _keyed(manifest: Manifest, *, is_node_0: bool) -> list[tuple[Member, str]]:
+    """Each member with its own key, and again with that of its published copy."""
+    own = [(member, member.places(manifest.id)[0]) for member in manifest.files]
+    return own + [(each, each.mirrored_key) for each in manifest.view() if is_node_0 and not each.took_mirrored_key]
 
 
 def _label(entry: Entry, member: Member) -> Metadata:

@@ -3,14 +3,18 @@
 import asyncio
 import json
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
+from ckptsync.history import audit
 from ckptsync.history.ending import writer_state
 from ckptsync.history.heartbeat import Heartbeat
 from tests.simulation.cluster import Simulation
 from tests.simulation.disk import RUN
 from tests.simulation.trainer import LOG, Style
+from tests.support import layouts
+from tests.support.cli import tree
 
 _HEARTBEAT = ".ckptsync/heartbeats/1"
 at_any_moment = pytest.mark.parametrize("idle_for", [20 + 1.1 * n for n in range(9)])
@@ -41,6 +45,42 @@ def test_ten_requests_a_minute_and_one_of_them_a_write_and_never_silent():
         await sim.until(lambda: state(sim, job) == "silent", "the writer to be missed", 72)
 
     play(scenario, Style("file"))
+
+
+@pytest.mark.parametrize(
+    ("layout", "others", "most"),
+    [
+        (layouts.huggingface, None, 9),
+        (layouts.deepspeed, None, 9),
+        (layouts.numbered_pair, None, 9),
+        (layouts.huggingface, "samples/{}.png", 10),
+        (layouts.huggingface, ".ckptsync/data/older/{}", 11),
+    ],
+    ids=["huggingface", "deepspeed", "side by side", "many files", "a long history"],
+)
+def test_the_check_of_a_real_checkpoint_takes_few_requests_and_misses_nothing(tmp_path, layout, others, most):
+    async def scenario(sim):
+        sim.bucket.on_change = lambda key: None  # The oracle knows only its own trainer's saves.
+        sim.expects_damage = True
+        volume = (await sim.started()).machines[0].volume
+        layouts.finish(layout(tmp_path, 1))
+        for path, data in sorted(tree(tmp_path).items(), key=lambda file: (tmp_path / file[0]).stat().st_mtime_ns):
+            volume.make_dirs(f"{RUN}/{path}".rpartition("/")[0])
+            volume.store(f"{RUN}/{path}", data)
+        await asyncio.sleep(30)
+        needed = [key for key in sim.bucket.objects if key in tree(tmp_path) or "/manifests/" in key or "/data/" in key]
+        for number in range(200 if others else 0):
+            sim.bucket.objects[others.format(number)] = sim.bucket.objects[_HEARTBEAT]
+        await asyncio.sleep(180)
+        before = sim.network.requests.total()
+        await asyncio.sleep(600)
+        assert sim.network.requests.total() - before <= 10 * most
+        for key in (key for key in needed if key != "latest" and not key.endswith("/point")):
+            del sim.bucket.objects[key]
+            await sim.until(lambda key=key: key in sim.bucket.objects, f"{key} to be put back", 65)
+
+    with mock.patch.object(audit, "_SHORT_LISTING", 50):
+        play(scenario)
 
 
 def test_a_growing_log_does_not_wake_the_heart_and_a_save_that_waits_does():
