@@ -8,6 +8,7 @@ from ckptsync.base.tasks import each
 from ckptsync.format import keys
 from ckptsync.format.labels import Label
 from ckptsync.format.manifest import Manifest, Member
+from ckptsync.stores.base import StoreError, Transient
 from ckptsync.transfer.client import StoreClient
 
 _MOST_ASKED_FOR_SINGLY: Final = 16
@@ -28,7 +29,7 @@ class RollCall:
         self._crowded: set[str] = set()
 
     async def finds_all(self, wanted: Sizes, objects: int) -> bool:
-        """`objects` is a guess at how many the destination has, which spares a first listing of very many."""
+        """False proves nothing. `objects` is a guess at how many are stored, to spare a first listing of a crowd."""
         if len(wanted) <= _MOST_CALLED_SINGLY:
             return all([await self._finds_all({key: size}) for key, size in wanted.items()])
         if _is_a_crowd(objects, wanted):
@@ -46,7 +47,14 @@ class RollCall:
                 parts.setdefault(name + slash, {})[key] = size
             return all(await each(parts.values(), self._finds_all))
         else:
-            found = {item.key: item.size for item in await self._client.list(folder)}
+            try:
+                listed = await self._client.once("list", lambda store: store.list(folder))
+            except StoreError as error:
+                # Waited out, a refusal of somebody else's folder in it would hold up every later check.
+                if not isinstance(error, Transient):
+                    self._crowded.add(folder)
+                return False
+            found = {item.key: item.size for item in listed}
             if _is_a_crowd(len(found), wanted):
                 self._crowded.add(folder)
         return all(key in found and size in (None, found[key]) for key, size in wanted.items())

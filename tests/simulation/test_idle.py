@@ -10,6 +10,7 @@ import pytest
 from ckptsync.history import audit
 from ckptsync.history.ending import writer_state
 from ckptsync.history.heartbeat import Heartbeat
+from ckptsync.stores.base import Denied
 from tests.simulation.cluster import Simulation
 from tests.simulation.disk import RUN
 from tests.simulation.trainer import LOG, Style
@@ -81,6 +82,24 @@ def test_the_check_of_a_real_checkpoint_takes_few_requests_and_misses_nothing(tm
 
     with mock.patch.object(audit, "_SHORT_LISTING", 50):
         play(scenario)
+
+
+def test_a_folder_that_cannot_be_listed_does_not_hold_up_the_check():
+    async def scenario(sim):
+        save = (await sim.started(saves=1)).trainer.last
+
+        def list_all_but_the_top(prefix, listed=sim.bucket.list):
+            if not prefix:
+                raise Denied("somebody else's folder is not readable")
+            return listed(prefix)
+
+        sim.bucket.list = list_all_but_the_top
+        for _ in range(2):
+            sim.delete(key := f"{save.path}/__0_0.distcp")
+            await sim.until(lambda key=key: key in sim.bucket.objects, "the repair", 65)
+            await asyncio.sleep(5)
+
+    play(scenario)
 
 
 def test_a_growing_log_does_not_wake_the_heart_and_a_save_that_waits_does():
