@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, GetCoreSchema
 from ckptsync.base import paths
 from ckptsync.errors import CkptsyncError, Damaged
 
-FORMAT: Final = 3
+FORMAT: Final = 2
 # Parsed, `[{},{},...]` takes 25 times its size in memory. A long document of ours has far more bytes for each value.
 _BYTES_PER_VALUE: Final = 6
 _FEW_VALUES: Final = 100_000

@@ -53,8 +53,6 @@ class PointerRef(Amendable):
 class StoredTrainerPointer(Document):
     """A trainer's own pointer, as it was when it named one checkpoint; or a state file, as it was after one save."""
 
-    # It is known by its hash, so under a new number one that an earlier release stored could not be sent again.
-    format: Annotated[int, Field(ge=1)] = 2
     path: RelativePath
     kind: Literal["file", "symlink"]
     text: str

@@ -11,7 +11,7 @@ from typing import Final
 from ckptsync.base.tasks import each
 from ckptsync.errors import Damaged, NoCheckpoint, UsageError
 from ckptsync.format import keys
-from ckptsync.format.documents import Document, Id
+from ckptsync.format.documents import FORMAT, Document, Id
 from ckptsync.format.pointer import TAG_PATTERN, Entry
 from ckptsync.format.run import Run
 from ckptsync.history.choose import Ask, find
@@ -21,7 +21,6 @@ from ckptsync.stores.base import Expect
 from ckptsync.transfer.client import StoreClient
 
 MOST_TAGS: Final = 1000
-_FORMAT_OF_TAGS: Final = 2
 
 
 class _Note(Document):
@@ -52,8 +51,7 @@ async def tag(history: History, name: str, ask: Ask, *, move: bool = False) -> E
         if not holder and len(run.tagged) >= MOST_TAGS:
             raise UsageError(f"the run has {MOST_TAGS} tags, which is the limit; --delete removes one")
         # A release that knows nothing of tags would prune the checkpoint, and must now refuse the run.
-        needed = max(run.pointer.format, _FORMAT_OF_TAGS)
-        return run if holder and holder.id == chosen.id else run.with_tag(name, chosen.id).but(format=needed)
+        return run if holder and holder.id == chosen.id else run.with_tag(name, chosen.id).but(format=FORMAT)
 
     run = await history.update(change)
     await write_notes(client, run, [name])
@@ -68,8 +66,9 @@ async def untag(history: History, name: str) -> Entry:
 
 
 async def write_notes(client: StoreClient, run: Run, names: Iterable[str]) -> None:
-    notes = {keys.TAGS + name: _Note(format=_FORMAT_OF_TAGS, id=run.tagged[name].id) for name in names}
-    await each(notes, lambda key: client.write(key, notes[key].encode(), Expect.ANYTHING))
+    await each(
+        names, lambda name: client.write(keys.TAGS + name, _Note(id=run.tagged[name].id).encode(), Expect.ANYTHING)
+    )
 
 
 async def with_noted_tags(client: StoreClient, run: Run) -> Run:
@@ -81,7 +80,7 @@ async def with_noted_tags(client: StoreClient, run: Run) -> Run:
 
 
 async def _require_writer_to_heed_tags(client: StoreClient, run: Run) -> None:
-    beat = await last_of(client, run.pointer) if run.pointer.format < _FORMAT_OF_TAGS else None
+    beat = await last_of(client, run.pointer) if run.pointer.format < FORMAT else None
     if beat and not beat.verdict and not beat.is_stale(client.runtime.now()):
         raise UsageError(
             f"an older ckptsync is writing to {client.location}, and would prune a tagged checkpoint; "

@@ -56,7 +56,7 @@ def test_it_reads_whole_and_only_a_writer_raises_its_format(ckptsync, run):
     wipe(run)
     assert ckptsync.resume(run).stdout == f"{run}/step-3\n"
     assert tree(run) == kept
-    assert pointer(ckptsync)["format"] == 3
+    assert pointer(ckptsync)["format"] == 2
 
 
 def test_its_directory_carries_the_same_epoch_on_and_sends_nothing_twice(ckptsync, run):
@@ -64,7 +64,7 @@ def test_its_directory_carries_the_same_epoch_on_and_sends_nothing_twice(ckptsyn
     save_file(run, "step-4/backbone.pt")
     (run / "step-4/DONE").touch()
     assert [event["checkpoint"] for event in ckptsync.sync(run).events("committed")] == ["step-4"]
-    assert (pointer(ckptsync)["format"], pointer(ckptsync)["epoch"]) == (3, 1)
+    assert (pointer(ckptsync)["format"], pointer(ckptsync)["epoch"]) == (2, 1)
     assert ckptsync.restored("--all") == tree(run)
 
 
