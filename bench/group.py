@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _METRICS = "127.0.0.1:9400"
 _SECONDS_UNTIL_AT_REST = 8
 _READ_METRICS = f"import urllib.request as r; print(r.urlopen('http://{_METRICS}/metrics').read().decode())"
-_SIMULATE = "from tests.simulation.test_scale import group_cost; print(group_cost({}).idle_requests_a_second)"
+_SIMULATE = "from tests.simulation.test_scale import group_cost; print(group_cost({}, 8, 400).idle_requests_a_second)"
 
 
 def _require_same(saved: Path, restored: Path) -> None:
@@ -80,4 +80,4 @@ def rest(bench: "Bench") -> Iterator[Row]:
 def crowd(bench: "Bench") -> Iterator[Row]:
     command = [sys.executable, "-c", _SIMULATE.format(max(2, bench.sized(64)))]
     rate = float(subprocess.check_output(command, cwd=REPO, text=True).splitlines()[-1])
-    yield Row("64 idle nodes, simulated", "requests a second", {OURS: rate}, at_most(15))
+    yield Row("64 idle nodes with 8 files each, simulated", "requests a second", {OURS: rate}, at_most(15))

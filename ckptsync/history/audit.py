@@ -11,7 +11,7 @@ from ckptsync.format.manifest import Manifest, Member
 from ckptsync.stores.base import StoreError, Transient
 from ckptsync.transfer.client import StoreClient
 
-_MOST_ASKED_FOR_SINGLY: Final = 16
+MOST_ASKED_FOR_SINGLY: Final = 16
 # On S3 a listing costs as much as twelve looks, and an idle watcher can spare two requests a minute.
 _MOST_CALLED_SINGLY: Final = 2
 _SHORT_LISTING: Final = 500
@@ -75,7 +75,7 @@ async def absent_of(
 ) -> list[tuple[Member, str]]:
     """Of files, each with a key: those that are not at it. Many are first looked for in two listings."""
     wanted = [(member, key) for member, key in wanted if member.kind == "file"]
-    if len(wanted) > _MOST_ASKED_FOR_SINGLY:
+    if len(wanted) > MOST_ASKED_FOR_SINGLY:
         prefixes = [
             keys.versioned_prefix(manifest.id),
             "" if manifest.path == "." else f"{keys.mirrored(manifest.path)}/",

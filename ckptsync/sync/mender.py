@@ -17,7 +17,7 @@ from ckptsync.format.pointer import Entry
 from ckptsync.format.run import Run
 from ckptsync.format.verdict import Finding, unsafe
 from ckptsync.history import pending_work
-from ckptsync.history.audit import RollCall, absent_of, still_missing
+from ckptsync.history.audit import MOST_ASKED_FOR_SINGLY, RollCall, absent_of, still_missing
 from ckptsync.history.choose import with_linked
 from ckptsync.history.ordering import Setback
 from ckptsync.history.repository import Repository
@@ -33,6 +33,7 @@ from ckptsync.workspace.workspace import Workspace
 _SECONDS_BETWEEN_CHECKS: Final = 60.0
 _PATIENCE_AT_THE_END: Final = 5.0
 _FRESH_POINTER: Final = 10.0
+_OTHERS_REQUESTS_A_SECOND: Final = 3
 
 
 class Mender:
@@ -68,8 +69,17 @@ class Mender:
 
     async def keep_checking(self) -> NoReturn:
         while True:
-            await asyncio.sleep(self._workspace.group.pace(_SECONDS_BETWEEN_CHECKS, 1))
+            pause = self._workspace.group.pace(_SECONDS_BETWEEN_CHECKS, 1)
+            await asyncio.sleep(pause)
+            # Node 0 finds any damage on time. The others ask for each of their files, and only in order to mend it.
+            spaced = self._workspace.group.pace(pause, _OTHERS_REQUESTS_A_SECOND / max(1, await self._own_requests()))
+            await asyncio.sleep(spaced - pause)
             await self._check(is_routine=True)
+
+    async def _own_requests(self) -> int:
+        latest = self._history.run.latest
+        files = await self._workspace.comparer.files(latest.id) if latest and self._workspace.group.rank else None
+        return min(len(files or ()), MOST_ASKED_FOR_SINGLY)
 
     async def check_now(self) -> bool:
         """Whether it found damage. A store that is down shows none, and must not hold up a drain that is done."""

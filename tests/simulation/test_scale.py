@@ -25,7 +25,7 @@ def _simulate(scenario, style):
     return sim.run(scenario)
 
 
-def group_cost(nodes):
+def group_cost(nodes, files_a_node=1, idle_seconds=130):
     async def scenario(sim):
         network, times = sim.network, {}
         job = await sim.started(nodes)
@@ -38,12 +38,12 @@ def group_cost(nodes):
         await sim.until(lambda: all(pod.process.progress.commits for pod in job.pods), "every node to hear of it")
         await sim.until(lambda: not network.bucket.list(".ckptsync/group/answers/"), "the answers to be cleared")
         busy, size = network.requests.total(), network.bytes - size
-        await asyncio.sleep(130)
-        idle = round((network.requests.total() - busy) / 130, 1)
+        await asyncio.sleep(idle_seconds)
+        idle = round((network.requests.total() - busy) / idle_seconds, 1)
         await sim.check_restore(job.trainer.last)
         return GroupCost(busy - requests, size, round(delay, 2), idle)
 
-    cost = _simulate(scenario, Style())
+    cost = _simulate(scenario, Style(files_a_node=files_a_node))
     print(f"\n{nodes} nodes: {cost}")
     return cost
 
@@ -54,6 +54,10 @@ def test_a_groups_requests_grow_in_line_with_its_nodes(nodes):
     assert large.commit_requests < 4 * 1.25 * small.commit_requests
     assert 0 < large.seconds_after_last_part < 10
     assert large.idle_requests_a_second <= 15 * nodes / 64
+
+
+def test_more_files_on_each_node_leave_an_idle_group_within_its_budget():
+    assert group_cost(64, files_a_node=8, idle_seconds=270).idle_requests_a_second <= 15
 
 
 def _commit_cost(length):

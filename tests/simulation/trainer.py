@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import hashlib
+import itertools
 import pickle
 import struct
 from collections import deque
@@ -51,6 +52,7 @@ class Style:
     has_frozen_weights: bool = False
     """All of a file but its first bytes is the same in every save."""
     parts: int = 1
+    files_a_node: int = 1
     interval: float = 2.0
     pace: float = 0.01
     """Seconds between two operations on the disk."""
@@ -172,6 +174,8 @@ class Trainer:
         shards = {node: name[style.layout].format(node) for node in nodes}
         size = PART_SIZE * style.parts - 32
         files = {(node, f"{path}/{shard}"): self._bytes(step, shard, size) for node, shard in shards.items()}
+        for node, number in itertools.product(nodes, range(1, style.files_a_node)):
+            files[node, f"{path}/rng_state_{node * style.files_a_node + number}.bin"] = self._bytes(step, node, 24)
         marker = None
         if style.clashes:
             files |= {(node, f"{path}/random_state.bin"): self._bytes(step, node, 24) for node in nodes}
