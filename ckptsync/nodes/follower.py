@@ -136,7 +136,9 @@ class Follower(NodeRole):
         # Node 0 may have finished its files, and called for the save, while this node is still writing.
         if call and call.id not in self._answered:
             coming = (Coming(id=call.id, path=call.offer.path, taken=call.taken), *coming)
-        self._early.coming.all, self._early.is_call_open = coming, call is not None
+        self._early.coming.all = coming
+        # A dead node 0 never withdraws its call, and the chores that it holds back would use up the whole drain.
+        self._early.is_call_open = call is not None and not self._node_0_trouble()
 
     def _is_eager(self) -> bool:
         has_saves = any(not waiting.trouble for waiting in self._admission.backlog) or self._admission.is_expecting_any

@@ -129,6 +129,20 @@ def test_a_node_that_dies_with_its_file_stored_knows_that_file_again():
     play(scenario)
 
 
+def test_a_node_gives_up_on_a_node_0_that_died_in_the_middle_of_a_call():
+    async def scenario(sim):
+        job = await sim.started(2)
+        answered = sim.hold("put", "*.part", then=job.pods[0].freeze)
+        await job.trainer.save()
+        await sim.caught(answered)
+        job.is_over = True
+        (draining := job.pods[1].process).stop()
+        await sim.until(draining.exited.done, "node 1 to exit", 60)
+        assert draining.exit_code == 5
+
+    Simulation(0, Style(parts=12, pace=0.5), node_timeout=10, drain_timeout=600).run(scenario)
+
+
 def test_nodes_that_write_one_name_leave_node_0s_upload_alone():
     async def scenario(sim):
         job = await sim.started(4)
