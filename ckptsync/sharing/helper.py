@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Final, Literal, NoReturn
 
+from ckptsync.base import paths
 from ckptsync.base.log import log
 from ckptsync.base.tasks import Pulse, race, steady_now, together, wait_at_most
 from ckptsync.disk.scan import Stamp
@@ -43,7 +44,7 @@ class Helper:
         self._is_first_reading = not workspace.state.has_joined
         self._last_read: tuple[str, int] | None = None
         self._heard_at = float("-inf")
-        self._rung_at = steady_now() if kind == "fetch" else self._heard_at
+        self._rung_at = steady_now()  # The bell may have rung just before this node began to listen.
         self._last_ring: bytes | None = None
         self._running: dict[tuple[str, int], asyncio.Task[None]] = {}
         self._done: dict[tuple[str, int], str | None] = {}
@@ -149,6 +150,9 @@ class Helper:
             raise
 
     async def _send(self, task: Send) -> str:
+        # Hashes that are guessed a byte at a time would give away a file that was kept out of the bucket.
+        if any(map(self._workspace.excludes, (task.path, *(f"{above}/" for above in paths.parents(task.path))))):
+            raise CkptsyncError(f"this node excludes {task.path!r}; give every node the same --exclude")
         pins = f"{state_of_node_0(self._workspace)}/pins"
         for top, path in ((pins, task.pin), (self._workspace.root, task.path)):
             with suppress(SourceChanged, OSError):

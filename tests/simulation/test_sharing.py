@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from ckptsync.base.digests import Hasher
-from ckptsync.format.orders import Fetch, Order, Report, Send, order_key, report_key
+from ckptsync.format.orders import SHARES, Fetch, Order, Report, Send, order_key, report_key
 from ckptsync.stores.base import Expect
 from ckptsync.transfer import jobs
 from tests.simulation.cluster import Simulation
@@ -75,7 +75,37 @@ def test_a_small_checkpoint_makes_no_request_for_sharing():
     _run(scenario, Style(), is_shrunk=False)
 
 
-def test_no_order_makes_a_watcher_write_or_read_outside_its_directories():
+def test_a_helper_that_begins_to_listen_just_after_the_bell_looks_for_orders_all_the_same():
+    async def scenario(sim):
+        sim.slowness = 40
+        job = await sim.started(2)
+        await asyncio.sleep(10)
+        job.pods[0].freeze()  # So that nothing goes up during the save.
+        await job.trainer.save()
+        ordering = sim.hold("put", order_key(1, 1), then=job.pods[1].process.kill)
+        looks, reports = _watch_for(sim, "get", order_key(1, 1)), _watch_for(sim, "put", report_key(1, 1))
+        job.thaw()
+        await sim.caught(ordering)
+        looks.clear()
+        await sim.until(lambda: looks, "node 1 to start again")
+        await asyncio.sleep(0.2)
+        sim.release(ordering)
+        await sim.until(lambda: reports, "node 1 to take the order", 1)
+
+    _run(scenario, Style(parts=24))
+
+
+def test_the_orders_of_earlier_jobs_do_not_pile_up():
+    async def scenario(sim):
+        sim.slowness = 40
+        for nodes in (4, 2, 2):
+            await (await sim.started(nodes, saves=1)).drain()
+        assert {each.key for each in sim.bucket.list(SHARES)} == {order_key(3, 1), report_key(3, 1)}
+
+    _run(scenario, Style(parts=24))
+
+
+def test_no_order_makes_a_watcher_write_or_read_what_is_not_synced():
     secret = b"not of this run"
 
     async def scenario(sim):
@@ -84,6 +114,8 @@ def test_no_order_makes_a_watcher_write_or_read_outside_its_directories():
         volume = job.machines[0].volume
         volume.store("/scratch/secret", secret)
         volume.store(f"{RUN}/plain", secret)
+        volume.make_dirs(f"{RUN}/.git")
+        volume.store(f"{RUN}/.git/config", secret)
         volume.create(f"{RUN}/link", "symlink", "../secret")
         volume.make_dirs(f"{RUN}/.ckptsync-restore")
         volume.store(f"{RUN}/.ckptsync-restore/a.lent", b"")
@@ -108,6 +140,7 @@ def test_no_order_makes_a_watcher_write_or_read_outside_its_directories():
             send.but(path="/scratch/secret"),
             send.but(path="absent", pin="../../secret"),
             send.but(path="link"),
+            send.but(path=".git/config"),
             Fetch(**block, keys=("source",), loan="a"),
         ):
             assert await outcome(task) is None
