@@ -2,9 +2,10 @@
 
 import asyncio
 import posixpath
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Final, NoReturn
 
 from ckptsync.base.log import log
@@ -101,6 +102,7 @@ class Roll:
                 await asyncio.sleep(self._interval / 2)
 
     async def let_start(self) -> None:
+        await _clear_presence(self._workspace)
         if self._workspace.group.nodes > 1:
             offers = Offers(beat=self._runtime.token()).encode()
             key = keys.offers(self._repo.history.run.pointer.epoch)
@@ -146,8 +148,11 @@ class Applicant:
         )
 
     async def keep_announcing(self) -> NoReturn:
-        with self._present():
+        with self._present() as show_presence:
             while True:
+                # Node 0 clears the place when it has restored all, and may yet start again and look for this node.
+                with suppress(OSError):
+                    show_presence()
                 self._news.clear()
                 self._said = self._said.but(beat=self._said.beat + 1)
                 key = keys.announcement(self._workspace.group.rank)
@@ -179,6 +184,8 @@ class Applicant:
         last, heard_at = None, steady_now()
         while (run := await self._repo.history.refresh()) is not None and run.pointer.epoch == epoch:
             if await self._repo.client.stat(keys.offers(epoch)):
+                if self._workspace.group.rank not in self._workspace.group.sharing:
+                    await _clear_presence(self._workspace)
                 return True
             if (beat := await last_of(self._repo.client, run.pointer)) != last:
                 last, heard_at = beat, steady_now()
@@ -204,17 +211,21 @@ class Applicant:
         return [rank for rank, silent in zip(ranks, await each(ranks, is_silent, WIDTH), strict=True) if silent]
 
     @contextmanager
-    def _present(self) -> Iterator[None]:
+    def _present(self) -> Iterator[Callable[[], None]]:
         disk, place = self._runtime.disk, _presence_place(self._workspace, is_resuming=self._said.is_resuming)
-        if place:
-            try:
+
+        def show() -> None:
+            if place:
                 disk.append(f"{place}/{self.member}", b"")
-            except OSError as error:
-                # Unnoticed, a shared directory is only stored twice. But two resumes of it would undo each other.
-                if self._said.is_resuming or not is_full(error):
-                    raise
+
         try:
-            yield
+            show()
+        except OSError as error:
+            # Unnoticed, a shared directory is only stored twice. But two resumes of it would undo each other.
+            if self._said.is_resuming or not is_full(error):
+                raise
+        try:
+            yield show
         finally:
             if place:
                 disk.remove(f"{place}/{self.member}")
@@ -229,6 +240,11 @@ def _presence_place(workspace: Workspace, *, is_resuming: bool) -> str | None:
     state = posixpath.dirname(workspace.state.root) if workspace.group.rank else workspace.state.root
     is_beside = posixpath.dirname(state) == posixpath.dirname(workspace.root)
     return f"{state}/presence" if is_beside and workspace.runtime.disk.same_mount(state, workspace.root) else None
+
+
+async def _clear_presence(workspace: Workspace) -> None:
+    """After a resume. A killed node's file would stay for good, and some trainers refuse a directory that has any."""
+    await workspace.runtime.offload(partial(workspace.runtime.disk.remove, f"{workspace.root}/{STAGING_NAME}"))
 
 
 async def request_restart(client: StoreClient, run: Run) -> int:

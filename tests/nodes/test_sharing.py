@@ -168,5 +168,4 @@ def test_a_shared_resume_that_is_killed_carries_on_with_one_node(nodes):
         file.write(b"rot")
     os.utime(stored, ns=(found.st_atime_ns, found.st_mtime_ns))
     nodes.cli.resume(nodes.dir(0))
-    assert tree(nodes.dir(0), without=".ckptsync-restore") == files
-    assert not lent.exists()
+    assert tree(nodes.dir(0)) == files

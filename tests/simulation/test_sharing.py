@@ -6,7 +6,9 @@ from collections import Counter
 import pytest
 
 from ckptsync.base.digests import Hasher
+from ckptsync.format import keys
 from ckptsync.format.orders import SHARES, Fetch, Order, Report, Send, order_key, report_key
+from ckptsync.format.pointer import Pointer
 from ckptsync.stores.base import Expect
 from ckptsync.transfer import jobs
 from tests.simulation.cluster import Simulation
@@ -20,6 +22,10 @@ def _run(scenario, style, *, is_shrunk=True, **settings):
     sim = Simulation(0, style, **settings)
     sim.is_shared, sim.is_shrunk = True, is_shrunk
     return sim.run(scenario)
+
+
+def pointer(sim):
+    return Pointer.decode(sim.bucket.data(keys.POINTER), "the pointer")
 
 
 def _watch_for(sim, op, key):
@@ -103,6 +109,32 @@ def test_the_orders_of_earlier_jobs_do_not_pile_up():
         assert {each.key for each in sim.bucket.list(SHARES)} == {order_key(3, 1), report_key(3, 1)}
 
     _run(scenario, Style(parts=24))
+
+
+def test_a_helper_that_starts_again_in_a_resume_is_still_known_to_share():
+    async def scenario(sim):
+        sim.volumes = {"links": False}  # So node 0 stages in the run directory, and clears that when it has all.
+        await (await sim.started(2, saves=1)).drain()
+        job = sim.job(2)
+        fetching = sim.hold("get", "step-1/*", sender=job.pods[0], then=lambda: job.pods[1].process.kill())
+        sim.spawn(job.start())
+        await sim.caught(fetching)
+        await sim.until(lambda: pointer(sim).epoch == 3, "the group to form again", 200)
+        assert pointer(sim).sharing == (1,)
+
+    _run(scenario, Style())
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_a_resume_clears_what_a_node_that_was_killed_left_in_the_run_directory(is_shared):
+    async def scenario(sim):
+        sim.is_shared = is_shared
+        job = sim.job(2)
+        sim.hold("put", keys.announcement(1), then=lambda: job.pods[1].process.kill())
+        assert await job.start()
+        assert not any(machine.volume.get(RUN).names for machine in job.machines)
+
+    _run(scenario, Style())
 
 
 def test_no_order_makes_a_watcher_write_or_read_what_is_not_synced():
