@@ -95,6 +95,21 @@ def test_the_next_job_clears_the_uploads_of_all_nodes():
     play(scenario)
 
 
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_step_whose_upload_a_preemption_cut_short_goes_up_early_the_second_time_too(nodes):
+    async def scenario(sim):
+        job = await sim.started(nodes)
+        killing = sim.hold("put", ".ckptsync/manifests/*", then=job.kill)
+        await job.trainer.save()
+        await sim.caught(killing)
+        job = await sim.started(nodes)
+        await asyncio.sleep(5)
+        early, late = await parts_of(sim, job.trainer.save())
+        assert late <= 2 * nodes, early
+
+    play(scenario)
+
+
 def test_when_node_0_starts_again_the_others_begin_anew_under_its_new_id():
     async def scenario(sim):
         job = await sim.started(2)

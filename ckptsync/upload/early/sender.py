@@ -27,6 +27,8 @@ from ckptsync.workspace.workspace import Workspace
 _BUSY_POLL: Final = 0.05
 _IDLE_POLL: Final = 0.5
 _MOST_REUSED_NAMES: Final = 4
+_A_NEW_STEP: Final = 2**63
+"""Assumed of a save whose name does not tell its step."""
 _PATIENCE: Final = 60.0
 # A node's files lie finished for as long as the slowest node takes over its own.
 _PATIENCE_IN_A_GROUP: Final = 600.0
@@ -205,7 +207,8 @@ class EarlySender:
 
     def _key_for(self, file: Growing, save: Coming) -> str:
         key, is_node_0s = keys.mirrored(file.final), self._rank and file.final in save.taken
-        is_free = not is_node_0s and not self._repo.history.run.is_reused(save.path)
+        # As the commit will judge it, or the save that follows a preemption would be sent twice.
+        is_free = not is_node_0s and self._repo.history.run.is_fresh_name(save.path, file.series, _A_NEW_STEP)
         return key if is_free else keys.versioned(save.id, self._rank, key)
 
     def _drop_all_but(self, files: list[Growing]) -> None:
