@@ -50,6 +50,15 @@ async def close(client: StoreClient, pending: PendingWork) -> None:
 
 
 async def read_all(client: StoreClient) -> list[PendingWork]:
+    return await _read_each(client, [item.key for item in await client.list(keys.PENDING_WORK)])
+
+
+async def read_other_nodes(client: StoreClient) -> list[PendingWork]:
+    """Those of their parts of a save, which are kept with their answers to node 0."""
+    return await _read_each(client, [item.key for item in await client.list(keys.ANSWERS) if item.key.endswith(".note")])
+
+
+async def _read_each(client: StoreClient, records: list[str]) -> list[PendingWork]:
     async def read(key: str) -> PendingWork | None:
         try:
             return await client.load(PendingWork, key)
@@ -57,8 +66,7 @@ async def read_all(client: StoreClient) -> list[PendingWork]:
             log.warning("passing over a damaged record of pending work", cause=str(error))
             return None
 
-    listed = await client.list(keys.PENDING_WORK)
-    return [pending for pending in await each((item.key for item in listed), read) if pending]
+    return [pending for pending in await each(records, read) if pending]
 
 
 @asynccontextmanager

@@ -56,7 +56,7 @@ async def usage_of(history: History) -> Usage:
     await require_run(history)
     listed = without_other_runs(await client.list(""))
     # In this order, so that what was uploaded by the time of the listing is in a record or in the pointer.
-    pending = await pending_work.read_all(client)
+    pending = [*await pending_work.read_all(client), *await pending_work.read_other_nodes(client)]
     run = await require_run(history)
     owners = {key: work.id for work in pending if work.save for key in work.save.plain_keys}
     owners |= await _mirrored_owners(history, run)

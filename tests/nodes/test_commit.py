@@ -22,6 +22,8 @@ def test_latest_waits_for_every_node_and_the_bucket_mirrors_the_whole_save(nodes
     (nodes.dir(1) / "train.log").write_text("of node 1")
     watchers[0].wait_until(lambda: watchers[0].metric("node_missing", rank="2"), "node 2 to be missed")
     assert nodes.cli.listed() == []
+    watchers[1].wait_until(Path(nodes.cli.dest, "step-1/__1_0.distcp").exists, "its shard to be stored")
+    assert nodes.cli.json("du")["kinds"]["loose"]["size"] <= len("of node 1")
 
     watchers[2].signal(signal.SIGCONT)
     stop(*watchers)
