@@ -3,6 +3,8 @@
 import signal
 from pathlib import Path
 
+import pytest
+
 from tests.support.cli import tree
 from tests.support.files import torch_zip
 
@@ -170,3 +172,14 @@ def test_an_empty_directory_on_another_node_does_not_hold_up_a_model_that_only_n
     (nodes.dir(0) / "best/model.pt").write_bytes(torch_zip(1))
     nodes.run("sync", "--node-timeout", "15")
     assert nodes.cli.restored() == tree(nodes.dir(0))
+
+
+@pytest.mark.parametrize(("key", "last"), [('marker = "DONE"', "step-1/DONE"), ('tracker = "latest"', "latest")])
+def test_a_declared_layouts_marker_is_looked_for_on_node_0_alone(nodes, key, last):
+    watchers = nodes.watch("--layout", f'checkpoints = "step-{{step}}", {key}')
+    files = {f"step-1/shard-{rank}.pt": torch_zip(rank) for rank in range(2)} | {last: b"step-1"}
+    for rank, path in zip((0, 1, 0), files, strict=True):
+        (nodes.dir(rank) / "step-1").mkdir(parents=True, exist_ok=True)
+        (nodes.dir(rank) / path).write_bytes(files[path])
+    stop(*watchers)
+    assert nodes.cli.restored() == files

@@ -8,6 +8,7 @@ from typing import Final
 from ckptsync.base.layout import STEP, Layout
 from ckptsync.detect.claim import Candidate, Claim, Signal
 from ckptsync.detect.flags import Globs
+from ckptsync.detect.follower import own_part
 from ckptsync.detect.formats import json_marker
 from ckptsync.detect.layouts.tracker import tracked
 from ckptsync.detect.names import base, is_payload, join, parent
@@ -95,6 +96,9 @@ def _as_declared(disk: Disk, candidate: Candidate, pattern: Pattern, layout: Lay
         claim = replace(
             found, step=claim.step, role="resume", lacks=claim.lacks or found.lacks, companions=layout.companions
         )
+    if disk.share == "follower" and claim.layout != "explicit":
+        # What was declared is written on node 0's disk, and would be waited for here for ever.
+        claim = replace(own_part(claim, is_vouched=found.vouches), alone=claim.alone and not has_own_signal)
     parts = (*candidate.parts, *([found] if has_own_signal and found.signal else []))
     return replace(candidate, files=files, claim=claim, parts=parts)
 
