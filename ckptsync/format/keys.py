@@ -9,6 +9,7 @@ from ckptsync.disk.scan import Kind
 OWN: Final = ".ckptsync/"
 POINTER: Final = ".ckptsync/latest"
 PENDING_WORK: Final = ".ckptsync/notes/"
+GROUP: Final = ".ckptsync/group/"
 ANSWERS: Final = ".ckptsync/group/answers/"
 TAGS: Final = ".ckptsync/tags/"
 DELETED: Final = ".ckptsync/deleted/"

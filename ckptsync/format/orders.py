@@ -4,7 +4,6 @@ Each is one object that its writer replaces, and says how all things stand, so a
 next.
 """
 
-import re
 from typing import Annotated, Final, Literal
 
 from pydantic import Field
@@ -13,22 +12,16 @@ from ckptsync.format.blocks import MAX_FILE_SIZE, Block
 from ckptsync.format.documents import Count, Document, Id, Model, RelativePath
 from ckptsync.stores.base import MAX_PARTS
 
-SHARES: Final = ".ckptsync/group/shares/"
 MOST_TASKS: Final = 1024
 LONGEST_BLOCK: Final = 1 << 30
 
 
 def order_key(epoch: int, rank: int) -> str:
-    return f"{SHARES}{epoch}/{rank}.order"
+    return f".ckptsync/group/shares/{epoch}/{rank}.order"
 
 
 def report_key(epoch: int, rank: int) -> str:
-    return f"{SHARES}{epoch}/{rank}.report"
-
-
-def is_of_earlier_epoch(key: str, epoch: int) -> bool:
-    found = re.fullmatch(r"([0-9]{1,19})/[0-9]+\.(?:order|report)", key.removeprefix(SHARES))
-    return found is not None and int(found[1]) < epoch
+    return f".ckptsync/group/shares/{epoch}/{rank}.report"
 
 
 class _OneBlock(Model):

@@ -55,7 +55,9 @@ async def read_all(client: StoreClient) -> list[PendingWork]:
 
 async def read_other_nodes(client: StoreClient) -> list[PendingWork]:
     """Those of their parts of a save, which are kept with their answers to node 0."""
-    return await _read_each(client, [item.key for item in await client.list(keys.ANSWERS) if item.key.endswith(".note")])
+    return await _read_each(
+        client, [item.key for item in await client.list(keys.ANSWERS) if item.key.endswith(".note")]
+    )
 
 
 async def _read_each(client: StoreClient, records: list[str]) -> list[PendingWork]:

@@ -1,14 +1,18 @@
 """Clears away the other nodes' answers, and what they stored for saves that will never commit. Only node 0 deletes."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Container
+from contextlib import suppress
 
 from ckptsync.base.tasks import each
+from ckptsync.errors import CkptsyncError
 from ckptsync.format import keys
 from ckptsync.history.pending_work import PendingWork
 from ckptsync.history.pointer_store import History
 from ckptsync.nodes.joining import WIDTH
 from ckptsync.retention import pruning
+from ckptsync.transfer.client import chore
 
 
 async def clear_answers(history: History, under_way: Callable[[], Container[str]]) -> None:
@@ -30,6 +34,16 @@ async def clear_answers(history: History, under_way: Callable[[], Container[str]
                 # Node 0's own record has the same id, and must stay until its own files are gone.
                 await pruning.delete_covered(client, doomed)
         await each(answers, client.tidy, WIDTH)
+
+
+async def clear_earlier_messages(history: History) -> None:
+    """Or each preemption would leave a few more objects for every node that has no part in the saves."""
+    client = history.client
+    with suppress(CkptsyncError), chore():
+        for item in await client.list(keys.GROUP):
+            found = re.match(r"(?:shares|flushes)/([0-9]{1,19})/", item.key.removeprefix(keys.GROUP))
+            if found and int(found[1]) < history.run.pointer.epoch:
+                await client.tidy(item.key)
 
 
 def _merged(records: list[PendingWork]) -> PendingWork | None:

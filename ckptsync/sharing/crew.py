@@ -3,21 +3,18 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Final, NoReturn
 
 from ckptsync.base.log import log
 from ckptsync.base.tasks import Pulse, race, steady_now, together, wait_at_most
-from ckptsync.errors import CkptsyncError
 from ckptsync.format.blocks import Block
-from ckptsync.format.orders import MOST_TASKS, SHARES, Task, is_of_earlier_epoch
+from ckptsync.format.orders import MOST_TASKS, Task
 from ckptsync.history.repository import Repository
 from ckptsync.sharing.bell import Bell
 from ckptsync.sharing.line import Line, patience
 from ckptsync.stores.base import MIN_PART_SIZE
-from ckptsync.transfer.client import chore
 from ckptsync.workspace.workspace import Workspace
 
 # Asking and hearing back takes some tenths of a second, so less work than either of these stays with node 0.
@@ -61,8 +58,6 @@ class _Hand:
 
 class Crew:
     def __init__(self, repo: Repository, workspace: Workspace) -> None:
-        self._client = repo.client
-        self._epoch = repo.history.run.pointer.epoch
         self._link = repo.link
         self._progress = repo.progress
         self._patience = patience(workspace.group)
@@ -86,7 +81,7 @@ class Crew:
 
     async def keep_going(self) -> None:
         attending = (line.keep_attending(lambda: self._is_lending, self._is_ending) for line in self._lines)
-        await together(self._keep_ringing(), self._keep_minding(), self._clear_earlier_orders(), *attending)
+        await together(self._keep_ringing(), self._keep_minding(), *attending)
 
     def _is_ending(self) -> bool:
         return not self._own.blocks_held
@@ -238,14 +233,6 @@ class Crew:
             if self._is_lending:
                 await asyncio.sleep(self._patience / 2)
             await self._changed.until(lambda: self._is_lending)
-
-    async def _clear_earlier_orders(self) -> None:
-        """Or each preemption would leave two more objects for every node."""
-        await self._changed.until(lambda: self._is_lending)
-        with suppress(CkptsyncError), chore():
-            for item in await self._client.list(SHARES):
-                if is_of_earlier_epoch(item.key, self._epoch):
-                    await self._client.tidy(item.key)
 
     async def _keep_minding(self) -> NoReturn:
         while True:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from ckptsync.base.log import log
-from ckptsync.base.tasks import race
+from ckptsync.base.tasks import race, together
 from ckptsync.detect.model import Ending
 from ckptsync.disk.full import is_full, no_room
 from ckptsync.errors import CkptsyncError, NotOurs
@@ -21,6 +21,7 @@ from ckptsync.history.repair import repair
 from ckptsync.history.repository import Repository
 from ckptsync.nodes import relay
 from ckptsync.nodes.joining import group_ended, hear_restart_request
+from ckptsync.nodes.leftovers import clear_earlier_messages
 from ckptsync.resume.ownership import become_writer
 from ckptsync.resume.restart import is_job_running
 from ckptsync.resume.takeover import ResumePoint, resume
@@ -188,11 +189,13 @@ class Writer:
                 await draining.drain()
 
         has_shared_disk_nodes = group.rank == 0 and len(group.others) < group.nodes - 1
-        answering = (
-            [relay.keep_answering(self.repo.history, self.settings, self.flush)] if has_shared_disk_nodes else []
-        )
+        answering = [self._serve_shared_disk_nodes()] if has_shared_disk_nodes else []
         work = with_helpers(self.repo, self.workspace, sync_loop.work)
         await race(work, until_drained(), self._mind_the_group(), *answering)
+
+    async def _serve_shared_disk_nodes(self) -> None:
+        history = self.repo.history
+        await together(relay.keep_answering(history, self.settings, self.flush), clear_earlier_messages(history))
 
     async def _mind_the_group(self) -> None:
         """What is under way may still commit, so the end of the group is a drain like any other."""

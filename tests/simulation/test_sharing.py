@@ -1,13 +1,14 @@
 """How the nodes of one filesystem divide the work, what that costs, and what they refuse to be told."""
 
 import asyncio
+import fnmatch
 from collections import Counter
 
 import pytest
 
 from ckptsync.base.digests import Hasher
 from ckptsync.format import keys
-from ckptsync.format.orders import SHARES, Fetch, Order, Report, Send, order_key, report_key
+from ckptsync.format.orders import Fetch, Order, Report, Send, order_key, report_key
 from ckptsync.format.pointer import Pointer
 from ckptsync.stores.base import Expect
 from ckptsync.transfer import jobs
@@ -101,12 +102,14 @@ def test_a_helper_that_begins_to_listen_just_after_the_bell_looks_for_orders_all
     _run(scenario, Style(parts=24))
 
 
-def test_the_orders_of_earlier_jobs_do_not_pile_up():
+def test_the_messages_of_earlier_jobs_do_not_pile_up():
     async def scenario(sim):
         sim.slowness = 40
         for nodes in (4, 2, 2):
             await (await sim.started(nodes, saves=1)).drain()
-        assert {each.key for each in sim.bucket.list(SHARES)} == {order_key(3, 1), report_key(3, 1)}
+        left = {each.key for each in sim.bucket.list(keys.GROUP)}
+        assert order_key(3, 1) in left
+        assert not fnmatch.filter(left, f"{keys.GROUP}*/[12]/*")
 
     _run(scenario, Style(parts=24))
 
