@@ -124,7 +124,11 @@ class Comparer:
             copy.question = None
             return []
         if unvouched := {path: node for path, node in same.items() if path not in copy.ctimes}:
-            if is_newest and await self._sample(await self._members(save_id, members, unvouched), unvouched):
+            if is_newest and (path := await self._sample(await self._members(save_id, members, unvouched), unvouched)):
+                # An ordinary rewrite since the scan must not pass for one that keeps its mtimes: the next will show it.
+                now = await self._runtime.offload(partial(self._runtime.disk.node, f"{self._root}/{path}"))
+                if now is None or now.stamp != unvouched[path].stamp_on_disk:
+                    return []
                 copy.keeps_mtimes, copy.question = True, None
                 return list(unvouched)
             copy.ctimes |= {path: node.ctime_ns for path, node in unvouched.items()}
