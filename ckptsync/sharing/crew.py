@@ -251,3 +251,4 @@ class Crew:
                 log.warning(f"node {line.rank} {fault}; the others take over its share", bytes=hand.held)
                 hand.is_out |= not line.is_silent
                 line.take_back()
+                self._idle_since = steady_now()  # Or whoever is dealt those blocks would be called slow at once.

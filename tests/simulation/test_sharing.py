@@ -102,6 +102,23 @@ def test_a_helper_that_begins_to_listen_just_after_the_bell_looks_for_orders_all
     _run(scenario, Style(parts=24))
 
 
+def test_the_helper_that_is_dealt_a_slow_ones_blocks_is_given_time_for_them():
+    lines = []
+
+    async def scenario(sim):
+        sim.slowness = 10
+        job = await sim.started(3)
+        sim.hold("put_part", "*", sender=job.pods[2], times=10**9)
+        job.freeze()  # So that nothing goes up during the save.
+        job.trainer.is_frozen = False
+        save = await job.trainer.save()
+        job.thaw()
+        await sim.committed(save)
+
+    _run(scenario, Style(parts=6), echo=lines.append, connections=2)
+    assert {rank for rank in (1, 2) for line in lines if f"node {rank} is slow" in line} == {2}
+
+
 def test_the_messages_of_earlier_jobs_do_not_pile_up():
     async def scenario(sim):
         sim.slowness = 40
