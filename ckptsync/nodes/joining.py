@@ -5,7 +5,6 @@ import posixpath
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Final, NoReturn
 
 from ckptsync.base.log import log
@@ -102,7 +101,7 @@ class Roll:
                 await asyncio.sleep(self._interval / 2)
 
     async def let_start(self) -> None:
-        await _clear_presence(self._workspace)
+        _clear_presence(self._workspace)
         if self._workspace.group.nodes > 1:
             offers = Offers(beat=self._runtime.token()).encode()
             key = keys.offers(self._repo.history.run.pointer.epoch)
@@ -185,7 +184,7 @@ class Applicant:
         while (run := await self._repo.history.refresh()) is not None and run.pointer.epoch == epoch:
             if await self._repo.client.stat(keys.offers(epoch)):
                 if self._workspace.group.rank not in self._workspace.group.sharing:
-                    await _clear_presence(self._workspace)
+                    _clear_presence(self._workspace)
                 return True
             if (beat := await last_of(self._repo.client, run.pointer)) != last:
                 last, heard_at = beat, steady_now()
@@ -242,9 +241,9 @@ def _presence_place(workspace: Workspace, *, is_resuming: bool) -> str | None:
     return f"{state}/presence" if is_beside and workspace.runtime.disk.same_mount(state, workspace.root) else None
 
 
-async def _clear_presence(workspace: Workspace) -> None:
+def _clear_presence(workspace: Workspace) -> None:
     """After a resume. A killed node's file would stay for good, and some trainers refuse a directory that has any."""
-    await workspace.runtime.offload(partial(workspace.runtime.disk.remove, f"{workspace.root}/{STAGING_NAME}"))
+    workspace.runtime.disk.remove(f"{workspace.root}/{STAGING_NAME}")
 
 
 async def request_restart(client: StoreClient, run: Run) -> int:
