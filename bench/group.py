@@ -13,6 +13,7 @@ from bench.nodes import started
 from bench.report import OURS, Row, at_most
 from bench.rig import MIB, REPO
 from bench.saves import weights, write_slowly
+from bench.tools import MARKER
 from tests.support.layouts import finish, huggingface
 
 if TYPE_CHECKING:
@@ -30,11 +31,18 @@ def _require_same(saved: Path, restored: Path) -> None:
 
 
 def nodes(bench: "Bench") -> Iterator[Row]:
+    for title, is_marked in (("Time to safe, 2 nodes, 300 MiB each", False), ("The same with `--marker`", True)):
+        yield Row(title, "s", {OURS: _time_to_safe(bench, is_marked=is_marked)}, at_most(2))
+
+
+def _time_to_safe(bench: "Bench", *, is_marked: bool) -> float:
+    """A distributed checkpoint's `.metadata` is known to follow a barrier, and a user's marker is not."""
     rig, shards = bench.rig, [weights(bench.sized(300 * MIB)) for _ in range(2)]
     with rig.bucket() as dest, rig.directory() as first, rig.directory() as second, rig.hosts(2, 55 * MIB) as hosts:
-        paths = [run / f"checkpoint-1/__{rank}_0.distcp" for rank, run in enumerate((first, second))]
+        name = "shard-{}.safetensors" if is_marked else "__{}_0.distcp"
+        paths = [run / "checkpoint-1" / name.format(rank) for rank, run in enumerate((first, second))]
         with (
-            started(bench, hosts, "watch", [first, second], dest, is_marked=False) as watchers,
+            started(bench, hosts, "watch", [first, second], dest, is_marked=is_marked) as watchers,
             ThreadPoolExecutor(2) as trainers,
         ):
             for watcher, path in zip(watchers, paths, strict=True):
@@ -42,12 +50,13 @@ def nodes(bench: "Bench") -> Iterator[Row]:
                 path.parent.mkdir()
             list(trainers.map(write_slowly, paths, shards, [50 * MIB] * 2))
             places = [{"relative_path": path.name, "offset": 0, "length": len(shards[0])} for path in paths]
-            paths[0].with_name(".metadata").write_bytes(pickle.dumps({"storage_data": dict(enumerate(places))}))
+            listing = pickle.dumps({"storage_data": dict(enumerate(places))})
+            paths[0].with_name(MARKER if is_marked else ".metadata").write_bytes(listing)
             written_at = time.monotonic()
             seconds = watchers[0].when("committed") - written_at
         paths[1].rename(paths[0].with_name(paths[1].name))
         bench.tools[0].restore(dest, first)
-    yield Row("Time to safe, 2 nodes, 300 MiB each", "s", {OURS: seconds}, at_most(2))
+    return seconds
 
 
 def rest(bench: "Bench") -> Iterator[Row]:
