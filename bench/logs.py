@@ -106,5 +106,5 @@ class _Stored:
         if (plain := min(sizes, key=len, default=None)) is None:
             return 0
         found = self._client.head_object(Bucket=self._bucket, Key=plain)
-        token = {name.lower(): value for name, value in found["Metadata"].items()}.get("ckptsync_tail")
+        token = {name.lower(): value for name, value in found["Metadata"].items()}.get("ckptsync-tail")
         return int(found["ContentLength"]) + sum(size for key, size in sizes.items() if f"/{token}/" in key)
