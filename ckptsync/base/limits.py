@@ -10,8 +10,14 @@ USUAL_WORKERS: Final = 2
 MOST_WORKERS: Final = 64
 USUAL_CONNECTIONS: Final = 16
 MOST_CONNECTIONS: Final = 512
-# Its own 60 MiB, and a block for each of its connections, which the SDKs of GCS and Azure hold whole.
 _MEMORY_FOR_A_WORKER: Final = 256 << 20
+# The SDKs of GCS and Azure hold a reply whole, in up to four copies, and more would not fit into a worker's memory.
+_CONNECTIONS_OF_A_WORKER: Final = {"gs": 8, "az": 4}
+
+
+def most_connections(scheme: str, workers: int) -> int:
+    shared_out = workers * _CONNECTIONS_OF_A_WORKER.get(scheme, USUAL_CONNECTIONS)
+    return min(max(USUAL_CONNECTIONS, shared_out), MOST_CONNECTIONS)
 
 
 def most_workers(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

@@ -1,6 +1,6 @@
 """One destination: its client, its pointer, and the way its bytes move. A reader needs nothing else."""
 
-from ckptsync.base.limits import MOST_CONNECTIONS, USUAL_CONNECTIONS, most_workers
+from ckptsync.base.limits import USUAL_CONNECTIONS, most_connections, most_workers
 from ckptsync.history.pointer_store import History
 from ckptsync.settings import TransferSettings
 from ckptsync.transfer.client import StoreClient
@@ -14,7 +14,7 @@ class Repository:
         self.runtime = client.runtime
         self.progress = client.progress
         self.history = History(client)
-        most = settings.connections or min(MOST_CONNECTIONS, USUAL_CONNECTIONS * (settings.workers or most_workers()))
+        most = settings.connections or most_connections(client.location.scheme, settings.workers or most_workers())
         self.link = client.link = Link(settings.connections or USUAL_CONNECTIONS, settings.bwlimit, most)
         self.scans = not settings.no_health
         self.algorithm = settings.hash

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 MIN_PART_SIZE: Final = 8 << 20
 MAX_PARTS: Final = 10_000
+_PIECE: Final = 256 << 10
 DIGEST: Final = "ckptsync_sha256"
 DIGESTS: Final[dict[Algorithm, str]] = {"sha256": DIGEST, "blake3": "ckptsync_blake3"}
 # Where an adapter keeps objects of its own, such as the parts of an upload. `list` never shows them.
@@ -239,6 +240,11 @@ def streamed_by_get(store: Store, key: str, offset: int, length: int) -> Chunks:
     """`stream`, for a store whose SDK holds a reply whole anyway."""
     for start in range(offset, offset + length, MIN_PART_SIZE):
         wanted = min(MIN_PART_SIZE, offset + length - start)
-        yield (data := store.get(key, start, wanted)[0])
-        if len(data) < wanted:
+        data = store.get(key, start, wanted)[0]
+        is_last = len(data) < wanted
+        # In small pieces, or the reader would still hold this reply while the next arrives.
+        for at in range(0, len(data) or 1, _PIECE):
+            yield data[at : at + _PIECE]
+        del data
+        if is_last:
             return

@@ -10,9 +10,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.timeout(3600)
-
-pytestmark = pytest.mark.unforked
+pytestmark = [pytest.mark.timeout(3600), pytest.mark.unforked]
 
 MIB = 1 << 20
 

@@ -1,9 +1,11 @@
 """The connections that a link settles on, in simulated time."""
 
 import asyncio
+import os
 
 import pytest
 
+from ckptsync.base.limits import most_connections, most_workers
 from ckptsync.base.tasks import each
 from ckptsync.stores.base import MIN_PART_SIZE as BLOCK
 from ckptsync.transfer.link import Link
@@ -46,3 +48,10 @@ def test_a_link_that_is_full_keeps_its_connections(rate):
 def test_they_stay_within_the_limits(link, slots):
     carried(link, 11_900 * MIB, 80 * MIB, 1000)
     assert link.slots == slots
+
+
+def test_an_sdk_that_holds_whole_replies_gets_no_more_connections_than_fit_the_charts_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(96))
+    (tmp_path / "memory.max").write_text(str(1 << 30))
+    workers = most_workers(tmp_path)
+    assert [most_connections(scheme, workers) for scheme in ("s3", "gs", "az")] == [64, 32, 16]
