@@ -10,6 +10,7 @@ from ckptsync.stores.contract import CLAUSES
 from ckptsync.stores.contract.copies import a_copy_has_the_bytes_and_its_own_metadata
 from ckptsync.stores.contract.objects import a_listing_has_every_page, only_winner
 from ckptsync.stores.contract.trial import SMALL, Lacking, Trial
+from ckptsync.stores.contract.uploads import the_unfinished_uploads_of_one_key_are_measured
 from ckptsync.stores.probe import probe
 from ckptsync.stores.spec import Quirks
 from tests.conftest import STORES
@@ -17,6 +18,10 @@ from tests.support.objects import put, read, send_parts
 from tests.support.seaweedfs import seaweedfs, seaweedfs_bucket  # noqa: F401
 from tests.support.testbench import testbench, testbench_bucket  # noqa: F401
 
+_TESTBENCH_DIFFERS = {
+    a_copy_has_the_bytes_and_its_own_metadata: "it merges a rewrite's metadata into its source's",
+    the_unfinished_uploads_of_one_key_are_measured: "its compose does not read deleteSourceObjects from the body",
+}
 OTHERS = [
     pytest.param("seaweedfs", marks=pytest.mark.xdist_group("seaweedfs")),
     pytest.param("testbench", marks=[pytest.mark.slow, pytest.mark.xdist_group("testbench")]),
@@ -42,8 +47,7 @@ def quirks(request, bucket):
     ],
 )
 def test_clause(request, bucket, quirks, clause):
-    if "testbench" in request.node.callspec.id and clause is a_copy_has_the_bytes_and_its_own_metadata:
-        reason = "the testbench merges a rewrite's metadata into its source's"
+    if "testbench" in request.node.callspec.id and (reason := _TESTBENCH_DIFFERS.get(clause)):
         request.applymarker(pytest.mark.xfail(reason=reason, raises=Lacking, strict=True))
     trial = Trial(bucket.spec(quirks=quirks))
     clause(trial)
