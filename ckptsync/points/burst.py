@@ -100,6 +100,11 @@ class Burst:
             return True
         return bool(_DIGITS.fullmatch(text := move.file.text.strip())) and int(text) in steps
 
+    def outdates(self, file: TrainerPointer) -> bool:
+        """For a tracker that is written late, or left empty. It would come back naming the save before."""
+        own = {pointer.path for move in self.saves if move.save for pointer in move.save.pointers}
+        return file.path in own and not any(move.path in file.names for move in self.saves)
+
     def has_gone_past(self, move: Move, habits: Habits) -> bool:
         """Whether what has always followed it is written. A file that came last is a marker in all but name."""
         later = (other for other in self.members if other.mtime_ns >= move.mtime_ns and other.role != move.role)

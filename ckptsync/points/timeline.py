@@ -180,14 +180,11 @@ class Timeline:
         state, noisy = self.state, self.noisy()
         known = {role for habit in habits.records for role in habit.files}
         for burst in bursts:
-            # A tracker that the trainer left empty would come back as the save before had it, and name that one.
-            named = {pointer.path for move in burst.saves if move.save for pointer in move.save.pointers}
-            carried = {
-                path: file for path, file in state.items() if role_in_run(path) in known - noisy and path not in named
-            }
+            carried = {path: file for path, file in state.items() if role_in_run(path) in known - noisy}
             own = {move.role for move in burst.files if move.file and move.number is not None}
             state = {path: file for path, file in carried.items() if role_in_run(path) not in own}
-            burst.state = state = state | {move.path: move.file for move in burst.files if move.file and move.is_whole}
+            state |= {move.path: move.file for move in burst.files if move.file and move.is_whole}
+            burst.state = state = {path: file for path, file in state.items() if not burst.outdates(file)}
 
     def _newest_of(self, files: Sequence[Move], state: Mapping[str, TrainerPointer]) -> dict[str, TrainerPointer]:
         """Or the next save would bring back what somebody has since edited."""

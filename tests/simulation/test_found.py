@@ -638,3 +638,20 @@ async def test_a_save_whose_tracker_was_left_empty_does_not_come_back_with_the_l
     job.kill()
     again = await sim.started()
     assert again.machines[0].volume.files()[TRACKER] == b"4"
+
+
+@simulated(Style("tracker"))
+async def test_a_tracker_that_trails_the_saves_does_not_come_back_naming_the_one_before(sim):
+    """As Ray's does, which another process writes."""
+    job = await sim.started()
+    volume = job.machines[0].volume
+    for step in (1, 2):
+        await job.trainer._write(save := job.trainer._plan(step))
+    for step in (b"1", b"2"):
+        await asyncio.sleep(0.3)
+        volume.store(f"{RUN}/{TRACKER}", step)
+    await sim.committed(save)
+    await asyncio.sleep(1)
+    job.kill()
+    again = await sim.started()
+    assert again.machines[0].volume.files()[TRACKER] == b"2"
