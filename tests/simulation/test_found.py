@@ -643,15 +643,15 @@ async def test_a_save_whose_tracker_was_left_empty_does_not_come_back_with_the_l
 @simulated(Style("tracker"))
 async def test_a_tracker_that_trails_the_saves_does_not_come_back_naming_the_one_before(sim):
     """As Ray's does, which another process writes."""
-    job = await sim.started()
+    job = await sim.started(saves=1)
     volume = job.machines[0].volume
-    for step in (1, 2):
+    for step in (2, 3):
         await job.trainer._write(save := job.trainer._plan(step))
-    for step in (b"1", b"2"):
-        await asyncio.sleep(0.3)
+    for step in (b"2", b"3"):
+        await asyncio.sleep(0.15)
         volume.store(f"{RUN}/{TRACKER}", step)
     await sim.committed(save)
     await asyncio.sleep(1)
     job.kill()
     again = await sim.started()
-    assert again.machines[0].volume.files()[TRACKER] == b"2"
+    assert again.machines[0].volume.files()[TRACKER] == b"3"
