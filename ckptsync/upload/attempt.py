@@ -327,7 +327,7 @@ class Attempt:
             # Our own, from before a lost reply or a restart. Its evidence may be worded otherwise.
             stored = await self._client.read(key, Manifest.size_limit)
             earlier = stored and Manifest.decode(stored.data, key)
-            if not stored or not earlier or earlier.files != manifest.files:
+            if not stored or not earlier or _lasting(earlier) != _lasting(manifest):
                 raise StartOver from None
             manifest, data = earlier, stored.data
         return manifest, hashlib.sha256(data).hexdigest()
@@ -361,3 +361,8 @@ async def record_pointer(history: History, save_id: str, found: TrainerPointer) 
     ref = await store_pointer(history, save_id, StoredTrainerPointer.of(found))
     if save_id not in (await history.update(lambda run: run.with_pointer(save_id, ref))).by_id:
         await history.client.tidy(keys.trainer_pointer(save_id, ref.sha256))  # It was pruned meanwhile.
+
+
+def _lasting(manifest: Manifest) -> list[Member]:
+    """A directory's mtime may differ between two scans of one save, which is no reason to send all of it again."""
+    return [member.but(mtime_ns=0) if member.kind == "dir" else member for member in manifest.files]

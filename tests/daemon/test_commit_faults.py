@@ -93,6 +93,7 @@ def test_a_restore_gives_the_old_checkpoint_or_the_new_and_nothing_finished_is_s
 
         stored, seen = set(cut.stored), len(s3_proxy.requests)
         s3_proxy.heal()
+        (run / name.format(nth + 1)).touch()  # A scan may look at a directory just before its last file is made.
         watcher = proxied.watch(run, *options)
         flush(run)
         assert restored() == new, f"after a cut at request {nth} and a restart"
