@@ -25,7 +25,8 @@ def test_a_node_is_killed_during_a_save_and_both_disks_are_wiped(nodes, s3_bucke
     first, second = nodes.watch(*options)
     with training(trainer, nodes.disks, held=True) as running:
         running.wait_until_held()
-        first.wait_for("committed", step=6)
+        for step in (3, 6):  # The newer may go first, and the older would then wait for the node that is killed.
+            first.wait_for("committed", step=step)
         running.release_until_frozen(trainer.freeze)
         second.kill()
     assert first.stop().events("unfinished: step-9")
