@@ -253,7 +253,7 @@ class SyncLoop:
             # What was written while we waited goes too, once: the end of a log, and files that turned out loose.
             await self._admission.fresh_scan()
             self._mirror.hurry()
-            await self._changed.until(lambda: self._mirror.is_caught_up)
+            await self._changed.until(lambda: self._mirror.is_caught_up and self._admission.is_caught_up)
         finally:
             self._catching_up -= 1
 

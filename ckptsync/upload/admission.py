@@ -62,7 +62,8 @@ class Admission:
         self._scan: Scan | None = None
         self.whole_scan: Scan | None = None
         self.scans_begun = self.scans_done = 0
-        self._owed: set[str] = set()
+        self._owed: dict[str, set[str]] = {}
+        """The series whose next save somebody waits for, each with the paths that were under way when they asked."""
         self.pins = Pins(
             self._runtime.disk, workspace.root, workspace.state.pins, settings.pin_budget, workspace.comparer.own_links
         )
@@ -101,6 +102,7 @@ class Admission:
             elif not self._is_done(save, name := signature(save, scan.nodes), run):
                 new[name] = save
         self._placer.saw(scan, new, unfinished)
+        waited = set(self.backlog)
         for name, save in lowest_first(new):
             waiting = self.backlog.get(name) or self._admit(save, scan, name)
             waiting.pointers |= {pointer.path: self._as_newest(pointer) for pointer in save.pointers}
@@ -110,6 +112,7 @@ class Admission:
         self.timings.saw(scan, {path: last_change(save, scan) for path, save in unfinished.items()}, self.backlog)
         self._given_up = {path: waiting for path, waiting in self._given_up.items() if path in scan.nodes}
         self._scan, self.whole_scan, self._budget, self.unfinished = scan, scanned.whole, budget, unfinished
+        self._owe_less({each.save.series for each in on_disk - waited if each.is_awaited})
         for waiting in self.backlog:
             # Or a clock that was set back would leave it waiting until the clock had caught up.
             waiting.needs_scan_after = min(waiting.needs_scan_after, self._runtime.now())
@@ -217,7 +220,8 @@ class Admission:
         for waiting in self.backlog:
             waiting.is_awaited, waiting.retry_at, waiting.trouble = True, 0.0, None
         if and_under_way:
-            self._owed |= {save.series for save in self.unfinished.values()}
+            for save in self.unfinished.values():
+                self._owed.setdefault(save.series, set()).add(save.path)
 
     def stop_expecting(self) -> None:
         self._owed.clear()
@@ -257,9 +261,8 @@ class Admission:
         nodes = {path: scan.nodes[path] for path in save.files}
         waiting = Waiting(save, nodes, name, self._placer.order_of(save, name, scan), scan.at, scan)
         self._placer.check_step(waiting)
-        waiting.is_awaited = save.series in self._owed and is_ahead(waiting, self._repo.history.run)
-        if waiting.is_awaited:
-            self._owed.discard(save.series)
+        if save.series in self._owed:
+            waiting.is_awaited = save.path in self._owed[save.series] or is_ahead(waiting, self._repo.history.run)
         self.timings.admitted(waiting, self._repo.history.run, is_first_scan=self._scan is None)
         self.backlog.add(waiting)
         return waiting
@@ -332,12 +335,24 @@ class Admission:
         self._skipped.append(waiting)
         if series not in self.lost or self.lost[series][0].rank < waiting.rank:
             self.lost[series] = (waiting, _EXPLANATIONS[reason])
-        if waiting.is_awaited and is_ahead(waiting, self._repo.history.run):
-            successor = self.backlog.newest_of(series)
-            if successor and successor.rank > waiting.rank:
+        self._await_successor(waiting)
+
+    def _await_successor(self, lost: Waiting) -> None:
+        if lost.is_awaited and is_ahead(lost, self._repo.history.run):
+            successor = self.backlog.newest_of(lost.save.series)
+            if successor and successor.rank >= lost.rank:
                 successor.is_awaited = True
             else:
-                self._owed.add(series)
+                self._owed.setdefault(lost.save.series, set()).add(lost.save.path)
+
+    def _owe_less(self, arrived: Collection[str]) -> None:
+        """For series that have brought an awaited save. It may be the older of two, as after a touch or a copy."""
+        under_way = {path for path, save in self.unfinished.items() if self._is_under_way(save)}
+        for series in arrived:
+            if rest := self._owed.pop(series) & under_way:
+                self._owed[series] = rest
+            if series in self.lost:
+                self._await_successor(self.lost[series][0])
 
     def _count_skip(self, path: str, reason: SkipReason) -> None:
         self._repo.progress.skipped[reason] += 1

@@ -49,11 +49,27 @@ def test_a_touch_neither_spoils_nor_reorders_what_is_not_yet_stored(ckptsync, ru
     watcher.wait_for("checkpoint finished", step=900)
     touch_all(run)
     flush(run)
+    assert ckptsync.listed()[-1] == "checkpoint-1000"
     watcher.stop()
     finish(huggingface(run, 1100))
     touch_all(run)
     ckptsync.sync(run)
     assert ckptsync.listed() == ["checkpoint-900", "checkpoint-1000", "checkpoint-1100"]
+
+
+@pytest.mark.parametrize("between", [0, 0.3], ids=["together", "one after the other"])
+def test_a_flush_waits_for_the_newer_of_two_saves_that_are_settling(ckptsync, run, tmp_path, between):
+    watcher = ckptsync.watch(run, "--bwlimit", "8k", "--settle", "2")
+    watcher.wait_for("watching")
+    for step in (900, 1000):
+        finish(huggingface(tmp_path / "copy", step))
+    touch_all(tmp_path / "copy")
+    for name in ("checkpoint-900", "checkpoint-1000"):
+        (tmp_path / "copy" / name).rename(run / name)
+        time.sleep(between)
+    flush(run)
+    watcher.kill()
+    assert ckptsync.listed() == ["checkpoint-900", "checkpoint-1000"]
 
 
 def test_a_touch_is_told_from_a_save_that_differs_only_far_from_its_ends(ckptsync, run):
