@@ -51,7 +51,8 @@ class Placer:
         self._uncommitted = {
             (path, step): order
             for (path, step), order in self._uncommitted.items()
-            if path in scan.nodes and path not in run.newest_by_name
+            # A name may be listed for an earlier save, as after a rollback.
+            if path in scan.nodes and (path not in run.newest_by_name or run.newest_by_name[path].order < order)
         }
 
     def order_of(self, save: Save, signature: str, scan: Scan) -> Order:
