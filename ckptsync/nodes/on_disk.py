@@ -74,7 +74,8 @@ async def borrowed_from(
             manifest = await repo.history.manifest(entry)
             own = {member.path for member in workspace.group.own(manifest)}
             borrowed.update(each.path for each in manifest.files if each.kind != "dir" and each.path not in own)
-            if manifest.nodes in (workspace.group.nodes, len(workspace.group.others) + 1):
+            # With the disks cut otherwise, this one's trainer writes such files itself, perhaps with the same bytes.
+            if manifest.nodes == len(workspace.group.others) + 1:
                 files += (each for each in manifest.files if each.kind == "file" and each.path not in own)
     workspace.state.cache("borrowed", BorrowedFiles(files=tuple(files)))
     if workspace.group.share != "whole":
