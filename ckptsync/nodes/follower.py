@@ -91,6 +91,22 @@ class Follower(NodeRole):
     def expect_no_more(self) -> None:
         self._draining_since = steady_now()
 
+    async def hear_of_saves(self, patience: float) -> str | None:
+        """Until node 0 offers it, this node's part of a first save under a name like `last` passes for loose files."""
+        if not self._workspace.group.all_write or self._workspace.index.newest():
+            return None
+        before, asked_at = await self._read_offers(), steady_now()
+
+        def has_heard() -> bool:
+            if (offers := self._offers) is None:
+                return False
+            is_new = offers != before and self._heard_at >= asked_at
+            return bool(offers.waiting or self._workspace.index.newest()) or (is_new and offers.lists_all)
+
+        await wait_at_most(patience, self._changed.until(lambda: has_heard() or self._node_0_trouble()))
+        is_gone = not has_heard() and (self._node_0_trouble() or self._heard_at < asked_at)
+        return "node 0, which says what belongs to a checkpoint, does not answer; start it" if is_gone else None
+
     async def keep_committing(self) -> None:
         if self._workspace.group.all_write:
             await together(self._keep_listening(), self._keep_answering(), self._early.keep_sending())
@@ -108,7 +124,7 @@ class Follower(NodeRole):
     async def _keep_listening(self) -> NoReturn:
         nodes = self._workspace.group.nodes
         while True:
-            offers = await self._client.load_message(Offers, keys.offers(self._repo.history.run.pointer.epoch))
+            offers = await self._read_offers()
             if offers and offers != self._offers:
                 if offers.seq > self._repo.history.run.pointer.seq:
                     await self._repo.history.refresh()
@@ -123,6 +139,9 @@ class Follower(NodeRole):
             await asyncio.sleep(self._workspace.group.pace(_EAGER_POLL, 1000))
             if not self._is_eager():
                 await wait_at_most(idle_pause(nodes, self._settings), self._changed.until(self._is_eager))
+
+    async def _read_offers(self) -> Offers | None:
+        return await self._client.load_message(Offers, keys.offers(self._repo.history.run.pointer.epoch))
 
     def _pass_offers_on(self) -> None:
         """A marker vouches for one save. Once that is found, what comes next under its name is on its own."""

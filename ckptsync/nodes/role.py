@@ -20,5 +20,9 @@ class NodeRole(ABC):
     @abstractmethod
     def expect_no_more(self) -> None: ...
 
+    async def hear_of_saves(self, patience: float) -> str | None:
+        """Before a flush: returns once this node can tell its saves from loose files, or gives why it cannot."""
+        return None
+
     def drain(self) -> None:
         self.expect_no_more()

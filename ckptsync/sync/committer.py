@@ -41,7 +41,7 @@ class Committer(NodeRole):
         node_0: Node0 | None,
         changed: Pulse,
     ) -> None:
-        """`lead` gathers the other nodes' parts, if they have any."""
+        """`node_0` gathers the other nodes' parts, if they have any."""
         self._repo = repo
         self._workspace = workspace
         self._history = repo.history
@@ -202,12 +202,19 @@ class Committer(NodeRole):
             health=entry.health_state,
             seconds=round(seconds, 2),
         )
+        # An upload that an earlier process began may be of files that never counted as finished in this one.
+        for signature in list(self._attempts.ids):
+            if not self._admission.may_yet_commit(signature):
+                await self._clear_attempt(signature)
         return None
 
     async def _abandon(self, waiting: Waiting) -> None:
-        if self._backlog.get(waiting.signature) not in (None, waiting):
-            return  # It has been admitted again, and carries its attempt on.
-        save_id = self._attempts.forget(waiting.signature)
+        # If it has been admitted again, it carries its attempt on.
+        if self._backlog.get(waiting.signature) in (None, waiting):
+            await self._clear_attempt(waiting.signature)
+
+    async def _clear_attempt(self, signature: str) -> None:
+        save_id = self._attempts.forget(signature)
         if save_id and (pending := self._pending_by_id.pop(save_id, None)):
             await self._cleanup.abandon([pending])
 

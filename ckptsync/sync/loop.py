@@ -119,9 +119,12 @@ class SyncLoop:
 
     async def flush(self) -> Verdict:
         """Make safe all that is finished now, or that is being saved now and ends soon."""
-        await self._catch_up(self._settings.drain_timeout + self._workspace.settle)
+        patience = self._settings.drain_timeout + self._workspace.settle
+        doubt = await self._role.hear_of_saves(patience)
+        await self._catch_up(patience)
         await self._check_stored()
-        return self.verdict(everything=False)
+        verdict = self.verdict(everything=False)
+        return Verdict.of([*verdict.findings, unsafe(doubt)]) if doubt else verdict
 
     async def sync(self) -> None:
         self._role.expect_no_more()

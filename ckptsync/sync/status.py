@@ -12,7 +12,7 @@ from ckptsync.history.repository import Repository
 from ckptsync.sync.mender import Mender
 from ckptsync.sync.mirror import Mirror
 from ckptsync.upload.admission import Admission, last_change
-from ckptsync.upload.backlog import Waiting, is_ahead
+from ckptsync.upload.backlog import Waiting
 from ckptsync.upload.recorder import Recorder
 from ckptsync.workspace.group import named
 from ckptsync.workspace.workspace import ScanResult, Workspace
@@ -154,9 +154,8 @@ class SyncStatus:
         for waiting in sorted(self._admission.backlog, key=lambda each: each.rank, reverse=True):
             if everything or waiting.is_awaited:
                 yield unsafe(waiting.trouble or self._what_it_lacks(waiting), waiting.save.path, "checkpoint")
-        for lost, cause in self._admission.lost.values():
-            if is_ahead(lost, self._repo.history.run) and (everything or lost.is_awaited):
-                yield unsafe(cause, lost.save.path, "checkpoint")
+        for lost, cause in self._admission.losses(everything=everything):
+            yield unsafe(cause, lost.save.path, "checkpoint")
         yield from self._mender.damage[1] if self._mender.damage else ()
         if self._workspace.comparer.is_comparing:
             yield unsafe("files whose times have changed are not yet known to have the stored bytes")

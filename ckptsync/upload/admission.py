@@ -1,7 +1,7 @@
 """Turns each scan into the backlog: admits finished saves, rations pins, and accounts for every loss."""
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Final
@@ -76,8 +76,9 @@ class Admission:
         """By the id of the committed save that each has come to name, and its own path."""
         self.dropped: list[Waiting] = []
         """Gone from the backlog with no commit. What was stored of them is still to be cleared."""
-        self.lost: dict[str, tuple[Waiting, str]] = {}
+        self._lost: dict[str, tuple[Waiting, str]] = {}
         """Each series' newest save that was skipped, and why."""
+        self._lost_before: set[str] = set()
         self._skipped: list[Waiting] = []
         self._saves: tuple[Save, ...] = ()
         self._pointers: Collection[TrainerPointer] = ()
@@ -144,10 +145,16 @@ class Admission:
         """For a name whose files on disk are stored. What was skipped under it was an earlier state, or a touch."""
         if self._skipped:
             self._skipped = [each for each in self._skipped if each.save.path != path]
-            self.lost = {series: lost for series, lost in self.lost.items() if lost[0].save.path != path}
+            self._lost = {series: lost for series, lost in self._lost.items() if lost[0].save.path != path}
 
     def is_waiting(self, path: str) -> bool:
         return any(each.save.path == path for each in self.backlog)
+
+    def may_yet_commit(self, name: str) -> bool:
+        """By a save's signature."""
+        assert self._scan is not None
+        on_disk = (signature(save, self._scan.nodes) for save in self.unfinished.values())
+        return self.backlog.get(name) is not None or name in on_disk
 
     def store_again(self, entry: Entry) -> bool:
         """For a commit that is damaged. False if its files have left this disk."""
@@ -171,6 +178,14 @@ class Admission:
         """When the oldest save was finished that was skipped, and that no commit has made up for."""
         self._skipped = [each for each in self._skipped if is_ahead(each, self._repo.history.run)]
         return min((each.seen_at for each in self._skipped), default=None)
+
+    def losses(self, *, everything: bool) -> Iterator[tuple[Waiting, str]]:
+        """The skipped saves that no commit has made up for: all, or those that somebody has asked about."""
+        for series, (lost, cause) in self._lost.items():
+            if is_ahead(lost, self._repo.history.run) and (
+                everything or lost.is_awaited or series in self._lost_before
+            ):
+                yield lost, cause
 
     async def fresh_scan(self) -> None:
         """Returns after a scan that began after the call."""
@@ -219,6 +234,9 @@ class Admission:
     def await_all(self, *, and_under_way: bool) -> None:
         for waiting in self.backlog:
             waiting.is_awaited, waiting.retry_at, waiting.trouble = True, 0.0, None
+        # One that was skipped a moment before the call is no safer than one that is skipped a moment after.
+        latest = self._repo.history.run.latest
+        self._lost_before = {name for name, (lost, _) in self._lost.items() if not latest or lost.rank > latest.rank}
         if and_under_way:
             for save in self.unfinished.values():
                 self._owed.setdefault(save.series, set()).add(save.path)
@@ -333,8 +351,8 @@ class Admission:
         self._remove(waiting)
         self._count_skip(waiting.save.path, reason)
         self._skipped.append(waiting)
-        if series not in self.lost or self.lost[series][0].rank < waiting.rank:
-            self.lost[series] = (waiting, _EXPLANATIONS[reason])
+        if series not in self._lost or self._lost[series][0].rank < waiting.rank:
+            self._lost[series] = (waiting, _EXPLANATIONS[reason])
         self._await_successor(waiting)
 
     def _await_successor(self, lost: Waiting) -> None:
@@ -351,8 +369,8 @@ class Admission:
         for series in arrived:
             if rest := self._owed.pop(series) & under_way:
                 self._owed[series] = rest
-            if series in self.lost:
-                self._await_successor(self.lost[series][0])
+            if series in self._lost:
+                self._await_successor(self._lost[series][0])
 
     def _count_skip(self, path: str, reason: SkipReason) -> None:
         self._repo.progress.skipped[reason] += 1
