@@ -33,6 +33,10 @@ _MANIFESTS = ".ckptsync/manifests/"
 _OF_A_SAVE = (".ckptsync/data/", _MANIFESTS)
 
 
+def _is_doubted(lines):
+    return any(line.startswith("unfinished") for line in lines)
+
+
 class Chaos:
     def __init__(self, seed, echo=None, nodes=None):
         self.rng = rng = random.Random(f"chaos {seed}")
@@ -75,6 +79,8 @@ class Chaos:
         logs = Logs(sim)
         self._logs, self._glances = logs if logs.rng.random() < 0.3 else None, logs.rng.random() < 0.3
         sim.settings["loose_interval"] = logs.rng.choice((0.2, 0.2, 1.0) if self._logs else (1.0, 12.0))
+        flushes = random.Random(f"flushes {seed}")
+        self._flushes = flushes if flushes.random() < 0.35 else None
         self.faults = Counter()
         self._starts = []
         self._is_calm = False
@@ -186,6 +192,24 @@ class Chaos:
         self.faults[name] += 1
         self.sim.trace("FAULT", name)
         await fault()
+        if self._flushes:
+            self.sim.spawn(self._flush())
+
+    async def _flush(self):
+        """On any node, soon after a fault."""
+        await asyncio.sleep(self._flushes.choice((0, 0.3, 3)) * self._flushes.random())
+        job, oracle = self._job, self.sim.oracle
+        process, save = self._flushes.choice(job.pods).process, job.trainer and job.trainer.last
+        if not (save and process and process.is_writer and process.command != "sync"):
+            return
+        self.sim.trace(process.name, "is asked to flush", save)
+        verdict = await process.flush()
+        if verdict and verdict.safe and not oracle.is_fenced(process):
+            self.faults["flush called safe"] += 1
+            # The trainer may have removed it before any scan could find it finished.
+            files = {(node, path): job.machines[node].volume.files().get(path) for node, path in save.files}
+            if files == save.files and not (oracle.has_stored(save) or _is_doubted(verdict.lines)):
+                raise Violation(f"P7: {process.name} answers a flush, and {save} is not stored: {verdict.lines}")
 
     def _submit(self, machines, is_first=False, copied=None, **options):
         """`copied` is the trainer whose directory the machines have. With no resume, its step carries on."""
@@ -419,11 +443,10 @@ class Chaos:
         codes = await job.drain()
         oracle, save = self.sim.oracle, job.trainer and job.trainer.last
         lines = [line for pod in job.pods if pod.process and pod.process.verdict for line in pod.process.verdict.lines]
-        is_doubted = any(line.startswith("unfinished") for line in lines)
         # A `sync` that was already ending by itself leaves what was saved meanwhile to the next one.
         lead = job.pods[0].process
         is_owed = was_watching and (lead.has_drained or lead.command != "sync")
-        is_owed = is_owed and save and job.trainer.is_between_saves and not is_doubted
+        is_owed = is_owed and save and job.trainer.is_between_saves and not _is_doubted(lines)
         is_stored = save and oracle.latest and (oracle.latest.serial >= save.serial or save.is_same(oracle.latest))
         if is_owed and not any(codes) and not is_stored and not oracle.is_fenced(job.pods[0].process):
             raise Violation(f"P7: {job.name} exits 0, and {save} is not stored: {lines}")

@@ -114,6 +114,11 @@ class Oracle:
         names = {name for name, each in self.listed.items() if each is save}
         return bool(names) and names <= {name for name, _ in self._deleted}
 
+    def has_stored(self, save):
+        """Whether it, or a later one, has ever been committed."""
+        committed = (each for named in self._committed.values() for each in named if not each.is_export)
+        return any(each.serial >= save.serial or save.is_same(each) for each in committed)
+
     def has_base(self, job):
         return self._bases.get(job) is not None
 

@@ -1,6 +1,7 @@
 """One ckptsync process: the production `Writer`, in a simulated `Runtime`."""
 
 import asyncio
+from contextlib import suppress
 from functools import partial
 
 from ckptsync.base.progress import Progress
@@ -158,6 +159,19 @@ class Process:
         elif self.is_alive:
             self.sim.trace(self.name, "is told to stop")
             self.loop.call_soon(self.writer.stop, ending)
+
+    async def flush(self):
+        """Gives the verdict, or None if the watcher ends first."""
+        verdict = self.sim.loop.create_future()
+
+        async def answer():
+            with suppress(CkptsyncError):
+                verdict.set_result(await self.writer.flush())
+
+        self.loop.create_task(answer())
+        await asyncio.wait((verdict, self.exited), return_when=asyncio.FIRST_COMPLETED)
+        self.sim.trace(self.name, "answers a flush:", verdict.done() and verdict.result().lines)
+        return verdict.result() if verdict.done() else None
 
     def prompt(self, delay):
         """A file event."""

@@ -655,3 +655,82 @@ async def test_a_tracker_that_trails_the_saves_does_not_come_back_naming_the_one
     job.kill()
     again = await sim.started()
     assert again.machines[0].volume.files()[TRACKER] == b"3"
+
+
+@simulated(Style("marker", slots=1))
+async def test_a_marker_with_its_old_bytes_shows_when_two_disks_have_become_one(sim):
+    await (await sim.started(2, saves=1)).drain()
+    sim.is_shared = True
+    job = await sim.started(2)
+    await sim.check_restore(await job.trainer.save())
+
+
+@simulated(Style("file"), pin_budget=1)
+async def test_a_touch_after_a_rollback_does_not_take_latest_back(sim):
+    await (await sim.started(saves=2)).drain()
+    job = await sim.started(rollback=1)
+    job.pods[0].freeze()
+    await job.trainer.save()
+    await asyncio.sleep(3)
+    newest = await job.trainer.save()
+    older = sim.hold("put", ".ckptsync/data/2-*/step-2.safetensors", times=1000)
+    job.pods[0].thaw()
+    await sim.committed(newest)
+    await sim.caught(older)
+    await asyncio.sleep(3)
+    await sim.touch(job.machines[0].volume)
+    sim.network.traps.remove(older)
+    await sim.until(lambda: len(sim.oracle.listed) == 4, "the older save")
+    await sim.check_restore(newest)
+
+
+@simulated(Style(), pin_budget=1)
+async def test_a_flush_names_a_save_that_was_lost_before_it(sim):
+    job = await sim.started(saves=1)
+    pod = job.pods[0]
+    sim.network.cut_off.add(pod)
+    lost = await job.trainer.save()
+    await asyncio.sleep(1)
+    for path in (*(path for _, path in lost.files), lost.path):
+        pod.machine.volume.remove(f"{RUN}/{path}")
+    sim.network.cut_off.clear()
+    await sim.until(lambda: sum(pod.process.progress.skipped.values()), "the save to be skipped")
+    verdict = await pod.process.flush()
+    assert [(each.state, each.path) for each in verdict.findings] == [("safe", "step-1"), ("unsafe", "step-2")]
+    await job.trainer.save()
+    assert (await pod.process.flush()).safe
+
+
+@simulated(Style("marker", slots=1))
+async def test_another_nodes_flush_waits_for_a_first_save_that_only_node_0_can_recognise(sim):
+    job = await sim.started(2)
+    await asyncio.sleep(2)
+    save = await job.trainer.save()
+    assert (await job.pods[1].process.flush()).safe
+    assert sim.oracle.latest is save
+
+
+@simulated(Style("marker", slots=1), node_timeout=15.0)
+async def test_another_nodes_flush_is_safe_before_the_first_save_only_while_node_0_answers(sim):
+    job = await sim.started(2)
+    assert (await job.pods[1].process.flush()).safe
+    job.pods[0].freeze()
+    await job.trainer.save()
+    assert "node 0" in (await job.pods[1].process.flush()).unsafe_lines[0]
+
+
+@simulated(Style(slots=1, replaces="by rename"))
+async def test_an_upload_is_cleared_whose_save_was_begun_again_before_the_watcher_was_back(sim):
+    job = await sim.started(saves=1)
+    pod = job.pods[0]
+    manifest = sim.hold("put", ".ckptsync/manifests/*", then=pod.freeze)
+    await job.trainer.save()
+    await sim.caught(manifest)
+    pod.machine.volume.store(f"{RUN}/last/__0_0.distcp.tmp", b"")
+    pod.process.kill()
+    pod.thaw()
+    await asyncio.sleep(3)
+    await sim.check_restore(await job.trainer.save())
+    await job.drain()
+    stored = {key.split("/")[2] for key in sim.bucket.objects if key.startswith(".ckptsync/data/")}
+    assert stored == sim.oracle.listed.keys()
