@@ -10,7 +10,7 @@ OWN: Final = ".ckptsync/"
 POINTER: Final = ".ckptsync/latest"
 PENDING_WORK: Final = ".ckptsync/notes/"
 GROUP: Final = ".ckptsync/group/"
-ANSWERS: Final = ".ckptsync/group/answers/"
+ANSWERS: Final = f"{GROUP}answers/"
 TAGS: Final = ".ckptsync/tags/"
 DELETED: Final = ".ckptsync/deleted/"
 TAILS: Final = ".ckptsync/tails/"
@@ -39,7 +39,7 @@ def mirrored(path: str, kind: Kind = "file") -> str:
 
 
 def path_of(key: str) -> tuple[str, Kind]:
-    """Undoes `plain`. The key may be anyone's, so the path is not yet known to be safe."""
+    """Undoes `mirrored`. The key may be anyone's, so the path is not yet known to be safe."""
     kind = next(kind for kind, suffix in _SUFFIXES.items() if key.endswith(suffix))
     name = os.fsencode(key.removesuffix(_SUFFIXES[kind]))
     return os.fsdecode(_ESCAPED.sub(lambda escape: bytes.fromhex(escape[1].decode()), name)), kind
@@ -105,20 +105,38 @@ def deleted(rank: int) -> str:
 
 
 def announcement(rank: int) -> str:
-    return f".ckptsync/group/members/{rank}"
+    return f"{GROUP}members/{rank}"
 
 
 def local_point(epoch: int) -> str:
-    return f".ckptsync/group/points/{epoch}"
+    return f"{GROUP}points/{epoch}"
 
 
 def offers(epoch: int) -> str:
-    return f".ckptsync/group/offers/{epoch}"
+    return f"{GROUP}offers/{epoch}"
 
 
 def restart_request(epoch: int) -> str:
-    return f".ckptsync/group/knocks/{epoch}"
+    return f"{GROUP}knocks/{epoch}"
 
 
 def answers(save_id: str) -> str:
     return f"{ANSWERS}{save_id}/"
+
+
+def sign_of_life(rank: int) -> str:
+    return f"{GROUP}alive/{rank}"
+
+
+def shares(epoch: int) -> str:
+    return f"{GROUP}shares/{epoch}/"
+
+
+def flushes(epoch: int) -> str:
+    return f"{GROUP}flushes/{epoch}/"
+
+
+def epoch_of_message(key: str) -> int | None:
+    """For a key under `shares` or `flushes`."""
+    found = re.match(rf"{re.escape(GROUP)}(?:shares|flushes)/([0-9]{{1,19}})/", key)
+    return int(found[1]) if found else None

@@ -8,6 +8,7 @@ from typing import Annotated, Final, Literal
 
 from pydantic import Field
 
+from ckptsync.format import keys
 from ckptsync.format.blocks import MAX_FILE_SIZE, Block
 from ckptsync.format.documents import Count, Document, Id, Model, RelativePath
 from ckptsync.stores.base import MAX_PARTS
@@ -17,11 +18,11 @@ LONGEST_BLOCK: Final = 1 << 30
 
 
 def order_key(epoch: int, rank: int) -> str:
-    return f".ckptsync/group/shares/{epoch}/{rank}.order"
+    return f"{keys.shares(epoch)}{rank}.order"
 
 
 def report_key(epoch: int, rank: int) -> str:
-    return f".ckptsync/group/shares/{epoch}/{rank}.report"
+    return f"{keys.shares(epoch)}{rank}.report"
 
 
 class _OneBlock(Model):

@@ -1,6 +1,5 @@
 """Clears away the other nodes' answers, and what they stored for saves that will never commit. Only node 0 deletes."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Container
 from contextlib import suppress
@@ -41,8 +40,7 @@ async def clear_earlier_messages(history: History) -> None:
     client = history.client
     with suppress(CkptsyncError), chore():
         for item in await client.list(keys.GROUP):
-            found = re.match(r"(?:shares|flushes)/([0-9]{1,19})/", item.key.removeprefix(keys.GROUP))
-            if found and int(found[1]) < history.run.pointer.epoch:
+            if (epoch := keys.epoch_of_message(item.key)) is not None and epoch < history.run.pointer.epoch:
                 await client.tidy(item.key)
 
 

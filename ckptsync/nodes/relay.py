@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Final, NoReturn
 
 from ckptsync.base.tasks import each
+from ckptsync.format import keys
 from ckptsync.format.documents import Document
 from ckptsync.format.verdict import Verdict
 from ckptsync.history.pointer_store import History
@@ -21,13 +22,9 @@ class _Answer(Document):
     verdict: Verdict
 
 
-def _prefix(history: History) -> str:
-    return f".ckptsync/group/flushes/{history.run.pointer.epoch}/"
-
-
 async def keep_answering(history: History, settings: NodeSettings, flush: Callable[[], Awaitable[Verdict]]) -> NoReturn:
     """Node 0's side. While nobody asks it costs one listing a heartbeat, however many nodes there are."""
-    client, prefix = history.client, _prefix(history)
+    client, prefix = history.client, keys.flushes(history.run.pointer.epoch)
     answered: set[str] = set()
 
     async def answer(requests: list[str]) -> None:
@@ -46,7 +43,7 @@ async def keep_answering(history: History, settings: NodeSettings, flush: Callab
 
 async def ask(repo: Repository, group: Group, settings: NodeSettings) -> Verdict:
     """Never returns if node 0 is gone."""
-    client, key = repo.client, _prefix(repo.history) + repo.runtime.token()
+    client, key = repo.client, keys.flushes(repo.history.run.pointer.epoch) + repo.runtime.token()
     await client.write(key, b"", Expect.ANYTHING)
     while (answer := await client.load_message(_Answer, key + _ANSWER)) is None:
         await asyncio.sleep(group.pace(min(settings.heartbeat, 0.5), 200))

@@ -100,10 +100,11 @@ class Burst:
             return True
         return bool(_DIGITS.fullmatch(text := move.file.text.strip())) and int(text) in steps
 
-    def outdates(self, file: TrainerPointer) -> bool:
-        """For a tracker that is written late, or left empty. It would come back naming the save before."""
-        own = {pointer.path for move in self.saves if move.save for pointer in move.save.pointers}
-        return file.path in own and not any(move.path in file.names for move in self.saves)
+    def still_current(self, state: Mapping[str, TrainerPointer]) -> dict[str, TrainerPointer]:
+        """Without a tracker that is written late, or left empty. It would come back naming the save before."""
+        trackers = {pointer.path for move in self.saves if move.save for pointer in move.save.pointers}
+        names = {move.path for move in self.saves}
+        return {path: file for path, file in state.items() if path not in trackers or names.intersection(file.names)}
 
     def has_gone_past(self, move: Move, habits: Habits) -> bool:
         """Whether what has always followed it is written. A file that came last is a marker in all but name."""

@@ -184,7 +184,7 @@ class Timeline:
             own = {move.role for move in burst.files if move.file and move.number is not None}
             state = {path: file for path, file in carried.items() if role_in_run(path) not in own}
             state |= {move.path: move.file for move in burst.files if move.file and move.is_whole}
-            burst.state = state = {path: file for path, file in state.items() if not burst.outdates(file)}
+            burst.state = state = burst.still_current(state)
 
     def _newest_of(self, files: Sequence[Move], state: Mapping[str, TrainerPointer]) -> dict[str, TrainerPointer]:
         """Or the next save would bring back what somebody has since edited."""

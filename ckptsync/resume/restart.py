@@ -13,6 +13,7 @@ from typing import Final
 
 from ckptsync.base.tasks import each, steady_now, wait_at_most
 from ckptsync.disk.scan import Node
+from ckptsync.format import keys
 from ckptsync.format.documents import Document, Id
 from ckptsync.history.repository import Repository
 from ckptsync.nodes.joining import is_restart_requested
@@ -35,10 +36,6 @@ class _Sign(Document):
     """None once the node has been told to stop."""
 
 
-def _key(rank: int) -> str:
-    return f".ckptsync/group/alive/{rank}"
-
-
 async def keep_vouching(repo: Repository, group: Group, settings: NodeSettings, stopping: asyncio.Event) -> None:
     """Beside a watcher: shows a restarted node that the group is live."""
     rank, members = group.rank, repo.history.run.pointer.members
@@ -46,7 +43,7 @@ async def keep_vouching(repo: Repository, group: Group, settings: NodeSettings, 
     while is_vouching:
         is_vouching = not stopping.is_set()
         sign = _Sign(member=members[rank], beat=repo.runtime.token() if is_vouching else None)
-        await repo.client.write(_key(rank), sign.encode(), Expect.ANYTHING)
+        await repo.client.write(keys.sign_of_life(rank), sign.encode(), Expect.ANYTHING)
         await wait_at_most(settings.heartbeat, stopping.wait())
     await asyncio.Future()
 
@@ -79,7 +76,7 @@ async def _is_group_live(repo: Repository, group: Group, settings: NodeSettings)
     first: dict[int, _Sign | None] = {}
 
     async def is_alive(rank: int) -> bool | None:
-        sign = await repo.client.load_message(_Sign, _key(rank))
+        sign = await repo.client.load_message(_Sign, keys.sign_of_life(rank))
         has_changed = first.setdefault(rank, sign) != sign
         if sign is None or sign.member != members[rank]:
             return None
