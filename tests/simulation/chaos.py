@@ -33,6 +33,11 @@ _MANIFESTS = ".ckptsync/manifests/"
 _OF_A_SAVE = (".ckptsync/data/", _MANIFESTS)
 
 
+def _is_on_disk(save, job):
+    volumes = [machine.volume for machine in job.machines]
+    return all(volumes[node % len(volumes)].files().get(path) == data for (node, path), data in save.files.items())
+
+
 def _is_doubted(lines):
     return any(line.startswith("unfinished") for line in lines)
 
@@ -67,6 +72,8 @@ class Chaos:
             sim.style = replace(
                 sim.style, parts=6, pace=max(0.05, sim.style.pace), interval=max(1.5, sim.style.interval)
             )
+        if sim.style.layout == "marker" and self.nodes > 1 and seed % 2:
+            sim.style = replace(sim.style, has_structure=True, clashes=False, marker_waits=is_shared or seed % 4 == 1)
         sim.is_shared = is_shared
         hashes = random.Random(f"hashes {seed}")
         if hashes.random() < 0.2:
@@ -207,8 +214,7 @@ class Chaos:
         if verdict and verdict.safe and not oracle.is_fenced(process):
             self.faults["flush called safe"] += 1
             # The trainer may have removed it before any scan could find it finished.
-            files = {(node, path): job.machines[node].volume.files().get(path) for node, path in save.files}
-            if files == save.files and not (oracle.has_stored(save) or _is_doubted(verdict.lines)):
+            if not (oracle.has_stored(save) or _is_doubted(verdict.lines)) and _is_on_disk(save, job):
                 raise Violation(f"P7: {process.name} answers a flush, and {save} is not stored: {verdict.lines}")
 
     def _submit(self, machines, is_first=False, copied=None, **options):
@@ -498,17 +504,10 @@ class Chaos:
         await self._check_end(job, save)
 
     async def _check_mended(self, job):
-        oracle, volumes = self.sim.oracle, self._volumes
+        oracle = self.sim.oracle
 
         def is_mendable():
-            save = oracle.latest
-            return (
-                oracle.is_harmed(save)
-                and save.job is job
-                and all(
-                    volumes[node % len(volumes)].files().get(path) == data for (node, path), data in save.files.items()
-                )
-            )
+            return oracle.is_harmed(oracle.latest) and oracle.latest.job is job and _is_on_disk(oracle.latest, job)
 
         await self.sim.until(lambda: POINTER in self.sim.bucket.objects or not oracle.has_lost_pointer, "the pointer")
         await self.sim.until(lambda: not is_mendable(), f"{oracle.latest} to be mended from the disk")
