@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import secrets
 import time
 from collections.abc import Awaitable, Callable
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Final, NoReturn
 
 from ckptsync.base.log import log
+from ckptsync.base.tasks import race
 from ckptsync.disk.files import Disk
 from ckptsync.disk.full import is_full
 from ckptsync.errors import CkptsyncError, NotSafe
@@ -35,7 +37,17 @@ async def keep_answering(root: str, flush: Callable[[], Awaitable[Verdict]]) -> 
             if not Path(root, "flushes", _BLANK).exists() and Path(root).exists():
                 Disk().append(f"{root}/flushes/{_BLANK}", b"")
         if requests := pending(root):
-            answer(requests, await flush())
+            await race(_serve(requests, flush), _until_withdrawn(requests))
+        await asyncio.sleep(_ANSWERING_TICK)
+
+
+async def _serve(requests: list[Path], flush: Callable[[], Awaitable[Verdict]]) -> None:
+    answer(requests, await flush())
+
+
+async def _until_withdrawn(requests: list[Path]) -> None:
+    """A flush that has timed out would keep the link for old saves, and the next flush waiting."""
+    while any(map(os.path.exists, requests)):
         await asyncio.sleep(_ANSWERING_TICK)
 
 

@@ -8,6 +8,7 @@ from ckptsync.base.log import log
 from ckptsync.base.progress import Transfer
 from ckptsync.base.tasks import Pulse, race, steady_now, together, wait_at_most
 from ckptsync.detect.model import Save
+from ckptsync.detect.names import is_payload
 from ckptsync.format import keys, messages
 from ckptsync.format.documents import TooLarge
 from ckptsync.format.messages import Call, Cannot, Coming, Offer, Offers, Part, answer_key
@@ -94,6 +95,10 @@ class Follower(NodeRole):
     async def hear_of_saves(self, patience: float) -> str | None:
         """Until node 0 offers it, this node's part of a first save under a name like `last` passes for loose files."""
         if not self._workspace.group.all_write or self._workspace.index.newest():
+            return None
+        await self._admission.fresh_scan()
+        assert self._admission.scan is not None
+        if not any(node.kind == "file" and is_payload(path) for path, node in self._admission.scan.nodes.items()):
             return None
         before, asked_at = await self._read_offers(), steady_now()
 

@@ -57,6 +57,7 @@ class SyncLoop:
         self._ending = ending
         self._changed = changed = Pulse()
         self._admission = Admission(repo, workspace, settings, record, changed, rescan)
+        self._awaited = self._admission.awaited
         self._pinner = Pinner(workspace, self._admission, changed)
         self._recorder = Recorder(repo.history, workspace, self._admission.backlog, record.inherited, changed, rescan)
         self._mirror = Mirror(repo, workspace, settings, changed, rescan)
@@ -121,13 +122,16 @@ class SyncLoop:
         """Make safe all that is finished now, or that is being saved now and ends soon."""
         patience = self._settings.drain_timeout + self._workspace.settle
         doubt = await self._role.hear_of_saves(patience)
-        await self._catch_up(patience)
-        await self._check_stored()
-        verdict = self.verdict(everything=False)
-        return Verdict.of([*verdict.findings, unsafe(doubt)]) if doubt else verdict
+        with self._awaited.asking():
+            await self._catch_up(patience)
+            await self._check_stored()
+            verdict = self.verdict(everything=False)
+            doubts = [*self._status.unsettled(), *([unsafe(doubt)] if doubt else [])]
+        return Verdict.of([*verdict.findings, *doubts]) if doubts else verdict
 
     async def sync(self) -> None:
         self._role.expect_no_more()
+        self._awaited.keep_asking()
         await self._catch_up(self._settings.drain_timeout + self._workspace.settle)
         await self._keep_unfinished()
         await self._check_stored()
@@ -137,6 +141,7 @@ class SyncLoop:
         """The caller bounds the time, so the steps come in the order of what it would cost to lose them."""
         self._scans_before_drain = self._admission.scans_begun
         self._role.drain()
+        self._awaited.keep_asking()
         await self._catch_up(self._settings.drain_timeout / 2)
         await self._keep_unfinished()
         if any(save.state == "settling" for save in self._admission.unfinished.values()):
@@ -211,7 +216,7 @@ class SyncLoop:
             await asyncio.sleep(min(_LONGEST_REST, max(_SHORTEST_REST, _REST_FACTOR * (now - scanned.scan.at))))
             # Scans do nothing for loose files that are already on their way, and would slow thousands of them down.
             is_saving = self._admission.unfinished or self._recorder.is_expecting
-            awaits_a_save = self._catching_up and (is_saving or not self._admission.is_caught_up)
+            awaits_a_save = self._catching_up and (is_saving or not self._awaited.is_caught_up)
             poll = min(self._settings.poll, _POLL_WHILE_AWAITED if awaits_a_save else float("inf"))
             due = min(now + poll, scanned.detected.recheck_at or float("inf"))
             if undecided_until := self._recorder.undecided_until:
@@ -237,10 +242,10 @@ class SyncLoop:
 
         def is_done() -> bool:
             if self._runtime.now() >= deadline:
-                self._admission.stop_expecting()
+                self._awaited.stop_expecting()
             elif self._recorder.is_expecting:
                 return False
-            return self._admission.is_caught_up and self._mirror.is_caught_up and not self._admission.is_expecting()
+            return self._awaited.is_caught_up and self._mirror.is_caught_up and not self._admission.is_expecting()
 
         self._catching_up += 1
         try:
@@ -256,7 +261,7 @@ class SyncLoop:
             # What was written while we waited goes too, once: the end of a log, and files that turned out loose.
             await self._admission.fresh_scan()
             self._mirror.hurry()
-            await self._changed.until(lambda: self._mirror.is_caught_up and self._admission.is_caught_up)
+            await self._changed.until(lambda: self._mirror.is_caught_up and self._awaited.is_caught_up)
         finally:
             self._catching_up -= 1
 

@@ -114,6 +114,15 @@ class SyncStatus:
         """Of all that is on disk, or only of what was awaited. `kept` are the unfinished saves that were stored."""
         return Verdict.of([*self._stored(kept), *self._unsafe(everything), *self._final_models(kept)])
 
+    def unsettled(self) -> Iterator[Finding]:
+        """For a flush. A drain and a sync store such files as they are."""
+        for path in self._admission.awaited.unsettled:
+            if path in self._admission.unfinished:
+                quiet = f"it has not lain still for {self._workspace.settle:g} s"
+                yield unsafe(f"{quiet}; if it is saved more often than that, lower --settle", path, "checkpoint")
+            else:
+                yield unsafe("it was deleted before it counted as finished", path, "checkpoint")
+
     def _final_models(self, kept: Collection[str]) -> Iterator[Finding]:
         """A last save of weights alone looks like one that was cut short, unless we saw how the trainer ended."""
         saves = [(save.path, save.reason) for save in self._admission.unfinished.values() if save.lacks_only_state]

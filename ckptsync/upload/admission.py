@@ -1,7 +1,7 @@
 """Turns each scan into the backlog: admits finished saves, rations pins, and accounts for every loss."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Final
@@ -19,6 +19,7 @@ from ckptsync.history.ordering import lowest_first
 from ckptsync.history.repository import Repository
 from ckptsync.settings import SyncSettings
 from ckptsync.transfer.jobs import Source
+from ckptsync.upload.awaited import Awaited, Loss
 from ckptsync.upload.backlog import Backlog, Waiting, is_ahead
 from ckptsync.upload.footprint import Footprint
 from ckptsync.upload.pins import Pin, Pins
@@ -62,13 +63,12 @@ class Admission:
         self._scan: Scan | None = None
         self.whole_scan: Scan | None = None
         self.scans_begun = self.scans_done = 0
-        self._owed: dict[str, set[str]] = {}
-        """The series whose next save somebody waits for, each with the paths that were under way when they asked."""
         self.pins = Pins(
             self._runtime.disk, workspace.root, workspace.state.pins, settings.pin_budget, workspace.comparer.own_links
         )
         self._footprint = Footprint()
         self.backlog = Backlog()
+        self.awaited = Awaited(repo.history, self.backlog)
         self._placer = Placer(repo.history, workspace, self.backlog, record.inherited)
         self.timings = Timings()
         self.unfinished: dict[str, Save] = {}
@@ -76,9 +76,8 @@ class Admission:
         """By the id of the committed save that each has come to name, and its own path."""
         self.dropped: list[Waiting] = []
         """Gone from the backlog with no commit. What was stored of them is still to be cleared."""
-        self._lost: dict[str, tuple[Waiting, str]] = {}
+        self._lost: dict[str, Loss] = {}
         """Each series' newest save that was skipped, and why."""
-        self._lost_before: set[str] = set()
         self._skipped: list[Waiting] = []
         self._saves: tuple[Save, ...] = ()
         self._pointers: Collection[TrainerPointer] = ()
@@ -110,10 +109,13 @@ class Admission:
             waiting.scan = scan
             on_disk.add(waiting)
         self._count_vanished(scanned, unfinished)
+        before = self._scan.nodes if self._scan else ()
+        self.awaited.follow_renames(scan, [s for s in (*unfinished.values(), *new.values()) if s.path not in before])
         self.timings.saw(scan, {path: last_change(save, scan) for path, save in unfinished.items()}, self.backlog)
         self._given_up = {path: waiting for path, waiting in self._given_up.items() if path in scan.nodes}
         self._scan, self.whole_scan, self._budget, self.unfinished = scan, scanned.whole, budget, unfinished
-        self._owe_less({each.save.series for each in on_disk - waited if each.is_awaited})
+        busy = {path for path, save in unfinished.items() if self._is_under_way(save)}
+        self.awaited.saw(scan, on_disk - waited, unfinished, busy)
         for waiting in self.backlog:
             # Or a clock that was set back would leave it waiting until the clock had caught up.
             waiting.needs_scan_after = min(waiting.needs_scan_after, self._runtime.now())
@@ -124,6 +126,7 @@ class Admission:
             # Checked on a listing that was a moment out of date, and since then checked again.
             if waiting not in on_disk and waiting.is_on_disk and not waiting.is_confirmed and not waiting.is_pinning:
                 self._remove(waiting)
+                self.awaited.replaced(waiting)
         self.ration()
 
     def _returning(self, scanned: ScanResult) -> int:
@@ -146,6 +149,7 @@ class Admission:
         if self._skipped:
             self._skipped = [each for each in self._skipped if each.save.path != path]
             self._lost = {series: lost for series, lost in self._lost.items() if lost[0].save.path != path}
+            self.awaited.forget_losses_of(path)
 
     def is_waiting(self, path: str) -> bool:
         return any(each.save.path == path for each in self.backlog)
@@ -179,13 +183,10 @@ class Admission:
         self._skipped = [each for each in self._skipped if is_ahead(each, self._repo.history.run)]
         return min((each.seen_at for each in self._skipped), default=None)
 
-    def losses(self, *, everything: bool) -> Iterator[tuple[Waiting, str]]:
+    def losses(self, *, everything: bool) -> list[Loss]:
         """The skipped saves that no commit has made up for: all, or those that somebody has asked about."""
-        for series, (lost, cause) in self._lost.items():
-            if is_ahead(lost, self._repo.history.run) and (
-                everything or lost.is_awaited or series in self._lost_before
-            ):
-                yield lost, cause
+        losses = self._lost if everything else self.awaited.losses
+        return [loss for loss in losses.values() if is_ahead(loss[0], self._repo.history.run)]
 
     async def fresh_scan(self) -> None:
         """Returns after a scan that began after the call."""
@@ -233,21 +234,7 @@ class Admission:
                 del self._committed[path]
 
     def await_all(self, *, and_under_way: bool) -> None:
-        for waiting in self.backlog:
-            waiting.is_awaited, waiting.retry_at, waiting.trouble = True, 0.0, None
-        # One that was skipped a moment before the call is no safer than one that is skipped a moment after.
-        latest = self._repo.history.run.latest
-        self._lost_before = {name for name, (lost, _) in self._lost.items() if not latest or lost.rank > latest.rank}
-        if and_under_way:
-            for save in self.unfinished.values():
-                self._owed.setdefault(save.series, set()).add(save.path)
-
-    def stop_expecting(self) -> None:
-        self._owed.clear()
-
-    @property
-    def is_caught_up(self) -> bool:
-        return not any(waiting.is_awaited and not waiting.trouble for waiting in self.backlog)
+        self.awaited.add(self.unfinished.values() if and_under_way else (), self._lost.values())
 
     @property
     def is_expecting_any(self) -> bool:
@@ -255,7 +242,7 @@ class Admission:
 
     def is_expecting(self) -> bool:
         """Whether a save that somebody waits for is still being written, or lacks only its settle time."""
-        return any(save.series in self._owed and self._is_under_way(save) for save in self.unfinished.values())
+        return any(self.awaited.is_owed(save) and self._is_under_way(save) for save in self.unfinished.values())
 
     def done(self, waiting: Waiting, *, committed: bool = True) -> None:
         """It is not `committed` if it turned out to be stored already."""
@@ -278,10 +265,9 @@ class Admission:
 
     def _admit(self, save: Save, scan: Scan, name: str) -> Waiting:
         nodes = {path: scan.nodes[path] for path in save.files}
+        has_waited = self._placer.has_placed(save)
         waiting = Waiting(save, nodes, name, self._placer.order_of(save, name, scan), scan.at, scan)
-        self._placer.check_step(waiting)
-        if save.series in self._owed:
-            waiting.is_awaited = save.path in self._owed[save.series] or is_ahead(waiting, self._repo.history.run)
+        self._placer.check_step(waiting, has_waited=has_waited)
         self.timings.admitted(waiting, self._repo.history.run, is_first_scan=self._scan is None)
         self.backlog.add(waiting)
         return waiting
@@ -354,24 +340,9 @@ class Admission:
         self._skipped.append(waiting)
         if series not in self._lost or self._lost[series][0].rank < waiting.rank:
             self._lost[series] = (waiting, _EXPLANATIONS[reason])
-        self._await_successor(waiting)
-
-    def _await_successor(self, lost: Waiting) -> None:
-        if lost.is_awaited and is_ahead(lost, self._repo.history.run):
-            successor = self.backlog.newest_of(lost.save.series)
-            if successor and successor.rank >= lost.rank:
-                successor.is_awaited = True
-            else:
-                self._owed.setdefault(lost.save.series, set()).add(lost.save.path)
-
-    def _owe_less(self, arrived: Collection[str]) -> None:
-        """For series that have brought an awaited save. It may be the older of two, as after a touch or a copy."""
-        under_way = {path for path, save in self.unfinished.items() if self._is_under_way(save)}
-        for series in arrived:
-            if rest := self._owed.pop(series) & under_way:
-                self._owed[series] = rest
-            if series in self._lost:
-                self._await_successor(self._lost[series][0])
+        self.awaited.skipped(waiting, _EXPLANATIONS[reason])
+        if reason == "overwritten":
+            self.awaited.replaced(waiting)
 
     def _count_skip(self, path: str, reason: SkipReason) -> None:
         self._repo.progress.skipped[reason] += 1

@@ -63,6 +63,7 @@ class Backlog:
         self._served: dict[str, int] = {}
         self._turns = 0
         self._begun: Version | None = None
+        self._has_served_history = False
         self.in_flight: Waiting | None = None
 
     def __iter__(self) -> Iterator[Waiting]:
@@ -87,7 +88,7 @@ class Backlog:
     def start(self, waiting: Waiting, run: Run) -> None:
         if waiting.company and is_ahead(waiting, run):
             self._begun = waiting.version
-        self.in_flight = waiting
+        self.in_flight, self._has_served_history = waiting, not is_ahead(waiting, run)
         self._turns += 1
         self._served[waiting.save.series] = self._turns
 
@@ -142,7 +143,9 @@ class Backlog:
 
         def group(each: Waiting) -> tuple[bool, bool, bool, bool, int]:
             turn = self._served.get(each.save.series, 0) if each in pressing else 0
-            return not each.is_awaited, not self.is_promised(each), each not in rescued, each not in pressing, turn
+            # A flush may wait for a long backlog, and `latest` must not stand still until that is stored.
+            is_due = each.is_awaited or (each in pressing and self._has_served_history and self.in_flight is None)
+            return not is_due, not self.is_promised(each), each not in rescued, each not in pressing, turn
 
         ordered.sort(key=group)
         # What a save links to goes before it, or `latest` would name something that is not whole.

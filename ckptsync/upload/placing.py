@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Final
 
 from ckptsync.base.log import log
+from ckptsync.base.tasks import steady_now
 from ckptsync.detect.model import Save
 from ckptsync.disk.scan import Scan
 from ckptsync.format.pointer import Order, reach_of
@@ -13,7 +14,7 @@ from ckptsync.upload.backlog import Backlog, Waiting
 from ckptsync.workspace.workspace import Workspace
 
 _CLOCK_STEPPED_BACK_NS: Final = 60 * 10**9
-_MOMENT_NS: Final = 10**9
+_MOMENT: Final = 0.1
 
 
 class Placer:
@@ -30,6 +31,7 @@ class Placer:
         self._began: dict[str, float] = {}
         self._seen_after: dict[tuple[str, int], list[Order]] = {}
         """By a save's path and mtime, the last place that had been given when it was first seen so."""
+        self._looked_at = float("-inf")
         self._warned_of: set[str] = set()
 
     def saw(self, scan: Scan, new: Mapping[str, Save], unfinished: Mapping[str, Save]) -> None:
@@ -43,9 +45,13 @@ class Placer:
         self._began = {path: self._began.get(path, scan.at) for path in here}
         given = sorted([*(each.order for each in self._backlog), *([run.latest.order] if run.latest else [])])
         before, self._seen_after = self._seen_after, {}
+        # By the steady clock, so that it holds whatever the other has done meanwhile.
+        last_scan_ns = (scan.at - (steady_now() - self._looked_at) - _MOMENT) * 1e9
+        self._looked_at = steady_now()
         for save in (*unfinished.values(), *new.values()):
-            # Not so an old save that has only come to be needed again.
+            # Not so an old save that has only come to be needed again, or that `cp -p` or `mv` has brought.
             has_changed = any(scan.nodes[path].changed_at == scan.at for path in save.files)
+            has_changed = has_changed and save.finished_ns >= last_scan_ns
             state = save.path, save.finished_ns
             self._seen_after[state] = before.get(state, given[-1:] if has_changed else [])
         self._uncommitted = {
@@ -54,6 +60,9 @@ class Placer:
             # A name may be listed for an earlier save, as after a rollback.
             if path in scan.nodes and (path not in run.newest_by_name or run.newest_by_name[path].order < order)
         }
+
+    def has_placed(self, save: Save) -> bool:
+        return (save.path, save.step) in self._uncommitted
 
     def order_of(self, save: Save, signature: str, scan: Scan) -> Order:
         if signature in self._inherited:
@@ -77,15 +86,9 @@ class Placer:
         trusts_time = is_saved_again(save, run) or not self._is_copied(save, scan, queued)
         order = place((run.pointer.epoch, save.finished_ns), reach, others, trusts_time=trusts_time)
         # What was seen to happen later is later, whatever the clock has done in between.
-        if trusts_time and self._has_its_own_times(save, scan):
+        if trusts_time:
             order = max([order, *map(after, self._seen_after[save.path, save.finished_ns])])
         return self._despite_the_clock(order, save, scan, trusts_time=trusts_time)
-
-    def _has_its_own_times(self, save: Save, scan: Scan) -> bool:
-        """Not the older ones that `cp -p` and `mv` bring along."""
-        nodes = (scan.nodes[path] for path in save.files if scan.nodes[path].kind == "file")
-        changed_ns = max((node.ctime_ns or node.changed_at * 1e9 for node in nodes), default=0)
-        return changed_ns - save.finished_ns <= _MOMENT_NS
 
     def _queued_in(self, series: str) -> list[Waiting]:
         return [each for each in self._backlog if each.save.series == series and each.save.role != "archive"]
@@ -111,13 +114,15 @@ class Placer:
         ended += [newest.finished_ns] if newest and newest.path in scan.nodes else []
         return any(abs(began - finished_ns / 1e9) < self._workspace.settle for finished_ns in ended)
 
-    def check_step(self, waiting: Waiting) -> None:
+    def check_step(self, waiting: Waiting, *, has_waited: bool) -> None:
+        """One that `has_waited` under other mtimes has been touched, so its time says nothing."""
         save = waiting.save
         if self._workspace.group.rank or waiting.signature in self._inherited:
             return
         higher = higher_than(self._history.run, save)
         # An older save that is only now being sent is no news.
-        if higher and (waiting.rank > higher.rank or save.finished_ns > higher.committed_at * 1e9):
+        is_fresh = higher is not None and not has_waited and save.finished_ns > higher.committed_at * 1e9
+        if higher and (waiting.rank > higher.rank or is_fresh):
             waiting.behind = higher
             if higher.id not in self._warned_of:
                 self._warned_of.add(higher.id)

@@ -72,6 +72,18 @@ def test_a_flush_waits_for_the_newer_of_two_saves_that_are_settling(ckptsync, ru
     assert ckptsync.listed() == ["checkpoint-900", "checkpoint-1000"]
 
 
+def test_an_old_checkpoint_that_is_renamed_does_not_become_the_latest(ckptsync, run):
+    watcher = ckptsync.watch(run)
+    for step in (100, 200):
+        finish(huggingface(run, step))
+        watcher.wait_for("committed", step=step)
+        flush(run)
+    (run / "checkpoint-100").rename(run / "checkpoint-100-keep")
+    assert not watcher.wait_for("committed", checkpoint="checkpoint-100-keep")["latest"]
+    watcher.stop()
+    assert ckptsync.json("latest")["path"] == "checkpoint-200"
+
+
 def test_a_touch_is_told_from_a_save_that_differs_only_far_from_its_ends(ckptsync, run):
     watcher = ckptsync.watch(run)
     data = bytearray(write_step(run / "last.pt", 1, 41 * MIB))

@@ -168,8 +168,11 @@ class Process:
             with suppress(CkptsyncError):
                 verdict.set_result(await self.writer.flush())
 
-        self.loop.create_task(answer())
-        await asyncio.wait((verdict, self.exited), return_when=asyncio.FIRST_COMPLETED)
+        answering = self.loop.create_task(answer())
+        try:
+            await asyncio.wait((verdict, self.exited), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            answering.cancel()
         self.sim.trace(self.name, "answers a flush:", verdict.done() and verdict.result().lines)
         return verdict.result() if verdict.done() else None
 

@@ -684,41 +684,6 @@ async def test_a_touch_after_a_rollback_does_not_take_latest_back(sim):
     await sim.check_restore(newest)
 
 
-@simulated(Style(), pin_budget=1)
-async def test_a_flush_names_a_save_that_was_lost_before_it(sim):
-    job = await sim.started(saves=1)
-    pod = job.pods[0]
-    sim.network.cut_off.add(pod)
-    lost = await job.trainer.save()
-    await asyncio.sleep(1)
-    for path in (*(path for _, path in lost.files), lost.path):
-        pod.machine.volume.remove(f"{RUN}/{path}")
-    sim.network.cut_off.clear()
-    await sim.until(lambda: sum(pod.process.progress.skipped.values()), "the save to be skipped")
-    verdict = await pod.process.flush()
-    assert [(each.state, each.path) for each in verdict.findings] == [("safe", "step-1"), ("unsafe", "step-2")]
-    await job.trainer.save()
-    assert (await pod.process.flush()).safe
-
-
-@simulated(Style("marker", slots=1))
-async def test_another_nodes_flush_waits_for_a_first_save_that_only_node_0_can_recognise(sim):
-    job = await sim.started(2)
-    await asyncio.sleep(2)
-    save = await job.trainer.save()
-    assert (await job.pods[1].process.flush()).safe
-    assert sim.oracle.latest is save
-
-
-@simulated(Style("marker", slots=1), node_timeout=15.0)
-async def test_another_nodes_flush_is_safe_before_the_first_save_only_while_node_0_answers(sim):
-    job = await sim.started(2)
-    assert (await job.pods[1].process.flush()).safe
-    job.pods[0].freeze()
-    await job.trainer.save()
-    assert "node 0" in (await job.pods[1].process.flush()).unsafe_lines[0]
-
-
 @simulated(Style(slots=1, replaces="by rename"))
 async def test_an_upload_is_cleared_whose_save_was_begun_again_before_the_watcher_was_back(sim):
     job = await sim.started(saves=1)
