@@ -1,7 +1,6 @@
 """Time to safe on two nodes, and what a run asks of the store while it is idle: on one node, and on 64."""
 
 import pickle
-import shutil
 import subprocess
 import sys
 import time
@@ -61,9 +60,8 @@ def _times_to_safe(bench: "Bench", saves: int, *, is_marked: bool) -> list[float
                 paths[0].with_name(MARKER if is_marked else ".metadata").write_bytes(listing)
                 written_at = time.monotonic()
                 seconds.append(watchers[0].when("committed", earlier) - written_at)
-        paths[1].rename(paths[0].with_name(paths[1].name))
-        for older in range(1, saves):
-            shutil.rmtree(first / f"checkpoint-{older}")
+        for shard in list(second.glob("*/*")):
+            shard.rename(first / shard.relative_to(second))
         bench.tools[0].restore(dest, first)
     return seconds
 
