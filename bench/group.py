@@ -31,37 +31,30 @@ def _require_same(saved: Path, restored: Path) -> None:
 
 
 def nodes(bench: "Bench") -> Iterator[Row]:
-    [listed] = _times_to_safe(bench, 1, is_marked=False)
-    first, second = _times_to_safe(bench, 2, is_marked=True)
-    yield Row("Time to safe, 2 nodes, 300 MiB each", "s", {OURS: listed}, at_most(2))
-    yield Row("The same with `--marker`, a run's first save", "s", {OURS: first}, at_most(2))
-    yield Row("The same with `--marker`, its second", "s", {OURS: second}, at_most(2))
+    for title, is_marked in (("Time to safe, 2 nodes, 300 MiB each", False), ("The same with `--marker`", True)):
+        yield Row(title, "s", {OURS: _time_to_safe(bench, is_marked=is_marked)}, at_most(2))
 
 
-def _times_to_safe(bench: "Bench", saves: int, *, is_marked: bool) -> list[float]:
+def _time_to_safe(bench: "Bench", *, is_marked: bool) -> float:
     """A distributed checkpoint's `.metadata` is known to follow a barrier, and a user's marker is not."""
-    rig, seconds = bench.rig, []
+    rig, shards = bench.rig, [weights(bench.sized(300 * MIB)) for _ in range(2)]
     with rig.bucket() as dest, rig.directory() as first, rig.directory() as second, rig.hosts(2, 55 * MIB) as hosts:
         name = "shard-{}.safetensors" if is_marked else "__{}_0.distcp"
+        paths = [run / "checkpoint-1" / name.format(rank) for rank, run in enumerate((first, second))]
         with (
             started(bench, hosts, "watch", [first, second], dest, is_marked=is_marked) as watchers,
             ThreadPoolExecutor(2) as trainers,
         ):
-            for earlier in range(saves):
-                shards = [weights(bench.sized(300 * MIB)) for _ in range(2)]
-                homes = (run / f"checkpoint-{earlier + 1}" for run in (first, second))
-                paths = [home / name.format(rank) for rank, home in enumerate(homes)]
-                for watcher, path in zip(watchers, paths, strict=True):
-                    watcher.when("watching")
-                    path.parent.mkdir()
-                list(trainers.map(write_slowly, paths, shards, [50 * MIB] * 2))
-                places = [{"relative_path": path.name, "offset": 0, "length": len(shards[0])} for path in paths]
-                listing = pickle.dumps({"storage_data": dict(enumerate(places))})
-                paths[0].with_name(MARKER if is_marked else ".metadata").write_bytes(listing)
-                written_at = time.monotonic()
-                seconds.append(watchers[0].when("committed", earlier) - written_at)
-        for shard in list(second.glob("*/*")):
-            shard.rename(first / shard.relative_to(second))
+            for watcher, path in zip(watchers, paths, strict=True):
+                watcher.when("watching")
+                path.parent.mkdir()
+            list(trainers.map(write_slowly, paths, shards, [50 * MIB] * 2))
+            places = [{"relative_path": path.name, "offset": 0, "length": len(shards[0])} for path in paths]
+            listing = pickle.dumps({"storage_data": dict(enumerate(places))})
+            paths[0].with_name(MARKER if is_marked else ".metadata").write_bytes(listing)
+            written_at = time.monotonic()
+            seconds = watchers[0].when("committed") - written_at
+        paths[1].rename(paths[0].with_name(paths[1].name))
         bench.tools[0].restore(dest, first)
     return seconds
 

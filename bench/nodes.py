@@ -20,24 +20,24 @@ if TYPE_CHECKING:
 class Node:
     def __init__(self, process: "subprocess.Popen[bytes]") -> None:
         self.process = process
-        self._heard: list[tuple[str, float]] = []
+        self._heard: dict[str, float] = {}
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
 
     def _listen(self) -> None:
         for line in self.process.stderr or ():
             if line.startswith(b"{"):
-                self._heard.append((json.loads(line)["event"], time.monotonic()))
+                self._heard.setdefault(json.loads(line)["event"], time.monotonic())
 
-    def when(self, beginning: str, skipping: int = 0) -> float:
-        """The moment of the first log line that begins so, after `skipping` as many."""
+    def when(self, beginning: str) -> float:
+        """The moment of the first log line that begins so."""
 
         def found() -> list[float]:
-            return [at for event, at in list(self._heard) if event.startswith(beginning)][skipping:]
+            return [at for event, at in list(self._heard.items()) if event.startswith(beginning)]
 
         wait_until(lambda: found() or not self._listener.is_alive(), f"ckptsync to log {beginning!r}")
         if not found():
-            raise RuntimeError(f"ckptsync ended, having logged {[event for event, _ in self._heard]}")
+            raise RuntimeError(f"ckptsync ended, having logged {list(self._heard)}")
         return found()[0]
 
 

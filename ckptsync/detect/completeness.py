@@ -265,8 +265,6 @@ class CompletenessCheck:
                 return f"{signal.name} vouches for it"
         if self._disk.share == "follower" and draft.claim.vouches:
             return "node 0's marker vouches for it"
-        if is_usual and self._was_whole_when_offered(draft):
-            return "node 0 has finished, and this part is whole and like the last"
         if not signal and len(draft.files) == 1 and draft.verdicts and not draft.candidate.directories:
             verdict = draft.verdicts[draft.files[0]]
             if verdict.state == "whole" and (draft.claim.alone or is_usual):
@@ -283,14 +281,6 @@ class CompletenessCheck:
         if _has_moved_on(draft, later) and (is_usual or (model is None and later[0].shape.matches(draft.shape))):
             return "the trainer has moved on to the next save"
         return self._repetition(draft, is_usual, later, memory)
-
-    def _was_whole_when_offered(self, draft: Draft) -> bool:
-        """What is written later, or over an earlier save, may be of another try than node 0's files."""
-        path = draft.candidate.path
-        if path not in self._context.offered_at or self.previous(path):
-            return False
-        is_checked = all(verdict.state == "whole" for verdict in draft.verdicts.values())
-        return is_checked and draft.finished_ns <= self._context.offered_at[path] * 1e9
 
     def _repetition(self, draft: Draft, is_usual: bool, later: Sequence[Draft], memory: SeriesMemory) -> str:
         """For a trainer that replaces each save before it can settle."""

@@ -140,8 +140,6 @@ class Context:
     share: Share = "whole"
     offered: Mapping[str, bool] = field(default_factory=dict)
     """For a follower: the path of each save that node 0 has offered, and its `Save.vouches`."""
-    offered_at: Mapping[str, float] = field(default_factory=dict)
-    """When this node first heard of each."""
 
 
 @dataclass(frozen=True)

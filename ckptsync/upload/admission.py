@@ -197,8 +197,7 @@ class Admission:
     def offered(self, offered: Mapping[str, bool]) -> None:
         if offered.items() - self._workspace.offered.items():
             self._rescan.set()
-        known, now = self._workspace.offered_at, self._runtime.now()
-        self._workspace.offered, self._workspace.offered_at = offered, {path: known.get(path, now) for path in offered}
+        self._workspace.offered = offered
 
     def sources(self, waiting: Waiting) -> Mapping[str, Source]:
         return waiting.pin.sources if waiting.pin else self.pins.unpinned(waiting.nodes)

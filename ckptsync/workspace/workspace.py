@@ -49,7 +49,6 @@ class Workspace:
         self._touches = TouchCheck(state, repo.mover)
         self.offered: Mapping[str, bool] = {}
         """On a node other than 0: the saves that node 0 offers, and whether its marker vouches for each."""
-        self.offered_at: Mapping[str, float] = {}
         self.comparer = Comparer(self.runtime, root, state, repo.mover, settings.settle)
         self.index = LocalIndex(repo.history, state, group, self.comparer)
         self.excludes = compile_excludes(settings.exclude)
@@ -116,7 +115,6 @@ class Workspace:
             passed=self.passed,
             share=self.group.share,
             offered=self.offered,
-            offered_at=self.offered_at,
         )
         found = await self.runtime.offload(lambda: self._detector.detect(scan, context))
         detected, pruned = self.index.sift(found, scan, self.offered)

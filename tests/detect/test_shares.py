@@ -68,8 +68,7 @@ def test_each_node_finishes_its_own_part(nodes, writer, path, theirs, expects, v
         assert [save.state for save in lead.cold_detect().saves] == ["unfinished"]
 
     assert follower.states(**FOLLOWER) == {path: "settling"}
-    offer = {"offered": {path: vouches}, "offered_at": {path: float("inf")}}
-    assert follower.states(**offer, **FOLLOWER) == {path: "finished" if vouches else "settling"}
+    assert follower.states(offered={path: vouches}, **FOLLOWER) == {path: "finished" if vouches else "settling"}
     detected = follower.detect(after=SETTLE, **FOLLOWER)
     assert ([(save.state, save.pointers) for save in detected.saves], detected.loose) == ([("finished", ())], ())
 
@@ -113,25 +112,13 @@ def test_an_offer_does_not_make_up_for_a_followers_flaw(nodes, second):
     assert (save.state, "model_rank3.pt" in save.reason) == ("unfinished", True)
 
 
-@pytest.mark.parametrize(
-    ("name", "data", "heard", "state"),
-    [
-        ("step_2", files.torch_zip(2), 0.5, "finished"),
-        ("step_2", files.torch_zip(2), None, "settling"),
-        ("step_2", files.torch_zip(2), -0.5, "settling"),
-        ("step_2", b"raw numbers" * 900, 0.5, "settling"),
-        ("step_1", files.torch_zip(2), 0.5, "settling"),
-    ],
-    ids=["whole", "not offered", "written after the offer", "no structure", "over an earlier save"],
-)
-def test_a_part_that_is_whole_and_like_the_last_need_not_settle(nodes, name, data, heard, state):
+def test_a_part_that_looks_like_the_last_must_still_settle(nodes):
+    """A slower rank may be about to add a file, or to replace one that an earlier try left."""
     _, follower = nodes
-    follower.put("step_1/model_rank1.pt", files.torch_zip(1))
+    follower.put("step_1/model_rank2.pt", files.torch_zip(1))
     follower.commit(**FOLLOWER)
-    follower.put(f"{name}/model_rank1.pt", data)
-    written = (follower.root / name / "model_rank1.pt").stat().st_mtime
-    offer = {"offered": {name: False}, "offered_at": {name: written + heard}} if heard else {}
-    assert follower.save(name, **offer, **FOLLOWER).state == state
+    follower.put("step_2/model_rank2.pt", files.torch_zip(2))
+    assert follower.save("step_2", offered={"step_2": False}, **FOLLOWER).state == "settling"
 
 
 def test_an_offered_directory_is_a_save_whatever_it_holds(nodes):

@@ -72,8 +72,6 @@ class Chaos:
             sim.style = replace(
                 sim.style, parts=6, pace=max(0.05, sim.style.pace), interval=max(1.5, sim.style.interval)
             )
-        if sim.style.layout == "marker" and self.nodes > 1 and seed % 2:
-            sim.style = replace(sim.style, has_structure=True, clashes=False, marker_waits=is_shared or seed % 4 == 1)
         sim.is_shared = is_shared
         hashes = random.Random(f"hashes {seed}")
         if hashes.random() < 0.2:

@@ -699,27 +699,3 @@ async def test_an_upload_is_cleared_whose_save_was_begun_again_before_the_watche
     await job.drain()
     stored = {key.split("/")[2] for key in sim.bucket.objects if key.startswith(".ckptsync/data/")}
     assert stored == sim.oracle.listed.keys()
-
-
-@simulated(Style("marker", has_structure=True), settle=10.0)
-async def test_two_nodes_with_a_marker_wait_for_quiet_only_in_their_first_save(sim):
-    job = await sim.started(2, saves=1)
-    await asyncio.sleep(15)
-    await sim.committed(await job.trainer.save(), seconds=2)
-    await sim.check_restore(job.trainer.last)
-
-
-@simulated(Style("marker", has_structure=True, marker_waits=False), settle=10.0)
-async def test_a_part_of_the_second_try_is_not_joined_to_node_0s_first(sim):
-    job = await sim.started(2, saves=1)
-    await asyncio.sleep(15)
-    job.trainer.stalled.add(1)
-    first_try = sim.spawn(job.trainer.save())
-    await asyncio.sleep(20)
-    first_try.cancel()
-    job.trainer.restart()
-    job.trainer.stalled = {0}
-    second_try = sim.spawn(job.trainer.save())
-    await asyncio.sleep(6)
-    job.trainer.stalled.clear()
-    await sim.check_restore(await second_try)

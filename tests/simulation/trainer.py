@@ -47,8 +47,6 @@ class Style:
     """Every node writes one same path, each with its own bytes."""
     marker_waits: bool = True
     """For the other nodes' files."""
-    has_structure: bool = False
-    """The shards beside a marker show by themselves that they are whole."""
     seeks_back: bool = False
     """A file's first bytes are filled in last."""
     has_frozen_weights: bool = False
@@ -173,15 +171,12 @@ class Trainer:
         if style.layout == "file":
             return Save(path, step, self._job, {(0, path): self._tensors(step, path)})
         name = {"dcp": "__{}_0.distcp", "marker": "shard-rank{}.bin", "tracker": "mp_rank_0{}/model_optim_rng.pt"}
-        name |= {"marker": "shard-rank{}.pt"} if style.has_structure else {}
         shards = {node: name[style.layout].format(node) for node in nodes}
         size = PART_SIZE * style.parts - 32
         files = {(node, f"{path}/{shard}"): self._bytes(step, shard, size) for node, shard in shards.items()}
         for node, number in itertools.product(nodes, range(1, style.files_a_node)):
             files[node, f"{path}/rng_state_{node * style.files_a_node + number}.bin"] = self._bytes(step, node, 24)
         marker = None
-        if style.has_structure:
-            files = {place: pickle.dumps(data, protocol=4) for place, data in files.items()}
         if style.clashes:
             files |= {(node, f"{path}/random_state.bin"): self._bytes(step, node, 24) for node in nodes}
         if style.layout == "tracker":
