@@ -196,11 +196,19 @@ class Follower(NodeRole):
         for waiting in backlog:
             if self._is_passed_over(waiting):
                 self._admission.give_up(waiting, "missing_node")
-            elif trouble and not waiting.trouble:
-                self._admission.troubled(waiting, Exception(trouble))
+            elif not waiting.trouble and (cause := trouble or self._why_never_called(waiting)):
+                self._admission.troubled(waiting, Exception(cause))
         while self._admission.dropped:
             self._attempts.forget(self._admission.dropped.pop().signature)
         self._admission.late_pointers.clear()
+
+    def _why_never_called(self, waiting: Waiting) -> str | None:
+        """Or a flush would wait for ever for a file that came after its checkpoint's commit."""
+        offers, is_listed = self._offers, waiting.save.path in self._repo.history.run.newest_by_name
+        if offers is None or not offers.lists_all or offers.waiting or not is_listed:
+            return None
+        is_overdue = self._runtime.now() - waiting.seen_at > self._settings.node_timeout
+        return "its files have changed since its commit, and node 0's have not" if is_overdue else None
 
     def _is_passed_over(self, waiting: Waiting) -> bool:
         """Node 0 has committed a later save, and does not offer this one: all nodes skip the same."""

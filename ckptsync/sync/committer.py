@@ -19,7 +19,7 @@ from ckptsync.sync.cleanup import Cleanup
 from ckptsync.transfer.jobs import SourceChanged
 from ckptsync.upload.admission import Admission
 from ckptsync.upload.attempt import Attempt, Attempts, StaleCopy, StartOver, Stored, record_pointer
-from ckptsync.upload.backlog import Waiting, is_ahead
+from ckptsync.upload.backlog import Waiting, copied_from, is_ahead
 from ckptsync.upload.early.sender import EarlySender
 from ckptsync.upload.recorder import Recorder
 from ckptsync.upload.reuse import Bases
@@ -184,6 +184,10 @@ class Committer(NodeRole):
                 return self._admission.done(waiting, committed=False)
             # It mends damage, or other nodes wait for it. In a new place, it could take `latest` back.
             waiting.order, waiting.behind = after(before.order), self._history.run.by_id.get(before.behind or "")
+        original = None if before else copied_from(self._history.run, waiting)
+        # A backup of an old checkpoint has fresh mtimes, and would become the latest.
+        if original and await attempt.repeats(original, stored):
+            waiting.order, waiting.behind = after(original.order), None
         committed = await attempt.commit(stored, self._recorder)
         entry, progress = committed.entry, self._repo.progress
         self._workspace.index.remember(entry, committed.manifest, waiting.nodes)

@@ -116,7 +116,7 @@ class SyncStatus:
 
     def unsettled(self) -> Iterator[Finding]:
         """For a flush. A drain and a sync store such files as they are."""
-        for path in self._admission.awaited.unsettled:
+        for path in self._admission.awaited.never_finished():
             if path in self._admission.unfinished:
                 quiet = f"it has not lain still for {self._workspace.settle:g} s"
                 yield unsafe(f"{quiet}; if it is saved more often than that, lower --settle", path, "checkpoint")

@@ -109,13 +109,14 @@ class Admission:
             waiting.scan = scan
             on_disk.add(waiting)
         self._count_vanished(scanned, unfinished)
-        before = self._scan.nodes if self._scan else ()
-        self.awaited.follow_renames(scan, [s for s in (*unfinished.values(), *new.values()) if s.path not in before])
+        arrived = on_disk - waited
+        begun = (save for path, save in unfinished.items() if path not in self.unfinished)
+        self.awaited.follow_renames(scan, [*begun, *(each.save for each in self.backlog if each in arrived)])
         self.timings.saw(scan, {path: last_change(save, scan) for path, save in unfinished.items()}, self.backlog)
         self._given_up = {path: waiting for path, waiting in self._given_up.items() if path in scan.nodes}
         self._scan, self.whole_scan, self._budget, self.unfinished = scan, scanned.whole, budget, unfinished
         busy = {path for path, save in unfinished.items() if self._is_under_way(save)}
-        self.awaited.saw(scan, on_disk - waited, unfinished, busy)
+        self.awaited.saw(scan, arrived, unfinished, busy)
         for waiting in self.backlog:
             # Or a clock that was set back would leave it waiting until the clock had caught up.
             waiting.needs_scan_after = min(waiting.needs_scan_after, self._runtime.now())

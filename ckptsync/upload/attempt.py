@@ -149,16 +149,17 @@ class Attempt:
         return self._examination.own(self._rank) if self._examination else None
 
     async def repeats(self, entry: Entry, stored: Stored) -> bool:
-        """Whether these are that commit's very bytes, as they are after a `touch` during its upload."""
+        """Whether these are that commit's very bytes, as they are after a `touch` during its upload, or in a copy."""
 
-        def contents(members: Iterable[Member]) -> set[object]:
-            return {(member.path, member.target, member.hashes) for member in members}
+        def contents(path: str, members: Iterable[Member]) -> set[object]:
+            return {(member.path.removeprefix(path), member.target, member.hashes) for member in members}
 
         members = [*stored.own, *(member for part in stored.parts.values() for member in part.files)]
         if entry.abandoned or (self._group.share == "whole" and entry.size != self._waiting.size):
             return False
         with suppress(Damaged):
-            return contents((await self._repo.history.manifest(entry)).files) == contents(members)
+            earlier = (await self._repo.history.manifest(entry)).files
+            return contents(entry.path, earlier) == contents(self._save.path, members)
         return False
 
     async def commit(self, stored: Stored, recorder: Recorder) -> Committed:

@@ -21,7 +21,7 @@ class Awaited:
         """The series whose next save is awaited, each with the paths that were under way when somebody asked."""
         self.losses: dict[str, Loss] = {}
         """By series."""
-        self.unsettled: dict[str, Save] = {}
+        self._unsettled: dict[str, Save] = {}
         """By path. They lacked only their settle time when somebody asked, and nothing has come of them."""
 
     @contextmanager
@@ -33,7 +33,7 @@ class Awaited:
         finally:
             self._askers -= 1
             if not self._askers:
-                self._owed, self.losses, self.unsettled = {}, {}, {}
+                self._owed, self.losses, self._unsettled = {}, {}, {}
                 for waiting in self._backlog:
                     waiting.is_awaited = False
 
@@ -66,7 +66,7 @@ class Awaited:
         gone = {path for paths in self._owed.values() for path in paths if path not in scan.nodes}
         if gone and appeared:
             self._owed = {series: paths - gone for series, paths in self._owed.items()}
-            self.unsettled = {path: save for path, save in self.unsettled.items() if path not in gone}
+            self._unsettled = {path: save for path, save in self._unsettled.items() if path not in gone}
             self._owe(appeared)
 
     def saw(self, scan: Scan, arrived: Iterable[Waiting], unfinished: Mapping[str, Save], busy: set[str]) -> None:
@@ -77,9 +77,9 @@ class Awaited:
                 waiting.is_awaited = True
                 served.add(waiting.save.series)
         self._owe([save for save in unfinished.values() if save.path in self._owed.get(save.series, ())])
-        self.unsettled = {
+        self._unsettled = {
             path: save
-            for path, save in self.unsettled.items()
+            for path, save in self._unsettled.items()
             if (path in unfinished or path not in scan.nodes) and (save.series not in served or path in busy)
         }
         for series in served:
@@ -106,15 +106,19 @@ class Awaited:
     def forget_losses_of(self, path: str) -> None:
         self.losses = {series: loss for series, loss in self.losses.items() if loss[0].save.path != path}
 
+    def never_finished(self) -> list[str]:
+        """The paths of the unsettled saves that are newer than the latest."""
+        latest = self._history.run.latest
+        return [path for path, save in self._unsettled.items() if not latest or save.finished_ns > latest.finished_ns]
+
     def _is_named(self, save: Save) -> bool:
-        return save.path in self._owed.get(save.series, ()) or save.path in self.unsettled
+        return save.path in self._owed.get(save.series, ()) or save.path in self._unsettled
 
     def _owe(self, saves: Iterable[Save]) -> None:
-        latest = self._history.run.latest
         for save in saves:
             self._owed.setdefault(save.series, set()).add(save.path)
-            if save.state == "settling" and (latest is None or save.finished_ns > latest.finished_ns):
-                self.unsettled[save.path] = save
+            if save.state == "settling":
+                self._unsettled[save.path] = save
 
     def _note_loss(self, lost: Waiting, cause: str) -> None:
         if lost.save.series not in self.losses or self.losses[lost.save.series][0].rank < lost.rank:

@@ -160,3 +160,12 @@ def is_ahead(waiting: Waiting, run: Run) -> bool:
     """Whether it is newer than all that its series has committed."""
     newest = run.newest_by_series.get(waiting.save.series)
     return waiting.save.role != "archive" and (newest is None or waiting.rank >= newest.rank)
+
+
+def copied_from(run: Run, waiting: Waiting) -> Entry | None:
+    """A checkpoint of another series, and of an older save than the latest, whose bytes this may have."""
+    save = waiting.save
+    alike = (each for each in reversed(run.live) if (each.step, each.size) == (save.step, waiting.size))
+    original = next((each for each in alike if each.series != save.series), None)
+    is_old = original and run.latest and original.rank < run.latest.rank and original not in run.whole_save(run.latest)
+    return original if is_old else None

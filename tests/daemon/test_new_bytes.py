@@ -20,6 +20,12 @@ def touch_all(run):
         os.utime(path, ns=(now, now + number * 10**6))
 
 
+def copy_marker_last(source, target):
+    target.mkdir()
+    for path in sorted(source.iterdir(), key=lambda path: path.name == "trainer_state.json"):
+        shutil.copy(path, target)
+
+
 def write_step(path, step, size=1024):
     path.write_bytes(data := torch_zip(step, size, step=step))
     return data
@@ -72,13 +78,14 @@ def test_a_flush_waits_for_the_newer_of_two_saves_that_are_settling(ckptsync, ru
     assert ckptsync.listed() == ["checkpoint-900", "checkpoint-1000"]
 
 
-def test_an_old_checkpoint_that_is_renamed_does_not_become_the_latest(ckptsync, run):
+@pytest.mark.parametrize("how", [os.rename, copy_marker_last], ids=["mv", "cp"])
+def test_an_old_checkpoint_under_a_new_name_does_not_become_the_latest(ckptsync, run, how):
     watcher = ckptsync.watch(run)
     for step in (100, 200):
         finish(huggingface(run, step))
         watcher.wait_for("committed", step=step)
         flush(run)
-    (run / "checkpoint-100").rename(run / "checkpoint-100-keep")
+    how(run / "checkpoint-100", run / "checkpoint-100-keep")
     assert not watcher.wait_for("committed", checkpoint="checkpoint-100-keep")["latest"]
     watcher.stop()
     assert ckptsync.json("latest")["path"] == "checkpoint-200"

@@ -150,3 +150,25 @@ async def test_a_flush_follows_a_save_that_is_renamed_as_it_settles(sim):
     volume.rename(f"{RUN}/step_1", f"{RUN}/checkpoint-1")
     sim.oracle.finished(Save("checkpoint-1", 1, job, {(0, "checkpoint-1/model.bin"): b"1" * 100}))
     assert _states(await flushing) == [("safe", "checkpoint-1")]
+
+
+@simulated(Style("marker"), node_timeout=15.0)
+async def test_another_nodes_flush_reports_a_file_that_came_after_the_commit(sim):
+    job = await sim.started(2, saves=1)
+    job.machines[1].volume.store(f"{RUN}/step-1/shard-rank2.bin", b"late")
+    [line] = (await job.pods[1].process.flush()).unsafe_lines
+    assert "step-1" in line and "since its commit" in line
+
+
+@simulated(settle=10.0)
+async def test_a_flush_follows_a_save_that_is_renamed_over_the_last(sim):
+    job = await sim.started()
+    process, volume = job.pods[0].process, job.machines[0].volume
+    for step in (1, 2):
+        _write_raw(job, "checkpoint_new.bin", b"%d" % step)
+        flushing = sim.spawn(process.flush())
+        await asyncio.sleep(2)
+        volume.rename(f"{RUN}/checkpoint_new.bin", f"{RUN}/checkpoint.bin")
+        sim.oracle.finished(save := Save("checkpoint.bin", step, job, {(0, "checkpoint.bin"): b"%d" % step * 100}))
+        assert (await flushing).safe
+        assert sim.oracle.latest is save
