@@ -1,6 +1,6 @@
 """What one scan of the run directory found."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -72,3 +72,9 @@ class Scan:
         return (
             amends.paths if amends and before and amends.before is before.nodes and amends.after is self.nodes else None
         )
+
+
+def has_moved(gone: Iterable[Node], found: Iterable[Node]) -> bool:
+    """Whether one of the files that have gone is among those found, as a rename leaves it."""
+    stamps = {node.stamp for node in gone if node.kind == "file" and node.size}
+    return any(node.kind == "file" and node.stamp in stamps for node in found)

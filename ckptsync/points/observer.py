@@ -16,7 +16,7 @@ from ckptsync.detect.model import Detected, Opener, Save, TrainerPointer
 from ckptsync.detect.names import base, is_payload, kind_of, parent
 from ckptsync.detect.runs import role_in_run
 from ckptsync.detect.shape import is_by_product
-from ckptsync.disk.scan import Node, Scan
+from ckptsync.disk.scan import Node, Scan, has_moved
 from ckptsync.format.pointer import Entry
 from ckptsync.points.move import Move
 
@@ -53,6 +53,7 @@ class Observer:
         self._opener = opener
         self._earlier: dict[str, Move] = {}
         self._files: dict[str, Move] = {}
+        self._vanished: dict[Move, list[Node]] = {}
         self._nodes: Mapping[str, Node] = {}
         self._detected: Detected | None = None
         self._last_at: float | None = None
@@ -82,10 +83,21 @@ class Observer:
         for move in gone:
             del self.saves[move.path]
             self._earlier.pop(move.path, None)
+        news.undone += self._renamed((move for move in gone if move not in news.undone), sight)
         self._look_at_files(sight, noisy, news)
         self._last_save_at = max([self._last_save_at, *(move.start for move in news.saves)])
         self._nodes, self._last_at, self.scans = sight.scan.nodes, sight.at, self.scans + 1
         return news
+
+    def _renamed(self, gone: Iterable[Move], sight: Sight) -> list[Move]:
+        """Of those that were settling. A walk during the rename finds neither name, so the next is asked too."""
+        settling = ((move, move.save) for move in gone if move.save and not move.is_whole)
+        vanished = {move: [self._nodes[path] for path in save.files] for move, save in settling}
+        sought = self._vanished | vanished
+        found = [sight.scan.nodes[path] for save in (sight.detected.saves if sought else ()) for path in save.files]
+        renamed = [move for move, nodes in sought.items() if has_moved(nodes, found)]
+        self._vanished = {move: nodes for move, nodes in vanished.items() if move not in renamed}
+        return renamed
 
     def _time_of(self, sight: Sight, mtime_ns: int) -> float:
         """What was filled under a temporary name may be far older than the last scan, but not than the last save."""

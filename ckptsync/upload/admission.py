@@ -11,7 +11,7 @@ from ckptsync.base.log import log
 from ckptsync.base.progress import SkipReason
 from ckptsync.base.tasks import Pulse
 from ckptsync.detect.model import Save, TrainerPointer
-from ckptsync.disk.scan import Scan
+from ckptsync.disk.scan import Scan, has_moved
 from ckptsync.errors import cause_of
 from ckptsync.format.pointer import Entry, PointerRef
 from ckptsync.format.run import Run
@@ -299,7 +299,10 @@ class Admission:
     def _count_vanished(self, scanned: ScanResult, unfinished: dict[str, Save]) -> None:
         for path, save in self.unfinished.items():
             if save.state == "settling" and path != "." and path not in scanned.scan.nodes:
-                self._count_skip(path, "never_finished")
+                assert self._scan is not None
+                found = (scanned.scan.nodes[file] for each in scanned.detected.saves for file in each.files)
+                if not has_moved(map(self._scan.nodes.__getitem__, save.files), found):
+                    self._count_skip(path, "never_finished")
         for path, save in unfinished.items():
             before = self.unfinished.get(path)
             if save.state == "unreadable" and (before is None or before.state != "unreadable"):

@@ -14,7 +14,8 @@ from tests.simulation.cluster import Simulation
 from tests.simulation.disk import RUN
 from tests.simulation.oracle import POINTER
 from tests.simulation.store import Trap
-from tests.simulation.trainer import LINK, LOG, TRACKER, Style, Trainer
+from tests.simulation.trainer import LINK, LOG, TRACKER, Save, Style, Trainer
+from tests.support.files import torch_zip
 
 
 def simulated(style=None, **settings):
@@ -699,3 +700,33 @@ async def test_an_upload_is_cleared_whose_save_was_begun_again_before_the_watche
     await job.drain()
     stored = {key.split("/")[2] for key in sim.bucket.objects if key.startswith(".ckptsync/data/")}
     assert stored == sim.oracle.listed.keys()
+
+
+async def _stages_its_saves(sim, is_missed_by_a_walk):
+    job = await sim.started()
+    volume = job.machines[0].volume
+    for step in (1, 2, 3):
+        files = {name: torch_zip((name, step)) for name in ("model.pt", "optimizer.pt")}
+        volume.make_dirs(f"{RUN}/staging")
+        for name, data in files.items():
+            volume.store(f"{RUN}/staging/{name}", data)
+            await asyncio.sleep(1)
+        volume.remove(f"{RUN}/last")
+        if is_missed_by_a_walk:
+            volume.rename(f"{RUN}/staging", "/scratch/between")
+            await asyncio.sleep(0.5)
+        volume.rename("/scratch/between" if is_missed_by_a_walk else f"{RUN}/staging", f"{RUN}/last")
+        sim.oracle.finished(save := Save("last", step, job, {(0, f"last/{name}"): files[name] for name in files}))
+        await sim.committed(save)
+        await asyncio.sleep(60)
+    return sum(job.pods[0].process.progress.skipped.values())
+
+
+@simulated(settle=10.0)
+async def test_a_save_that_is_staged_under_a_name_of_its_own_becomes_the_latest(sim):
+    assert await _stages_its_saves(sim, is_missed_by_a_walk=False) == 0
+
+
+@simulated(settle=10.0)
+async def test_a_staged_save_becomes_the_latest_though_a_walk_finds_neither_name(sim):
+    await _stages_its_saves(sim, is_missed_by_a_walk=True)
