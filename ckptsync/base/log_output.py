@@ -49,5 +49,6 @@ def configure(log_format: str) -> None:
     structlog.configure(processors, logger_factory=lambda *_: _Stderr())
     # The SDKs' own records can hold signed URLs and tokens. Their failures reach us as exceptions.
     logging.getLogger().handlers = [logging.NullHandler()]
+    logging.captureWarnings(True)  # Or a library's warning prints two lines of source into a JSON log.
     logging.getLogger("watchdog").handlers = [_Forward(logging.WARNING)]
     logging.getLogger("asyncio").handlers = [logging.StreamHandler()]

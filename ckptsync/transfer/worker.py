@@ -69,6 +69,7 @@ def main(descriptors: Iterable[int]) -> NoReturn:
         signal.signal(ignored, signal.SIG_IGN)
     # With no handler the SDKs' warnings go to stderr, and they can hold signed URLs.
     logging.getLogger().handlers[:] = [logging.NullHandler()]
+    logging.captureWarnings(True)
     with suppress(EOFError, OSError):
         serve(*map(Connection, descriptors))
     # The parent is gone, however it died. Waiting for the threads would let a dead writer go on writing.

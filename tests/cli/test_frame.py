@@ -63,6 +63,18 @@ def test_a_json_log_is_one_object_a_line_with_names_as_they_are(cli, local_bucke
     assert synced.events("committed", checkpoint=FORGING) and synced.stdout == ""
 
 
+def test_a_librarys_warning_does_not_break_the_json_log(cli):
+    script = """
+import warnings
+from ckptsync.base import log, log_output
+log_output.configure("json")
+warnings.warn("a directory was renamed while it was being watched", RuntimeWarning)
+log.log.warning("ours")
+"""
+    lines = cli.spawn(sys.executable, "-c", script).wait().stderr.splitlines()
+    assert [json.loads(line)["event"] for line in lines] == ["ours"]
+
+
 def test_no_name_can_forge_a_line_of_the_text_log(cli, local_bucket, tmp_path):
     save_file(tmp_path / "run", FORGING)
     lines = cli.on(local_bucket).sync(tmp_path / "run", "--log-format", "text").stderr.splitlines()
