@@ -1,8 +1,10 @@
 """A run on three nodes with one filesystem. Beside every other kill, the nodes that help node 0 die at their work."""
 
 import time
+from contextlib import suppress
 
 from ckptsync.sharing import crew
+from ckptsync.stores.base import NotFound
 from tests.campaign.processes import ckptsync
 from tests.campaign.run import Run
 from tests.campaign.trainer import Style
@@ -55,8 +57,12 @@ class SharedDiskRun(Run):
         rank = self._rng.choice(sorted(self._helpers))
 
         def reports():
-            keys = (each.key for each in self._store.list(".ckptsync/group/shares/"))
-            return {self._store.get(key, 0, 1 << 20)[0] for key in keys if key.endswith(f"/{rank}.report")}
+            found = set()
+            for each in self._store.list(".ckptsync/group/shares/"):
+                if each.key.endswith(f"/{rank}.report"):
+                    with suppress(NotFound):  # Node 0 clears an earlier epoch's reports as it starts.
+                        found.add(self._store.get(each.key, 0, 1 << 20)[0])
+            return found
 
         before = reports()
         self._await(lambda: unless() or any(b'"busy":[]' not in each for each in reports() - before), "a share")
