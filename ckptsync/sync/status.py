@@ -13,6 +13,7 @@ from ckptsync.sync.mender import Mender
 from ckptsync.sync.mirror import Mirror
 from ckptsync.upload.admission import Admission, last_change
 from ckptsync.upload.backlog import Waiting
+from ckptsync.upload.losses import EXPLANATIONS
 from ckptsync.upload.recorder import Recorder
 from ckptsync.workspace.group import named
 from ckptsync.workspace.workspace import ScanResult, Workspace
@@ -121,7 +122,7 @@ class SyncStatus:
                 quiet = f"it has not lain still for {self._workspace.settle:g} s"
                 yield unsafe(f"{quiet}; if it is saved more often than that, lower --settle", path, "checkpoint")
             else:
-                yield unsafe("it was deleted before it counted as finished", path, "checkpoint")
+                yield unsafe(EXPLANATIONS["never_finished"], path, "checkpoint")
 
     def _final_models(self, kept: Collection[str]) -> Iterator[Finding]:
         """A last save of weights alone looks like one that was cut short, unless we saw how the trainer ended."""

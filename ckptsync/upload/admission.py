@@ -19,9 +19,10 @@ from ckptsync.history.ordering import lowest_first
 from ckptsync.history.repository import Repository
 from ckptsync.settings import SyncSettings
 from ckptsync.transfer.jobs import Source
-from ckptsync.upload.awaited import Awaited, Loss
+from ckptsync.upload.awaited import Awaited
 from ckptsync.upload.backlog import Backlog, Waiting, is_ahead
 from ckptsync.upload.footprint import Footprint
+from ckptsync.upload.losses import EXPLANATIONS, Loss, Losses
 from ckptsync.upload.pins import Pin, Pins
 from ckptsync.upload.placing import Placer
 from ckptsync.upload.timings import Timings
@@ -29,13 +30,6 @@ from ckptsync.workspace.index import signature
 from ckptsync.workspace.state import EpochRecord
 from ckptsync.workspace.workspace import ScanResult, Workspace
 
-_EXPLANATIONS: Final[dict[SkipReason, str]] = {
-    "deleted": "it was deleted before it could be stored",
-    "overwritten": "it was overwritten before it could be stored",
-    "pin_budget": "it was deleted, and holding on to it would have taken more disk than the pin budget",
-    "never_finished": "it was deleted before it counted as finished",
-    "missing_node": "another node did not store its part",
-}
 _PAUSE_AFTER_TROUBLE: Final = 10.0
 
 
@@ -76,8 +70,7 @@ class Admission:
         """By the id of the committed save that each has come to name, and its own path."""
         self.dropped: list[Waiting] = []
         """Gone from the backlog with no commit. What was stored of them is still to be cleared."""
-        self._lost: dict[str, Loss] = {}
-        """Each series' newest save that was skipped, and why."""
+        self._lost = Losses()
         self._skipped: list[Waiting] = []
         self._saves: tuple[Save, ...] = ()
         self._pointers: Collection[TrainerPointer] = ()
@@ -149,8 +142,8 @@ class Admission:
         """For a name whose files on disk are stored. What was skipped under it was an earlier state, or a touch."""
         if self._skipped:
             self._skipped = [each for each in self._skipped if each.save.path != path]
-            self._lost = {series: lost for series, lost in self._lost.items() if lost[0].save.path != path}
-            self.awaited.forget_losses_of(path)
+            self._lost.forget(path)
+            self.awaited.losses.forget(path)
 
     def is_waiting(self, path: str) -> bool:
         return any(each.save.path == path for each in self.backlog)
@@ -187,7 +180,7 @@ class Admission:
     def losses(self, *, everything: bool) -> list[Loss]:
         """The skipped saves that no commit has made up for: all, or those that somebody has asked about."""
         losses = self._lost if everything else self.awaited.losses
-        return [loss for loss in losses.values() if is_ahead(loss[0], self._repo.history.run)]
+        return [loss for loss in losses if is_ahead(loss.waiting, self._repo.history.run)]
 
     async def fresh_scan(self) -> None:
         """Returns after a scan that began after the call."""
@@ -234,7 +227,7 @@ class Admission:
                 del self._committed[path]
 
     def await_all(self, *, and_under_way: bool) -> None:
-        self.awaited.add(self.unfinished.values() if and_under_way else (), self._lost.values())
+        self.awaited.add(self.unfinished.values() if and_under_way else (), self._lost)
 
     @property
     def is_expecting_any(self) -> bool:
@@ -337,19 +330,18 @@ class Admission:
         return "deleted" if waiting in self.affordable else "pin_budget"
 
     def skip(self, waiting: Waiting, reason: SkipReason) -> None:
-        series = waiting.save.series
+        loss = Loss(waiting, EXPLANATIONS[reason])
         self._remove(waiting)
         self._count_skip(waiting.save.path, reason)
         self._skipped.append(waiting)
-        if series not in self._lost or self._lost[series][0].rank < waiting.rank:
-            self._lost[series] = (waiting, _EXPLANATIONS[reason])
-        self.awaited.skipped(waiting, _EXPLANATIONS[reason])
+        self._lost.add(loss)
+        self.awaited.skipped(loss)
         if reason == "overwritten":
             self.awaited.replaced(waiting)
 
     def _count_skip(self, path: str, reason: SkipReason) -> None:
         self._repo.progress.skipped[reason] += 1
-        log.warning("skipped a checkpoint", checkpoint=path, reason=reason, cause=_EXPLANATIONS[reason])
+        log.warning("skipped a checkpoint", checkpoint=path, reason=reason, cause=EXPLANATIONS[reason])
 
     def _remove(self, waiting: Waiting, *, committed: bool = False) -> None:
         self.backlog.remove(waiting)

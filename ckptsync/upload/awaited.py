@@ -7,9 +7,7 @@ from ckptsync.detect.model import Save
 from ckptsync.disk.scan import Scan
 from ckptsync.history.pointer_store import History
 from ckptsync.upload.backlog import Backlog, Waiting, is_ahead
-
-Loss = tuple[Waiting, str]
-"""A save that was skipped, and why."""
+from ckptsync.upload.losses import Loss, Losses
 
 
 class Awaited:
@@ -19,8 +17,7 @@ class Awaited:
         self._askers = 0
         self._owed: dict[str, set[str]] = {}
         """The series whose next save is awaited, each with the paths that were under way when somebody asked."""
-        self.losses: dict[str, Loss] = {}
-        """By series."""
+        self.losses = Losses()
         self._unsettled: dict[str, Save] = {}
         """By path. They lacked only their settle time when somebody asked, and nothing has come of them."""
 
@@ -33,7 +30,7 @@ class Awaited:
         finally:
             self._askers -= 1
             if not self._askers:
-                self._owed, self.losses, self._unsettled = {}, {}, {}
+                self._owed, self.losses, self._unsettled = {}, Losses(), {}
                 for waiting in self._backlog:
                     waiting.is_awaited = False
 
@@ -47,9 +44,9 @@ class Awaited:
         self._owe(under_way)
         latest = self._history.run.latest
         # One that was skipped a moment before the call is no safer than one that is skipped a moment after.
-        for lost, cause in losses:
-            if latest is None or lost.rank > latest.rank:
-                self._note_loss(lost, cause)
+        for loss in losses:
+            if latest is None or loss.waiting.rank > latest.rank:
+                self.losses.add(loss)
 
     def stop_expecting(self) -> None:
         self._owed.clear()
@@ -86,13 +83,13 @@ class Awaited:
             # What has come may be the older of two, as after a touch or a copy.
             if rest := self._owed.pop(series, set()) & busy:
                 self._owed[series] = rest
-            if series in self.losses:
-                self._await_successor(self.losses[series][0])
+            if loss := self.losses.of(series):
+                self._await_successor(loss.waiting)
 
-    def skipped(self, lost: Waiting, cause: str) -> None:
-        if lost.is_awaited:
-            self._note_loss(lost, cause)
-            self._await_successor(lost)
+    def skipped(self, loss: Loss) -> None:
+        if loss.waiting.is_awaited:
+            self.losses.add(loss)
+            self._await_successor(loss.waiting)
 
     def replaced(self, waiting: Waiting) -> None:
         """Its name has other files now. They may only have been touched, and then no newer save stands in for it."""
@@ -102,9 +99,6 @@ class Awaited:
             max(namesakes, key=lambda each: each.rank).is_awaited = True
         else:
             self._owe([waiting.save])
-
-    def forget_losses_of(self, path: str) -> None:
-        self.losses = {series: loss for series, loss in self.losses.items() if loss[0].save.path != path}
 
     def never_finished(self) -> list[str]:
         """The paths of the unsettled saves that are newer than the latest."""
@@ -119,10 +113,6 @@ class Awaited:
             self._owed.setdefault(save.series, set()).add(save.path)
             if save.state == "settling":
                 self._unsettled[save.path] = save
-
-    def _note_loss(self, lost: Waiting, cause: str) -> None:
-        if lost.save.series not in self.losses or self.losses[lost.save.series][0].rank < lost.rank:
-            self.losses[lost.save.series] = lost, cause
 
     def _await_successor(self, lost: Waiting) -> None:
         if is_ahead(lost, self._history.run):

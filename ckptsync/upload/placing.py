@@ -119,10 +119,11 @@ class Placer:
         save = waiting.save
         if self._workspace.group.rank or waiting.signature in self._inherited:
             return
-        higher = higher_than(self._history.run, save)
+        if (higher := higher_than(self._history.run, save)) is None:
+            return
         # An older save that is only now being sent is no news.
-        is_fresh = higher is not None and not has_waited and save.finished_ns > higher.committed_at * 1e9
-        if higher and (waiting.rank > higher.rank or is_fresh):
+        is_fresh = not has_waited and save.finished_ns > higher.committed_at * 1e9
+        if waiting.rank > higher.rank or is_fresh:
             waiting.behind = higher
             if higher.id not in self._warned_of:
                 self._warned_of.add(higher.id)

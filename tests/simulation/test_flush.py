@@ -27,12 +27,10 @@ async def test_a_flush_names_a_save_that_was_lost_before_it(sim):
     sim.network.cut_off.add(pod)
     lost = await job.trainer.save()
     await asyncio.sleep(1)
-    for path in (*(path for _, path in lost.files), lost.path):
-        pod.machine.volume.remove(f"{RUN}/{path}")
+    _delete(job, lost.path)
     sim.network.cut_off.clear()
     await sim.until(lambda: sum(pod.process.progress.skipped.values()), "the save to be skipped")
-    verdict = await pod.process.flush()
-    assert [(each.state, each.path) for each in verdict.findings] == [("safe", "step-1"), ("unsafe", "step-2")]
+    assert _states(await pod.process.flush()) == [("safe", "step-1"), ("unsafe", "step-2")]
     await job.trainer.save()
     assert (await pod.process.flush()).safe
 
